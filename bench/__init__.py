@@ -1,0 +1,1 @@
+"""Benchmarks of mixprec against stock PyTorch. Run one with ``python -m bench.NAME --help``."""
