@@ -1,0 +1,66 @@
+# Each target sets up .venv and installs mixprec there first, again whenever a source changes.
+# ARGS goes to the program: make test ARGS="-k casts", make bench ARGS="--isa avx2".
+
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+BIN := $(abspath $(VENV))/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# Directories are listed too, so that deleting a file counts as a change.
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find csrc python $(wildcard third_party) -name __pycache__ -prune -o -print)
+NATIVE := $(shell find csrc tests examples bench \
+	-name '*.c' -o -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+TIDY_BUILD := build/lint
+
+.PHONY: test demo bench lint format check-wheel setup clean
+
+test: $(VENV)/test.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python -m mixprec info
+	$(BIN)/python examples/demo.py $(ARGS)
+
+bench: $(VENV)/examples.installed
+	$(BIN)/python -m bench.linear $(ARGS)
+
+lint: $(VENV)/lint.installed $(VENV)/cmake.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
+	printf '%s\n' $(filter %.c %.cc %.cpp,$(NATIVE)) \
+		| xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(TIDY_BUILD)
+
+format: $(VENV)/lint.installed
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+check-wheel: $(VENV)/torch.ready
+	$(BIN)/python .ci/check_wheel.py
+
+# Every extra from one build, where the targets above would build once each.
+setup: $(VENV)/torch.ready
+	$(PIP_INSTALL) ".[examples,lint,test]"
+	touch $(foreach extra,examples lint test,$(VENV)/$(extra).installed)
+
+clean:
+	rm -rf .venv build dist
+
+$(VENV)/torch.ready:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) "$(TORCH)" numpy
+	touch $@
+
+$(VENV)/cmake.ready: $(VENV)/torch.ready
+	$(PIP_INSTALL) cmake
+	touch $@
+
+$(VENV)/%.installed: $(VENV)/torch.ready $(SOURCES)
+	$(PIP_INSTALL) ".[$*]"
+	touch $@
