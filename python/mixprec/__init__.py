@@ -1,0 +1,35 @@
+"""bf16, fp16 and fp8 that are faster than fp32, for PyTorch on CPUs."""
+
+from importlib import metadata as _metadata
+
+# The extension shares torch's OpenMP pool only if torch is loaded first.
+import torch as _torch  # noqa: F401
+
+from . import nn
+from ._autocast import autocast
+from ._backends import backends, set_backend
+from ._convert import convert, revert
+from ._ops import exact
+from ._recipes import CurrentScaling, DelayedScaling, Format
+from ._report import report
+from ._scale_updates import update_scales
+
+try:
+    __version__ = _metadata.version("mixprec")
+except _metadata.PackageNotFoundError:  # A source tree that was built in place.
+    __version__ = "unknown"
+
+__all__ = [
+    "CurrentScaling",
+    "DelayedScaling",
+    "Format",
+    "autocast",
+    "backends",
+    "convert",
+    "exact",
+    "nn",
+    "report",
+    "revert",
+    "set_backend",
+    "update_scales",
+]

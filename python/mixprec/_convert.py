@@ -1,0 +1,94 @@
+"""``convert`` and ``revert``: changing the class of layers in place."""
+
+import warnings
+from typing import TypeVar
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.nn import Module
+
+from ._arguments import Precision, check_model, parse_numerics
+from ._bypasses import never_called, update_fast_paths
+from ._recipes import Recipe
+from ._selection import Patterns, select
+from .nn._classes import class_after_convert, class_after_revert, supported_base
+from .nn._layer import PARAMETER_DTYPES, ConvertedLayer
+
+_Model = TypeVar("_Model", bound=Module)
+
+
+def convert(
+    model: _Model,
+    precision: Precision = "bf16",
+    recipe: Recipe | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> _Model:
+    """Make the model's layers multiply in ``precision``, in place, and return the model.
+
+    Modules, parameters, dtypes and hooks stay as they are. ``include`` and ``exclude`` take
+    globs over qualified names, module types or predicates; layers that they leave out keep
+    their present precision. ``report`` lists the layers that cannot be converted.
+    """
+    check_model(model)
+    numerics = parse_numerics(precision, recipe)
+    bypassed = never_called(model)
+    changes = [
+        (layer, class_after_convert(layer))
+        for layer in select(model, is_supported, include, exclude)
+        if id(layer) not in bypassed and obstacle(layer) is None
+    ]
+    if not changes:
+        warnings.warn(
+            "mixprec.convert found no layer to convert; print(mixprec.report(model)) says why",
+            stacklevel=2,
+        )
+    for layer, cls in changes:
+        layer.__class__ = cls
+        assert isinstance(layer, ConvertedLayer)
+        layer._configure(numerics)
+    update_fast_paths(model)
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Make the model's layers stock again, in place, dropping any amax history."""
+    check_model(model)
+    changes = [
+        (layer, class_after_revert(layer))
+        for layer in model.modules()
+        if isinstance(layer, ConvertedLayer)
+    ]
+    for layer, cls in changes:
+        layer._unconfigure()
+        layer.__class__ = cls
+    update_fast_paths(model)
+    return model
+
+
+def is_supported(module: Module) -> bool:
+    return supported_base(type(module)) is not None
+
+
+def obstacle(layer: Module) -> str | None:
+    """Why a layer of a supported kind cannot be converted, or None if it can."""
+    if not isinstance(layer, ConvertedLayer):
+        if "forward" in vars(layer):
+            return "forward is replaced on the instance"
+        if type(layer).forward is not supported_base(type(layer)).forward:
+            return f"{type(layer).__name__} overrides forward"
+    # Reading a parametrized weight would run the parametrization, which may have state.
+    weight = layer._parameters.get("weight")
+    for tensor in layer.parameters() if weight is None else [weight]:
+        if tensor.dtype not in PARAMETER_DTYPES:
+            return f"its weight is {tensor.dtype}"
+        if tensor.device.type not in ("cpu", "meta"):
+            return f"its weight is on {tensor.device}"
+        if tensor.layout != torch.strided or _has_own_kernels(tensor):
+            return "its weight is not a plain dense tensor"
+    return None
+
+
+def _has_own_kernels(tensor: torch.Tensor) -> bool:
+    overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return overrides and not isinstance(tensor, FakeTensor)

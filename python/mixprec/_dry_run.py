@@ -1,0 +1,53 @@
+"""Running a model without leaving a trace in it."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+
+@contextlib.contextmanager
+def dry_run(model: nn.Module) -> Iterator[None]:
+    """Inside, calls run eagerly without gradients, on copies of what a forward may change."""
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("model has lazy layers that a run would initialise; call it once first")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.enter_context(parametrize.cached())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.callback(_restore, vars(module), dict(vars(module)))
+            _lend_copies(module, stack)
+        yield
+
+
+def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(saved)
+
+
+def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    # Writing old values back instead would move version counters and break a pending backward.
+    def lend(slots: Any, name: str) -> None:
+        if (original := slots[name]) is not None:
+            stack.callback(slots.__setitem__, name, original)
+            slots[name] = original.clone()
+
+    for name, _ in list(module._buffers.items()):
+        lend(module._buffers, name)
+    if "_amax_history" in vars(module):
+        lend(vars(module), "_amax_history")
+    renormalises = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm
+    if renormalises and "weight" in module._parameters:
+        lend(module._parameters, "weight")

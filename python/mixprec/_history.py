@@ -1,0 +1,51 @@
+"""A layer's amax history, the whole state of DelayedScaling: allocation and checkpoint format.
+
+Rows are input, weight and gradient. Column 0 is the pending maximum, column 1 the newest step.
+"""
+
+import torch
+from torch import Tensor
+
+from ._ops import new_history
+from ._recipes import MAX_HISTORY_LENGTH
+
+KEY_STEM = "amax_history_v"
+KEY = KEY_STEM + "1"
+
+
+def length_of(history: Tensor) -> int:
+    return history.shape[1] - 1
+
+
+def resized(history: Tensor | None, length: int) -> Tensor:
+    """A new history of ``length`` steps that holds the newest steps of ``history``."""
+    if torch.compiler.is_compiling():
+        return _copy(history, length)
+    # The result outlives this call, so it must not belong to the caller's mode or transform.
+    with torch.inference_mode(False), torch._C._DisableFuncTorch(), torch.device("cpu"):
+        return _copy(history, length)
+
+
+def _copy(history: Tensor | None, length: int) -> Tensor:
+    result = new_history(length)
+    if history is not None:
+        columns = 1 + min(length, length_of(history))
+        result[:, :columns] = history.detach()[:, :columns]
+    return result
+
+
+def checkpoint_fault(name: str, value: object) -> str | None:
+    """Why the checkpoint entry ``name`` cannot be loaded as a history, or None if it can."""
+    if name != KEY:
+        return f"this version of mixprec reads only the format '{KEY}'"
+    if not isinstance(value, Tensor):
+        return f"expected a tensor, got {type(value).__name__}"
+    if value.dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
+        return f"expected a floating-point tensor, got {value.dtype}"
+    if value.is_meta or value.layout != torch.strided:
+        return "expected a dense tensor that holds data"
+    if value.dim() != 2 or len(value) != 3 or not 1 <= length_of(value) <= MAX_HISTORY_LENGTH:
+        return f"expected shape [3, 1 + amax_history_len], got {list(value.shape)}"
+    if not (value.float().isfinite() & (value >= 0)).all():
+        return "amax values must be finite and not negative"
+    return None

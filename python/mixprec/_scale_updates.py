@@ -1,0 +1,54 @@
+"""Rolling the amax histories: after each optimizer step, or by hand."""
+
+import functools
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ._arguments import check_model
+from ._ops import roll_history
+
+# Every converted layer, since a region may give any of them a history, even in compiled code.
+_layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def update_scales(model: Module) -> None:
+    """End a step of DelayedScaling, in a loop that calls no ``torch.optim`` optimizer."""
+    check_model(model)
+    for _, history in _histories(model.modules()):
+        roll_history(history)
+
+
+def follow_optimizer_steps(layer: Module) -> None:
+    _layers[id(layer)] = layer
+    _install_step_hook()
+
+
+@functools.cache
+def _install_step_hook() -> None:
+    register_optimizer_step_post_hook(torch._disable_dynamo(_after_step))
+
+
+def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Tensor]]:
+    return [
+        (module, history)
+        for module in modules
+        if module is not None and (history := vars(module).get("_amax_history")) is not None
+    ]
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    # valuerefs() is a snapshot, so other threads may go on creating layers.
+    histories = _histories(reference() for reference in _layers.valuerefs())
+    if not histories:
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for layer, history in histories:
+        parameters = list(layer.parameters())
+        frozen = not any(p.requires_grad for p in parameters)
+        if frozen or any(id(p) in stepped for p in parameters):
+            roll_history(history)

@@ -1,0 +1,92 @@
+"""Converted fully connected layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arguments import Precision
+from .._ops import Numerics, linear
+from .._recipes import Recipe
+from ._layer import PARAMETER_DTYPES, ConvertedLayer
+
+
+class Linear(ConvertedLayer, torch.nn.Linear):
+    """A ``torch.nn.Linear`` that multiplies in ``precision``. Parameters keep their dtype."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision = "bf16",
+        recipe: Recipe | None = None,
+    ) -> None:
+        if dtype is not None and dtype not in PARAMETER_DTYPES:
+            raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+        super().__init__(
+            in_features, out_features, bias, device, dtype, precision=precision, recipe=recipe
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    def _multiply(
+        self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
+    ) -> Tensor:
+        if input.is_nested:
+            return _map_rows(input, lambda rows: self._multiply(rows, numerics, out_dtype, history))
+        return linear(input, self.weight, self.bias, numerics, out_dtype, history)
+
+    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+        return _fp32_linear(input, self.weight, self.bias)
+
+
+class TransposedLinear(ConvertedLayer):
+    """The mixin for Hugging Face's ``Conv1D``: a Linear whose weight is [in, out]."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._forward(x)
+
+    def _multiply(
+        self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
+    ) -> Tensor:
+        return linear(input, self.weight.t(), self.bias, numerics, out_dtype, history)
+
+    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+        return _fp32_linear(input, self.weight.t(), self.bias)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"
+
+
+def _fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.float()
+    return torch.nn.functional.linear(input.float(), weight.float(), bias)
+
+
+def _map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply ``function`` once to all rows of a nested tensor, so that they share one scale."""
+    if nested.layout == torch.jagged:
+        jagged: Any = nested
+        if jagged.lengths() is not None:
+            raise ValueError("input is a nested tensor with holes; call .contiguous() on it")
+        return torch.nested.nested_tensor_from_jagged(
+            function(jagged.values()), jagged.offsets(), jagged_dim=jagged._ragged_idx
+        )
+    parts = nested.unbind()
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    outputs = function(torch.cat(rows)).split([len(part) for part in rows])
+    return torch.nested.as_nested_tensor(
+        [
+            out.view(*part.shape[:-1], out.shape[-1])
+            for out, part in zip(outputs, parts, strict=True)
+        ]
+    )
