@@ -1,0 +1,60 @@
+// What the bound functions share: settings, scales, histories and the context of a call.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include "bindings/tensor.h"
+#include "layers/operand.h"
+
+namespace mp {
+
+// Rows of a layer's history.
+enum class Role : uint8_t { kInput, kWeight, kGradient };
+
+// A layer's numerics, as the integers that `Numerics.settings` lists.
+class Settings {
+ public:
+  using Fields = std::array<int, 7>;
+
+  Settings(const Fields& fields, py::handle history);
+
+  [[nodiscard]] Rounding rounding(Role role, std::optional<float> scale = std::nullopt) const;
+
+  mp_dtype forward_format, gradient_format;
+  bool exact;
+
+ private:
+  ScaleRule rule_;
+  bool records_;
+  std::optional<Tensor> history_;
+};
+
+AmaxHistory history_row(const Tensor& history, int64_t row);
+
+// Reads an optional one-element tensor, which must be finite and positive.
+std::optional<float> read_scale(py::handle scale, const char* name);
+
+// The scales of input and weight, which a forward pass leaves for its backward pass.
+float* scale_pair(const std::optional<Tensor>& scales);
+
+// Where this thread's products are listed, or null.
+std::vector<Trace>*& thread_traces();
+
+Context make_context(int threads, bool exact = false);
+
+// Lets other Python threads run, unless the work is over sooner than a handover.
+class ReleaseGil {
+ public:
+  explicit ReleaseGil(int64_t values) {
+    if (values > 4096) release_.emplace();
+  }
+
+ private:
+  std::optional<py::gil_scoped_release> release_;
+};
+
+void bind_runtime(py::module_& module);
+void bind_casts(py::module_& module);
+void bind_linear(py::module_& module);
+
+}  // namespace mp

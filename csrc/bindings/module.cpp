@@ -1,0 +1,9 @@
+#include "bindings/call.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.doc() = "The kernels of mixprec. Private: use torch.ops.mp.";
+  mp::bind_torch();
+  mp::bind_runtime(module);
+  mp::bind_casts(module);
+  mp::bind_linear(module);
+}

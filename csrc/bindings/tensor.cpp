@@ -1,0 +1,136 @@
+#include "bindings/tensor.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "formats/formats.h"
+
+namespace mp {
+namespace {
+
+// Borrowed for the life of the process.
+struct Torch {
+  py::handle tensor;
+  std::array<py::handle, 5> dtypes;  // in the order of mp_dtype
+  py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, nbytes,
+      storage_offset;
+} torch;
+
+py::object checked(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+py::object attribute(py::handle object, py::handle name) {
+  return checked(PyObject_GetAttr(object.ptr(), name.ptr()));
+}
+
+py::object call(py::handle object, py::handle name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
+
+int64_t integer(py::handle object) {
+  const int64_t value = PyLong_AsLongLong(object.ptr());
+  if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return value;
+}
+
+}  // namespace
+
+void bind_torch() {
+  const py::module_ module = py::module_::import("torch");
+  const auto keep = [&](const char* name) { return py::object(module.attr(name)).release(); };
+  const auto word = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
+  torch = {keep("Tensor"),
+           {keep("float32"), keep("bfloat16"), keep("float16"), keep("float8_e4m3fn"),
+            keep("float8_e5m2")},
+           word("is_cpu"),
+           word("dtype"),
+           word("shape"),
+           word("stride"),
+           word("data_ptr"),
+           word("is_neg"),
+           word("untyped_storage"),
+           word("nbytes"),
+           word("storage_offset")};
+}
+
+Tensor::Tensor(py::handle object, const char* name) : name_(name) {
+  if (!py::isinstance(object, torch.tensor)) {
+    throw py::type_error(std::string(name) + " must be a tensor");
+  }
+  require(attribute(object, torch.is_cpu).ptr() == Py_True, "be on the CPU");
+  const py::object dtype = attribute(object, torch.dtype);
+  const auto* found = std::find_if(torch.dtypes.begin(), torch.dtypes.end(),
+                                   [&](py::handle known) { return known.is(dtype); });
+  if (found == torch.dtypes.end()) {
+    throw py::type_error(std::string(name) + " has the unsupported dtype " +
+                         std::string(py::str(dtype)));
+  }
+  type = static_cast<mp_dtype>(found - torch.dtypes.begin());
+
+  const py::tuple sizes = attribute(object, torch.shape);
+  const py::tuple strides = call(object, torch.stride);
+  require(sizes.size() <= kMostDims && sizes.size() == strides.size(),
+          "have at most 64 dimensions");
+  dims = static_cast<int>(sizes.size());
+  int64_t last = 0;
+  for (int dim = 0; dim < dims; ++dim) {
+    sizes_[dim] = integer(PyTuple_GET_ITEM(sizes.ptr(), dim));
+    strides_[dim] = integer(PyTuple_GET_ITEM(strides.ptr(), dim));
+    count *= sizes_[dim];
+    last += (sizes_[dim] - 1) * strides_[dim];
+  }
+  data = PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr());
+  if (count == 0) return;
+  // Sharding frees storage under live tensors, and wrapper subclasses have none.
+  const int64_t stored = integer(call(call(object, torch.untyped_storage), torch.nbytes));
+  const int64_t needed = (integer(call(object, torch.storage_offset)) + last + 1) * size_of(type);
+  require(data != nullptr && needed <= stored, "have storage for all its elements");
+  require(call(object, torch.is_neg).ptr() == Py_False, "not be a lazily negated view");
+}
+
+void Tensor::require(bool holds, const char* rule) const {
+  if (!holds) throw std::runtime_error(std::string(name_) + " must " + rule);
+}
+
+int Tensor::index(int dim) const {
+  require(dim >= -dims && dim < dims, "have more dimensions");
+  return dim < 0 ? dim + dims : dim;
+}
+
+bool Tensor::is_contiguous() const {
+  int64_t expected = 1;
+  for (int dim = dims - 1; dim >= 0 && count > 0; --dim) {
+    if (sizes_[dim] != 1 && strides_[dim] != expected) return false;
+    expected *= sizes_[dim];
+  }
+  return true;
+}
+
+bool Tensor::is_dense() const {
+  if (is_contiguous()) return true;
+  std::array<int, kMostDims> order;
+  std::iota(order.begin(), order.begin() + dims, 0);
+  std::sort(order.begin(), order.begin() + dims,
+            [&](int a, int b) { return strides_[a] < strides_[b]; });
+  int64_t expected = 1;
+  for (int i = 0; i < dims; ++i) {
+    if (sizes_[order[i]] != 1 && strides_[order[i]] != expected) return false;
+    expected *= sizes_[order[i]];
+  }
+  return true;
+}
+
+Array Tensor::dense() const {
+  require(is_dense(), "be dense");
+  return {data, type, count};
+}
+
+Array Tensor::contiguous() const {
+  require(is_contiguous(), "be contiguous");
+  return {data, type, count};
+}
+
+}  // namespace mp

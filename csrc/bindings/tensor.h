@@ -1,0 +1,56 @@
+// The one way from a torch tensor to an address. It uses only torch's Python interface, so one
+// build serves every torch version.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "formats/cast.h"
+
+namespace mp {
+
+namespace py = pybind11;
+
+// A CPU tensor whose every element lies in its storage. The caller's reference keeps it alive.
+class Tensor {
+ public:
+  static constexpr int kMostDims = 64;
+
+  // Throws, naming the argument, unless the object is such a tensor.
+  Tensor(py::handle object, const char* name);
+
+  [[nodiscard]] int64_t size(int dim) const { return sizes_[index(dim)]; }
+  [[nodiscard]] int64_t stride(int dim) const { return strides_[index(dim)]; }
+  [[nodiscard]] bool is_contiguous() const;
+  // Whether the elements fill one run of memory, in any order of dimensions.
+  [[nodiscard]] bool is_dense() const;
+  [[nodiscard]] Array dense() const;
+  [[nodiscard]] Array contiguous() const;
+
+  // Throws "<name> must <rule>" unless `holds`.
+  void require(bool holds, const char* rule) const;
+
+  void* data;
+  mp_dtype type;
+  int dims;
+  int64_t count = 1;
+
+ private:
+  [[nodiscard]] int index(int dim) const;
+
+  const char* name_;
+  std::array<int64_t, kMostDims> sizes_, strides_;
+};
+
+inline std::optional<Tensor> optional_tensor(py::handle object, const char* name) {
+  if (object.is_none()) return std::nullopt;
+  return std::optional<Tensor>(std::in_place, object, name);
+}
+
+// Looks up torch's types. Call once, before any Tensor is made.
+void bind_torch();
+
+}  // namespace mp

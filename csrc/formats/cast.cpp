@@ -1,0 +1,44 @@
+#include "formats/cast.h"
+
+#include <algorithm>
+#include <array>
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+#include "runtime/threads.h"
+
+namespace mp {
+
+void cast(const Context& context, const Array& from, const Array& to, float divisor,
+          float multiplier, float* amax) {
+  constexpr int64_t kLeastPiece = 16384;
+  constexpr int64_t kMostPieces = 256;
+  const int64_t pieces =
+      std::clamp<int64_t>(from.count / kLeastPiece, 1, lesser(context.threads, kMostPieces));
+  const int64_t length = round_up(ceil_div(from.count, pieces), 64);
+  std::array<float, kMostPieces> peaks;
+  parallel_for(pieces, context.threads, [&](int64_t piece) {
+    const int64_t first = lesser(piece * length, from.count);
+    peaks[piece] = 0.0F;
+    mp_convert_args args{};
+    args.src = advance(from.data, first * size_of(from.type));
+    args.dst = to.data == nullptr ? nullptr : advance(to.data, first * size_of(to.type));
+    args.rows = 1;
+    args.cols = lesser(length, from.count - first);
+    args.src_type = from.type;
+    args.format = args.dst_type = to.type;
+    args.divisor = divisor;
+    args.multiplier = multiplier;
+    args.amax = amax == nullptr ? nullptr : &peaks[piece];
+    if (args.cols > 0) context.backend.convert(&args);
+  });
+  if (amax != nullptr) *amax = *std::max_element(peaks.begin(), peaks.begin() + pieces);
+}
+
+float finite_amax(const Context& context, const Array& values) {
+  float amax = 0.0F;
+  cast(context, values, {nullptr, values.type, 0}, 1.0F, 1.0F, &amax);
+  return amax;
+}
+
+}  // namespace mp

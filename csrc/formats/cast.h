@@ -1,0 +1,21 @@
+// Threaded casts of dense arrays.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace mp {
+
+struct Array {
+  void* data;
+  mp_dtype type;
+  int64_t count;
+};
+
+// to = round(from / divisor * multiplier). If `amax` is given, it receives finite_amax(from).
+void cast(const Context& context, const Array& from, const Array& to, float divisor = 1.0F,
+          float multiplier = 1.0F, float* amax = nullptr);
+
+// The largest finite magnitude, or 0.
+float finite_amax(const Context& context, const Array& values);
+
+}  // namespace mp

@@ -1,0 +1,107 @@
+#include "gemm/few_rows.h"
+
+#include <algorithm>
+
+#include "gemm/matrix.h"
+#include "gemm/partition.h"
+#include "runtime/arithmetic.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kMostDepth = 8192;
+constexpr int64_t kMostCols = 4096;
+
+// The few rows as fp32, padded with zeros.
+void widen_rows(const Backend& backend, const Source& source, const Window& window, float* x,
+                int64_t stride) {
+  Scratch scratch;
+  if (source.transposed) {
+    constexpr int64_t kPiece = 128;
+    char* staging = scratch.take<char>(staging_bytes(kPiece, window.rows));
+    for (int64_t k = 0; k < window.depth; k += kPiece) {
+      const Window piece{window.batch, window.row, window.rows, window.k + k,
+                         lesser(kPiece, window.depth - k)};
+      const mp_block block = source.read(backend, piece, MP_F32, staging);
+      const mp_transpose_args args{block.data, x + k, block.depth, block.rows, block.stride,
+                                   stride,     4};
+      backend.transpose(&args);
+    }
+  } else {
+    char* staging = scratch.take<char>(staging_bytes(window.rows, window.depth));
+    const mp_block block = source.read(backend, window, MP_F32, staging);
+    for (int64_t row = 0; row < window.rows; ++row) {
+      std::copy_n(static_cast<const float*>(block.data) + row * block.stride, window.depth,
+                  x + row * stride);
+    }
+  }
+  for (int64_t row = 0; row < window.rows; ++row) {
+    std::fill(x + row * stride + window.depth, x + row * stride + round_up(window.depth, 32), 0.0F);
+  }
+}
+
+void multiply_tile(const Backend& backend, const Product& product, const Tile& tile) {
+  const Source& weights = product.b;
+  const int64_t most_depth = even_piece(product.k, kMostDepth, 32);
+  // Weights that must be rounded first pass through L1, a few of their lines at a time.
+  int64_t piece_cols = tile.cols;
+  int64_t piece_depth = most_depth;
+  const bool staged = !weights.in_place(weights.cheapest_type);
+  if (staged && weights.transposed) {
+    piece_depth = round_up(ceil_div(4096, tile.cols), 4);
+  } else if (staged) {
+    piece_cols = lesser(tile.cols, round_up(ceil_div(4096, most_depth), 12));
+  }
+
+  Scratch scratch;
+  mp_few_rows_args args{};
+  args.rows = tile.rows;
+  args.x_stride = most_depth + 48;
+  args.sums_stride = round_up(tile.cols, 32) + 48;
+  auto* x = scratch.take<float>(tile.rows * args.x_stride);
+  auto* sums = scratch.take_zeroed<float>(tile.rows * args.sums_stride);
+  char* staging = !staged              ? nullptr
+                  : weights.transposed ? scratch.take<char>(staging_bytes(piece_depth, piece_cols))
+                                       : scratch.take<char>(staging_bytes(piece_cols, piece_depth));
+  for (int64_t first_k = 0; first_k < product.k; first_k += most_depth) {
+    const int64_t depth = lesser(most_depth, product.k - first_k);
+    widen_rows(backend, product.a, {tile.batch, tile.row, tile.rows, first_k, depth}, x,
+               args.x_stride);
+    for (int64_t k = 0; k < depth; k += piece_depth) {
+      for (int64_t col = 0; col < tile.cols; col += piece_cols) {
+        const Window piece{tile.batch, tile.col + col, lesser(piece_cols, tile.cols - col),
+                           first_k + k, lesser(piece_depth, depth - k)};
+        args.w = weights.read(backend, piece, weights.cheapest_type, staging);
+        args.x = x + k;
+        args.sums = sums + col;
+        backend.few_rows(&args);
+      }
+    }
+  }
+  product.out.store(backend, tile, sums, args.sums_stride);
+}
+
+}  // namespace
+
+void multiply_few_rows(const Context& context, const Product& product) {
+  if (product.n < product.m) {
+    const TransposingSink out(product.out);
+    return multiply_few_rows(
+        context, {product.b, product.a, out, product.batch, product.n, product.m, product.k});
+  }
+  const Partition shares = partition({product.batch, product.m, product.n, product.k}, product.m,
+                                     32, context.threads, false);
+  parallel_for(shares.tiles(), context.threads, [&](int64_t index) {
+    const Tile share = shares.tile(index);
+    const int64_t cols = even_piece(share.cols, kMostCols, 32);
+    for (int64_t col = 0; col < share.cols; col += cols) {
+      multiply_tile(
+          context.backend, product,
+          {share.batch, share.row, share.rows, share.col + col, lesser(cols, share.cols - col)});
+    }
+  });
+}
+
+}  // namespace mp

@@ -1,0 +1,141 @@
+#include "gemm/guard.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/arithmetic.h"
+
+namespace mp {
+namespace {
+
+constexpr double kLineLimit = 0x1p-18;  // squared, as are the variances and energies
+constexpr double kTileLimit = 0x1p-22;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// A redone run packs the whole other operand, which costs as much as this many more lines.
+constexpr int64_t kRowGap = 12;
+constexpr int64_t kColGap = 32;
+
+// Sums `term` over four chains, since one would wait for every addition.
+template <class Term>
+double sum(int64_t count, Term term) {
+  double chains[4] = {};
+  int64_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    for (int chain = 0; chain < 4; ++chain) chains[chain] += term(i + chain);
+  }
+  for (; i < count; ++i) chains[0] += term(i);
+  return (chains[0] + chains[1]) + (chains[2] + chains[3]);
+}
+
+// A residual lies in an interval one step wide, so its variance is at most a quarter of step^2.
+double noise_bound(float step) { return 0.25 * step * step; }
+
+// Rows with infinite energy were packed as zeros. They fail by themselves, and spoil no others.
+void add_line_bounds(double* variance, const IntegerStats& own, int64_t own_rows,
+                     const IntegerStats& other, int64_t other_rows) {
+  const double noise = sum(other_rows, [&](int64_t i) { return noise_bound(other.step[i]); });
+  const double energy =
+      sum(other_rows, [&](int64_t i) { return other.step[i] == 0 ? 0.0 : other.energy[i]; });
+  for (int64_t i = 0; i < own_rows; ++i) {
+    // Infinity times no noise is NaN, which fails the limits as well.
+    variance[i] += noise_bound(own.step[i]) * energy + own.energy[i] * noise;
+  }
+}
+
+bool passes(double variance, double energy, double limit) {
+  return variance <= limit * energy && energy < kInfinity;
+}
+
+}  // namespace
+
+Guard::Guard(Unit unit, int64_t most_rows, int64_t most_cols, Scratch& scratch) : unit_(unit) {
+  if (unit != Unit::kBlockInteger) return;
+  rows_ = {scratch.take<double>(most_rows), scratch.take<float>(most_rows)};
+  cols_ = {scratch.take<double>(most_cols), scratch.take_zeroed<float>(most_cols + 16)};
+}
+
+void Guard::begin(const Tile& tile) {
+  tile_ = tile;
+  variance_ = 0;
+  may_flush_ = false;
+  if (unit_ != Unit::kBlockInteger) return;
+  std::fill_n(rows_.variance, tile.rows, 0.0);
+  std::fill_n(cols_.variance, tile.cols, 0.0);
+  forget_sums();
+}
+
+void Guard::forget_sums() {
+  if (unit_ != Unit::kBlockInteger) return;
+  std::fill_n(rows_.energy, tile_.rows, 0.0F);
+  std::fill_n(cols_.energy, tile_.cols, 0.0F);
+}
+
+void Guard::add_block(const Panels& a, const Panels& b, int64_t first_col, int64_t cols,
+                      int64_t depth) {
+  if (unit_ == Unit::kBf16) {
+    const int a_exponent = a.smallest >> 7;
+    const int b_exponent = b.smallest >> 7;
+    may_flush_ = may_flush_ || a_exponent == 0 || b_exponent == 0 || a_exponent + b_exponent < 128;
+  }
+  if (unit_ != Unit::kBlockInteger) return;
+  add_line_bounds(rows_.variance, a.stats, tile_.rows, b.stats, cols);
+  add_line_bounds(cols_.variance + first_col, b.stats, cols, a.stats, tile_.rows);
+  // A dithered residual's mean magnitude is twice its variance.
+  variance_ += 0.5 * sum(round_up(depth, 32), [&](int64_t k) {
+                 return double{a.stats.k_residual[k]} * b.stats.k_energy[k] +
+                        double{b.stats.k_residual[k]} * a.stats.k_energy[k];
+               });
+}
+
+void Guard::merge(const Guard& other) {
+  variance_ += other.variance_;
+  may_flush_ = may_flush_ || other.may_flush_;
+  if (unit_ != Unit::kBlockInteger) return;
+  for (int64_t i = 0; i < tile_.rows; ++i) rows_.variance[i] += other.rows_.variance[i];
+  for (int64_t i = 0; i < tile_.cols; ++i) cols_.variance[i] += other.cols_.variance[i];
+}
+
+void Guard::measure(const mp_backend& backend, const Tile& part, const float* sums,
+                    int64_t stride) {
+  if (unit_ != Unit::kBlockInteger) return;
+  const mp_measure_args args{sums,
+                             part.rows,
+                             part.cols,
+                             stride,
+                             rows_.energy + (part.row - tile_.row),
+                             cols_.energy + (part.col - tile_.col)};
+  backend.measure(&args);
+}
+
+std::vector<Tile> Guard::doubtful() const {
+  if (may_flush_) return {tile_};
+  if (unit_ != Unit::kBlockInteger) return {};
+  const double energy = sum(tile_.rows, [&](int64_t i) { return rows_.energy[i]; });
+  if (!passes(variance_, energy, kTileLimit)) return {tile_};
+
+  std::vector<Tile> parts;
+  int64_t cost = 0;
+  const auto find_runs = [&](const Lines& lines, int64_t Tile::* first, int64_t Tile::* count,
+                             int64_t gap) {
+    const size_t earlier = parts.size();
+    for (int64_t i = 0; i < tile_.*count; ++i) {
+      if (passes(lines.variance[i], lines.energy[i], kLineLimit)) continue;
+      const int64_t line = tile_.*first + i;
+      if (parts.size() == earlier || line > parts.back().*first + parts.back().*count + gap) {
+        parts.push_back(tile_);
+        parts.back().*first = line;
+      }
+      parts.back().*count = line + 1 - parts.back().*first;
+    }
+    const int64_t across = tile_.rows * tile_.cols / tile_.*count;
+    for (size_t i = earlier; i < parts.size(); ++i) cost += (parts[i].*count + gap) * across;
+  };
+  find_runs(rows_, &Tile::row, &Tile::rows, kRowGap);
+  find_runs(cols_, &Tile::col, &Tile::cols, kColGap);
+  if (cost > tile_.rows * tile_.cols) return {tile_};
+  return parts;
+}
+
+}  // namespace mp

@@ -1,0 +1,71 @@
+// A product as the driver sees it: out(m, n) = sum over k of a(m, k) * b(n, k), for each batch
+// entry. Sources and sinks hide where the values live, so one driver serves every layer.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace mp {
+
+// Part of an operand.
+struct Window {
+  int64_t batch, row, rows, k, depth;
+};
+
+// Part of the output.
+struct Tile {
+  int64_t batch, row, rows, col, cols;
+};
+
+class Source {
+ public:
+  Source(mp_dtype format, mp_dtype cheapest_type, bool transposed)
+      : format(format), cheapest_type(cheapest_type), transposed(transposed) {}
+  virtual ~Source() = default;
+
+  // The window's values, rounded to `format`, as `type`: fp32, `cheapest_type`, or bf16 if that
+  // holds them. They lie in place or in `staging`, which has room for staging_bytes(window).
+  virtual mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
+                        void* staging) const = 0;
+
+  // Whether reading as `type` leaves the staging unused.
+  [[nodiscard]] virtual bool in_place(mp_dtype /*type*/) const { return false; }
+
+  const mp_dtype format;
+  const mp_dtype cheapest_type;
+  const bool transposed;  // of the blocks that `read` returns
+};
+
+// Lines of a staged block start at whole cache lines, and have slack for wide copies.
+constexpr int64_t staging_stride(int64_t line_length) { return (line_length + 63) / 32 * 32; }
+
+constexpr int64_t staging_bytes(int64_t lines, int64_t line_length) {
+  return lines * staging_stride(line_length) * 4;
+}
+
+class Sink {
+ public:
+  struct Hint {
+    const char* address = nullptr;
+    int64_t row_bytes = 0, col_bytes = 0;
+  };
+
+  virtual ~Sink() = default;
+
+  // Takes finished sums. The guard may store a part again, so this must overwrite.
+  virtual void store(const mp_backend& backend, const Tile& tile, const float* sums,
+                     int64_t stride) const = 0;
+
+  // Where the tile will be stored, for prefetching.
+  [[nodiscard]] virtual Hint hint(const Tile& /*tile*/) const { return {}; }
+};
+
+struct Product {
+  const Source& a;
+  const Source& b;
+  const Sink& out;
+  int64_t batch, m, n, k;
+};
+
+void multiply(const Context& context, const Product& product);
+
+}  // namespace mp

@@ -1,0 +1,27 @@
+#include "gemm/route.h"
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+
+namespace mp {
+
+Route choose_route(const Backend& backend, const Product& product, bool exact) {
+  const bool fits_bf16 = holds(MP_BF16, product.a.format) && holds(MP_BF16, product.b.format);
+  const bool has_bf16 = fits_bf16 && backend.gemm_bf16 != nullptr;
+  const int64_t narrow = lesser(product.m, product.n);
+  const int64_t wide = greater(product.m, product.n);
+  // Dot products end in a sum over lanes, which a short K cannot repay.
+  if (narrow <= (has_bf16 ? 6 : 12) && (product.k >= 128 || wide <= 16 || narrow <= 2)) {
+    return {Unit::kFewRows, nullptr, "too few rows or columns to repay packing"};
+  }
+  if (has_bf16) return {Unit::kBf16, backend.gemm_bf16, "the backend has a bf16 unit"};
+  if (!fits_bf16) return fma_route(backend, "fp16 has too many bits for the faster routes");
+  if (backend.gemm_i16 == nullptr) return fma_route(backend, "the backend has no faster unit");
+  if (exact) return fma_route(backend, "exact mode rules out the block-integer route");
+  if (product.k < 32 || narrow < 16 || wide < 48) {
+    return fma_route(backend, "too small to repay the conversion to integers");
+  }
+  return {Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"};
+}
+
+}  // namespace mp

@@ -1,0 +1,25 @@
+// Which kernel a product gets: a pure function of the table, the formats and the shape.
+#pragma once
+
+#include "gemm/product.h"
+
+namespace mp {
+
+enum class Unit : uint8_t { kFewRows, kFma, kBlockInteger, kBf16 };
+
+struct Route {
+  Unit unit;
+  const mp_gemm_kernel* kernel;  // null for few rows
+  const char* reason;
+
+  // The type that the packers are fed, which is as wide as what they write.
+  [[nodiscard]] mp_dtype feed() const { return unit == Unit::kFma ? MP_F32 : MP_BF16; }
+};
+
+Route choose_route(const Backend& backend, const Product& product, bool exact);
+
+inline Route fma_route(const Backend& backend, const char* reason = "") {
+  return {Unit::kFma, backend.gemm_f32, reason};
+}
+
+}  // namespace mp

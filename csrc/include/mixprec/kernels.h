@@ -1,0 +1,156 @@
+/* The kernel table: all that a backend provides, built in or plugged in. Plain C99.
+ *
+ * Kernels run on the calling thread, may be called from many threads at once, never allocate,
+ * and touch no memory beyond what their arguments describe. Strides count elements unless
+ * their name says bytes. */
+#ifndef MIXPREC_KERNELS_H_
+#define MIXPREC_KERNELS_H_
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Changes when an existing field changes. New entries are appended, and found by `size`. */
+#define MP_ABI_VERSION 1
+
+typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2 } mp_dtype;
+
+/* dst = round(src / divisor, format) * multiplier, over `rows` runs of `cols` elements.
+ * Rounding is to nearest even; finite overflow saturates in fp8. `format` is `dst_type`, or
+ * any type if `dst_type` is MP_F32, or an fp8 type if `dst_type` is MP_BF16. `multiplier`
+ * applies before the rounding when `format` is `dst_type`, and is otherwise 1. */
+typedef struct mp_convert_args {
+  const void* src;
+  void* dst; /* NULL: only take amax */
+  int64_t rows, cols, src_stride, dst_stride;
+  mp_dtype src_type, format, dst_type;
+  float divisor, multiplier;
+  float* amax; /* if not NULL, raised to the largest finite |src| */
+} mp_convert_args;
+
+/* dst[c][r] = src[r][c], for elements of 2 or 4 bytes. */
+typedef struct mp_transpose_args {
+  const void* src;
+  void* dst;
+  int64_t rows, cols, src_stride, dst_stride, element_bytes;
+} mp_transpose_args;
+
+/* Part of an operand: rows are output rows (A) or output columns (B), and depth runs along K.
+ * Element (row, k) is at row * stride + k, or at k * stride + row if `transposed`. */
+typedef struct mp_block {
+  const void* data;
+  int64_t rows, depth, stride;
+  mp_dtype type;
+  int transposed;
+} mp_block;
+
+/* Packs a block into panels of `mr` (A) or `nr` (B) rows, padded with zeros. A panel's layout
+ * is the kernel's own, except that each 32 values of K fill one contiguous piece: the driver
+ * packs long panels piecewise. It reserves room for a depth rounded up to 32. */
+typedef struct mp_pack_args {
+  mp_block src; /* fp32 for gemm_f32; otherwise 16-bit values, copied as they are */
+  void* dst;    /* 64-byte aligned if the panel's size allows */
+  int64_t panel_bytes;
+  uint16_t* smallest; /* if not NULL, lowered to the bits of the least nonzero bf16 magnitude */
+} mp_pack_args;
+
+/* c = (accumulate ? c : 0) + sum over k of a * b, for one A panel and a run of B panels.
+ * `c` and the scales are padded to whole panels, and the padding may be overwritten. */
+typedef struct mp_multiply_args {
+  const void* a;
+  const void* b;
+  float* c;
+  int64_t rows, cols, depth, b_panel_bytes, c_stride;
+  const float* a_scale; /* gemm_i16 only: the sum is multiplied by a_scale[row] * b_scale[col] */
+  const float* b_scale;
+  int accumulate;
+  const char* hint; /* if not NULL, where the results go next: worth a prefetch */
+  int64_t hint_row_bytes, hint_col_bytes;
+} mp_multiply_args;
+
+#define MP_UNIT_STATE_BYTES 128
+
+typedef struct mp_gemm_kernel {
+  const char* name;
+  int64_t mr, nr;      /* 1 to 64 */
+  int64_t depth_block; /* the depth that suits the L1 cache: a multiple of 32, up to 2048 */
+  void (*pack_a)(const mp_pack_args*);
+  void (*pack_b)(const mp_pack_args*);
+  void (*multiply)(const mp_multiply_args*);
+  /* Optional. They bracket a thread's calls of `multiply`, and share MP_UNIT_STATE_BYTES. */
+  void (*enter)(void* state);
+  void (*leave)(void* state);
+} mp_gemm_kernel;
+
+#define MP_INTEGER_BLOCK 512
+#define MP_DITHER_PERIOD 1024
+
+/* Turns bf16 rows of up to MP_INTEGER_BLOCK values into int16: q = round(x / step + dither).
+ * A row's step is the least power of two that keeps |x / step| under 32766 and its L2 norm
+ * under 46300. A row of zeros gets step 0. So does a row whose largest magnitude is not
+ * within 2^-45 to 2^45; it is written as zeros, with infinite energy. */
+typedef struct mp_quantize_args {
+  const uint16_t* src;
+  int16_t* dst; /* may be src; rows are padded to a multiple of 32 */
+  int64_t rows, depth, src_stride, dst_stride;
+  const float* dither; /* row r reads from (16 * (phase + r)) % MP_DITHER_PERIOD on */
+  int64_t phase;
+  float* step;   /* per row */
+  float* energy; /* per row: the sum of squares */
+  /* Per k, in an order of the kernel's choice within each 32, summed over rows: */
+  float* k_energy;   /* += x^2 */
+  float* k_residual; /* += |x / step - q| * step^2 */
+} mp_quantize_args;
+
+/* Adds the squares of fp32 sums to their row's and their column's total. Rows of `sums` and
+ * `col_energy` are readable up to a multiple of 16 columns. */
+typedef struct mp_measure_args {
+  const float* sums;
+  int64_t rows, cols, stride;
+  float* row_energy;
+  float* col_energy;
+} mp_measure_args;
+
+/* dst = sums * scale[0] * scale[1] + bias, rounded to fp32, bf16 or fp16. */
+typedef struct mp_epilogue_args {
+  const float* sums;
+  void* dst;
+  int64_t rows, cols, sums_stride, dst_stride;
+  mp_dtype dst_type;
+  float scale[2];        /* two factors, since their product may not fit fp32 */
+  const float* row_bias; /* at most one of the two is not NULL */
+  const float* col_bias;
+} mp_epilogue_args;
+
+/* sums[r][n] += sum over k of x[r][k] * w(n, k), with w of any type read in place.
+ * Rows of `x` and of `sums` are padded to a multiple of 32, those of `x` with zeros. */
+typedef struct mp_few_rows_args {
+  const float* x;
+  mp_block w;
+  float* sums;
+  int64_t rows, x_stride, sums_stride;
+} mp_few_rows_args;
+
+/* Any entry may be NULL: the backend then borrows it from the best built-in one. */
+typedef struct mp_backend {
+  uint32_t abi_version; /* MP_ABI_VERSION */
+  uint32_t size;        /* sizeof(mp_backend) */
+  const char* name;
+  void (*convert)(const mp_convert_args*);
+  void (*transpose)(const mp_transpose_args*);
+  void (*epilogue)(const mp_epilogue_args*);
+  void (*few_rows)(const mp_few_rows_args*);
+  void (*quantize)(const mp_quantize_args*);
+  void (*measure)(const mp_measure_args*);
+  const mp_gemm_kernel* gemm_f32;  /* fp32 operands */
+  const mp_gemm_kernel* gemm_i16;  /* int16 pairs, exact int32 sums */
+  const mp_gemm_kernel* gemm_bf16; /* bf16 pairs, fp32 sums; may flush subnormals */
+} mp_backend;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* MIXPREC_KERNELS_H_ */

@@ -1,0 +1,69 @@
+// Vector operations for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#define MP_VECTOR_BYTES 32
+#include "kernels/common/partial_by_copy.h"
+#include "kernels/common/vector.h"
+
+namespace mp {
+namespace {
+
+constexpr int kRegisters = 16;
+
+MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+MP_INLINE U32 load_widened_u16(const void* from) {
+  return as<U32>(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+
+MP_INLINE U16 load_widened_i8(const void* from) {
+  return as<U16>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+}
+
+// Every lane must fit the narrower type.
+MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
+  const __m256i packed = _mm256_packus_epi32(as<__m256i>(low), as<__m256i>(high));
+  return as<U16>(_mm256_permute4x64_epi64(packed, 0xD8));
+}
+
+MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
+  const auto words = as<__m256i>(narrow_to_u16(low, high));
+  store(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+}
+
+MP_INLINE Pair halves_to_floats(U16 halves) {
+  const auto bits = as<__m256i>(halves);
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(bits)),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
+}
+
+MP_INLINE U16 floats_to_halves(Pair values) {
+  return as<U16>(_mm256_set_m128i(_mm256_cvtps_ph(values.high, _MM_FROUND_TO_NEAREST_INT),
+                                  _mm256_cvtps_ph(values.low, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+MP_INLINE void transpose_lanes(U32 (&rows)[kLanes]) {
+  __m256i pairs[kLanes];
+  __m256i quads[kLanes];
+  MP_UNROLL
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_epi32(as<__m256i>(rows[i]), as<__m256i>(rows[i + 1]));
+    pairs[i + 1] = _mm256_unpackhi_epi32(as<__m256i>(rows[i]), as<__m256i>(rows[i + 1]));
+  }
+  MP_UNROLL
+  for (int i = 0; i < kLanes; i += 2) {
+    const int first = (i & 4) + (i & 2) / 2;
+    quads[i] = _mm256_unpacklo_epi64(pairs[first], pairs[first + 2]);
+    quads[i + 1] = _mm256_unpackhi_epi64(pairs[first], pairs[first + 2]);
+  }
+  MP_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    rows[i] = as<U32>(_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x20));
+    rows[i + 4] = as<U32>(_mm256_permute2x128_si256(quads[i], quads[i + 4], 0x31));
+  }
+}
+
+}  // namespace
+}  // namespace mp

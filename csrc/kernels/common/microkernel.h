@@ -1,0 +1,125 @@
+// The register-blocked multiply, for any unit that adds the product of two vectors of words.
+//
+// A Unit has a type `Sum` (F32, or I32 for the block-integer route), `kElementBytes`, and
+// `step(sum, a, b)`.
+#pragma once
+
+#include "kernels/common/pack.h"
+
+namespace mp {
+namespace {
+
+struct FmaUnit {
+  using Sum = F32;
+  static constexpr int64_t kElementBytes = 4;
+  static MP_INLINE F32 step(F32 sum, U32 a, U32 b) {
+    return multiply_add(as<F32>(a), as<F32>(b), sum);
+  }
+};
+
+MP_INLINE void finish(F32 sum, const mp_multiply_args& args, int64_t /*row*/, int64_t /*col*/,
+                      float* c) {
+  store(c, args.accumulate != 0 ? sum + load<F32>(c) : sum);
+}
+
+MP_INLINE void finish(I32 sum, const mp_multiply_args& args, int64_t row, int64_t col, float* c) {
+  const F32 scaled = __builtin_convertvector(sum, F32) * load<F32>(args.b_scale + col);
+  const F32 a_scale = splat<F32>(args.a_scale[row]);
+  store(c, args.accumulate != 0 ? multiply_add(scaled, a_scale, load<F32>(c)) : scaled * a_scale);
+}
+
+// Computes the first Rows x Vectors of the MR x NR tile at column `col`.
+template <class Unit, int64_t MR, int64_t NR, int64_t Rows, int64_t Vectors>
+__attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int64_t col) {
+  constexpr int64_t kUnroll = 4;
+  const uint64_t words = ceil_div(given->depth * Unit::kElementBytes, 4);
+  const char* const a_panel = static_cast<const char*>(given->a);
+  const char* b = advance(given->b, col / NR * given->b_panel_bytes);
+  // The tiles of a row take turns to fetch the next panel of A.
+  const char* next_a = a_panel + words * (4 * MR + col / NR * (64 / kUnroll));
+  if (given->accumulate != 0) {
+    MP_UNROLL
+    for (int64_t row = 0; row < Rows; ++row) {
+      MP_UNROLL
+      for (int64_t lane = 0; lane < Vectors * kLanes; lane += 16) {
+        __builtin_prefetch(given->c + row * given->c_stride + col + lane);
+      }
+    }
+  }
+  if (given->hint != nullptr) {
+    const char* hint = given->hint + col * given->hint_col_bytes;
+    MP_UNROLL
+    for (int64_t row = 0; row < Rows; ++row, hint += given->hint_row_bytes) {
+      __builtin_prefetch(hint);
+      if constexpr (NR > 16) __builtin_prefetch(hint + 16 * given->hint_col_bytes);
+    }
+  }
+
+  typename Unit::Sum sums[Rows][Vectors] = {};
+  for (uint64_t word = 0; word < words; word += kUnroll, next_a += 64) {
+    const char* a = a_panel + word / kChunkWords * (MR * kChunkBytes) + word % kChunkWords * 4;
+    __builtin_prefetch(next_a, 0, 2);
+    MP_UNROLL
+    for (int64_t step = 0; step < kUnroll; ++step, b += 4 * NR) {
+      U32 columns[Vectors];
+      MP_UNROLL
+      for (int64_t v = 0; v < Vectors; ++v) columns[v] = load<U32>(b + v * kVectorBytes);
+      MP_UNROLL
+      for (int64_t row = 0; row < Rows; ++row) {
+        const U32 value = splat<U32>(load<uint32_t>(a + row * kChunkBytes + step * 4));
+        MP_UNROLL
+        for (int64_t v = 0; v < Vectors; ++v) {
+          sums[row][v] = Unit::step(sums[row][v], value, columns[v]);
+        }
+      }
+    }
+  }
+
+  const mp_multiply_args args = *given;  // a copy, which the stores below cannot alias
+  MP_UNROLL
+  for (int64_t row = 0; row < Rows; ++row) {
+    MP_UNROLL
+    for (int64_t v = 0; v < Vectors; ++v) {
+      const int64_t first = col + v * kLanes;
+      finish(sums[row][v], args, row, first, args.c + row * args.c_stride + first);
+    }
+  }
+}
+
+template <class Unit, int64_t MR, int64_t NR, int64_t Rows>
+void multiply_rows(const mp_multiply_args* args) {
+  for (int64_t col = 0; col < args->cols; col += NR) {
+    if (args->cols - col > kLanes) {
+      multiply_tile<Unit, MR, NR, Rows, NR / kLanes>(args, col);
+    } else {
+      multiply_tile<Unit, MR, NR, Rows, 1>(args, col);
+    }
+  }
+}
+
+template <class Unit, int64_t MR, int64_t NR>
+void multiply(const mp_multiply_args* args) {
+  if (args->rows > 2 * MR / 3) {
+    multiply_rows<Unit, MR, NR, MR>(args);
+  } else if (args->rows > MR / 3) {
+    multiply_rows<Unit, MR, NR, 2 * MR / 3>(args);
+  } else {
+    multiply_rows<Unit, MR, NR, MR / 3>(args);
+  }
+}
+
+template <class Unit, int64_t MR, int64_t NR>
+constexpr mp_gemm_kernel gemm_kernel(const char* name, int64_t depth_block) {
+  return {name,
+          MR,
+          NR,
+          depth_block,
+          pack_a<Unit::kElementBytes, MR>,
+          pack_b<Unit::kElementBytes, NR>,
+          multiply<Unit, MR, NR>,
+          nullptr,
+          nullptr};
+}
+
+}  // namespace
+}  // namespace mp

@@ -1,0 +1,30 @@
+// Builds a backend's constant table.
+#pragma once
+
+#include "kernels/common/block_integer.h"
+#include "kernels/common/convert.h"
+#include "kernels/common/epilogue.h"
+#include "kernels/common/few_rows.h"
+#include "kernels/common/microkernel.h"
+#include "kernels/tables.h"
+
+namespace mp {
+namespace {
+
+// Every shared body, compiled for the including file's instruction set.
+constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32,
+                                const mp_gemm_kernel* gemm_i16) {
+  mp_backend table = empty_table(name);
+  table.convert = convert;
+  table.transpose = transpose;
+  table.epilogue = epilogue;
+  table.few_rows = few_rows;
+  table.quantize = quantize;
+  table.measure = measure;
+  table.gemm_f32 = gemm_f32;
+  table.gemm_i16 = gemm_i16;
+  return table;
+}
+
+}  // namespace
+}  // namespace mp

@@ -1,0 +1,93 @@
+// The vector types that all kernel bodies are written in. A backend's simd.h defines
+// MP_VECTOR_BYTES, includes this file and adds the operations that need intrinsics.
+//
+// Kernel files are built with different -m flags, so nothing in them may have external
+// linkage but the table: the linker could hand a wide copy to a narrow CPU.
+#pragma once
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+
+#define MP_INLINE inline __attribute__((always_inline))
+#define MP_UNROLL _Pragma("GCC unroll 32")
+
+namespace mp {
+namespace {
+
+constexpr int64_t kVectorBytes = MP_VECTOR_BYTES;
+constexpr int64_t kLanes = kVectorBytes / 4;
+constexpr int64_t kPair = 2 * kLanes;
+
+using F32 = float __attribute__((vector_size(MP_VECTOR_BYTES)));
+using I32 = int32_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+using U32 = uint32_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+using U16 = uint16_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+
+// As many fp32 values as one vector holds 16-bit ones.
+struct Pair {
+  F32 low, high;
+};
+
+template <class To, class From>
+MP_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+template <class T>
+MP_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+MP_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof(T));
+}
+
+// Subtracting zero keeps the sign of -0, so this folds into a plain broadcast.
+template <class Vector, class Scalar>
+MP_INLINE Vector splat(Scalar value) {
+  return value - Vector{};
+}
+
+template <class Vector>
+MP_INLINE Vector lane_max(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+template <class Vector>
+MP_INLINE Vector lane_min(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
+MP_INLINE I32 magnitude_bits(F32 value) { return as<I32>(value) & 0x7FFFFFFF; }
+
+// Folds all lanes into one by halving, 16 bytes at a time and then within them.
+template <class Scalar, class Vector, class Combine>
+MP_INLINE Scalar reduce(Vector value, Combine combine) {
+  using Quad __attribute__((vector_size(16))) = Scalar;
+  struct Quads {
+    Quad part[kVectorBytes / 16];
+  };
+  auto quads = as<Quads>(value);
+  MP_UNROLL
+  for (int count = kVectorBytes / 32; count > 0; count /= 2) {
+    MP_UNROLL
+    for (int i = 0; i < count; ++i) quads.part[i] = combine(quads.part[i], quads.part[i + count]);
+  }
+  Quad quad = quads.part[0];
+  quad = combine(quad, Quad{quad[2], quad[3], quad[0], quad[1]});
+  return combine(quad, Quad{quad[1], quad[0], quad[3], quad[2]})[0];
+}
+
+MP_INLINE float sum_lanes(F32 value) {
+  return reduce<float>(value, [](auto a, auto b) { return a + b; });
+}
+
+MP_INLINE int32_t max_lanes(I32 value) {
+  return reduce<int32_t>(value, [](auto a, auto b) { return lane_max(a, b); });
+}
+
+}  // namespace
+}  // namespace mp

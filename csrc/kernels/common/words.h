@@ -1,0 +1,130 @@
+// Reads a block as 32-bit words along K: one fp32 value each, or two 16-bit ones.
+// Packing and transposing then need no knowledge of the element type.
+#pragma once
+
+#include "kernels/common/vector.h"
+
+namespace mp {
+namespace {
+
+template <int64_t ElementBytes>
+class WordReader {
+ public:
+  static constexpr int64_t kPerWord = 4 / ElementBytes;
+
+  explicit WordReader(const mp_block& block)
+      : data_(static_cast<const char*>(block.data)),
+        rows_(block.rows),
+        depth_(block.depth),
+        line_bytes_(block.stride * ElementBytes) {}
+
+  [[nodiscard]] int64_t words() const { return ceil_div(depth_, kPerWord); }
+
+  // Whether `rows` x `words` from this corner lie inside, so that reads need no checks.
+  [[nodiscard]] MP_INLINE bool covers(int64_t row_end, int64_t word_end) const {
+    return row_end <= rows_ && word_end * kPerWord <= depth_;
+  }
+
+  // kLanes words of one row, from a block that is not transposed. Outside it is zero.
+  template <bool Inside>
+  MP_INLINE U32 along(int64_t row, int64_t word) {
+    const char* from = data_ + row * line_bytes_ + word * 4;
+    if constexpr (Inside) return note(load<U32>(from));
+    return row < rows_ ? note(load_partial(from, depth_ * ElementBytes - word * 4)) : U32{};
+  }
+
+  // One word of kLanes rows, from a transposed block. Outside it is zero.
+  template <bool Inside>
+  MP_INLINE U32 across(int64_t row, int64_t word) {
+    if constexpr (ElementBytes == 4) return line<Inside>(row, word);
+    return note(line<Inside>(row, 2 * word) | (line<Inside>(row, 2 * word + 1) << 16));
+  }
+
+  void lower_smallest(uint16_t* smallest) const {
+    if (smallest == nullptr) return;
+    const U32 keys = as<U32>(keys_);
+    const int32_t key = -max_lanes(-as<I32>(lane_min(keys & 0xFFFF, keys >> 16)));
+    const int32_t bits = (key + 1) / 2;
+    if (bits < *smallest) *smallest = static_cast<uint16_t>(bits);
+  }
+
+ private:
+  template <bool Inside>
+  [[nodiscard]] MP_INLINE U32 line(int64_t row, int64_t k) const {
+    const char* from = data_ + k * line_bytes_ + row * ElementBytes;
+    if constexpr (Inside) return ElementBytes == 4 ? load<U32>(from) : load_widened_u16(from);
+    if (k >= depth_) return U32{};
+    const U32 raw = load_partial(from, (rows_ - row) * ElementBytes);
+    return ElementBytes == 4 ? raw : load_widened_u16(&raw);
+  }
+
+  // Doubling drops the sign, and subtracting one sends zero to the top.
+  MP_INLINE U32 note(U32 value) {
+    if constexpr (ElementBytes == 2) keys_ = lane_min(keys_, as<U16>(value) + as<U16>(value) - 1);
+    return value;
+  }
+
+  const char* data_;
+  int64_t rows_, depth_, line_bytes_;
+  U16 keys_ = ~U16{};
+};
+
+// The square at (row, word), transposed from how it lies in memory.
+template <bool Transposed, class Reader>
+MP_INLINE void read_flipped(Reader& reader, int64_t row, int64_t word, U32 (&square)[kLanes]) {
+  if (reader.covers(row + kLanes, word + kLanes)) {
+    MP_UNROLL
+    for (int64_t i = 0; i < kLanes; ++i) {
+      square[i] = Transposed ? reader.template across<true>(row, word + i)
+                             : reader.template along<true>(row + i, word);
+    }
+  } else {
+    U32 edge[kLanes];
+    for (int64_t i = 0; i < kLanes; ++i) {
+      edge[i] = Transposed ? reader.template across<false>(row, word + i)
+                           : reader.template along<false>(row + i, word);
+    }
+    MP_UNROLL
+    for (int64_t i = 0; i < kLanes; ++i) square[i] = edge[i];
+  }
+  transpose_lanes(square);
+}
+
+template <int64_t ElementBytes>
+void transpose_elements(const mp_transpose_args& args) {
+  const int64_t cols = args.cols;
+  const int64_t row_bytes = args.rows * ElementBytes;
+  const int64_t dst_bytes = args.dst_stride * ElementBytes;
+  void* const dst = args.dst;
+  WordReader<ElementBytes> reader({args.src, cols, args.rows, args.src_stride, MP_F32, 1});
+  constexpr int64_t kLineWords = 16;
+  for (int64_t line = 0; line < reader.words(); line += kLineWords) {
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      for (int64_t word = line; word < lesser(line + kLineWords, reader.words()); word += kLanes) {
+        U32 square[kLanes];
+        read_flipped<true>(reader, col, word, square);
+        char* to = advance(dst, col * dst_bytes + word * 4);
+        if (reader.covers(col + kLanes, word + kLanes)) {
+          MP_UNROLL
+          for (int64_t i = 0; i < kLanes; ++i) store(to + i * dst_bytes, square[i]);
+        } else {
+          MP_UNROLL
+          for (int64_t i = 0; i < kLanes; ++i) {
+            if (col + i < cols) store_partial(to + i * dst_bytes, square[i], row_bytes - word * 4);
+          }
+        }
+      }
+    }
+  }
+}
+
+inline void transpose(const mp_transpose_args* args) {
+  if (args->element_bytes == 4) {
+    transpose_elements<4>(*args);
+  } else {
+    transpose_elements<2>(*args);
+  }
+}
+
+}  // namespace
+}  // namespace mp

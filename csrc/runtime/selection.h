@@ -1,0 +1,22 @@
+// Which built-in backends a CPU can run, and in what order of speed. A pure function of the
+// CPU's description, so it can be tested for machines that are not at hand.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/cpu.h"
+
+namespace mp {
+
+struct Candidate {
+  std::string name;
+  std::string extends;  // the backend that supplies the entries that this one leaves out
+  bool usable;
+  std::string reason;
+};
+
+// Best first.
+std::vector<Candidate> rank_backends(const Cpu& cpu);
+
+}  // namespace mp

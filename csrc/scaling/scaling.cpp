@@ -1,0 +1,50 @@
+#include "scaling/scaling.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <mutex>
+
+#include "formats/formats.h"
+
+namespace mp {
+namespace {
+
+// Several threads may run one layer.
+std::mutex pending_mutex;
+
+}  // namespace
+
+float scale_for(float amax, mp_dtype format, const ScaleRule& rule) {
+  if (amax == 0.0F || !std::isfinite(amax)) return 1.0F;
+  double scale = std::ldexp(double{amax} / fp8_layout(format).max, rule.margin);
+  if (rule.power_of_two) {
+    int exponent = 0;
+    if (std::frexp(scale, &exponent) != 0.5) scale = std::ldexp(1.0, exponent);
+  }
+  return static_cast<float>(std::clamp(scale, 0x1p-126, 0x1p127));
+}
+
+float AmaxHistory::amax(const ScaleRule& rule) const {
+  // Magnitudes order as their bits do, and a maximum of integers vectorises.
+  int32_t largest = 0;
+  const int64_t steps = rule.most_recent ? std::min<int64_t>(length_, 1) : length_;
+  for (int64_t step = 1; step <= steps; ++step) {
+    largest = std::max(largest, __builtin_bit_cast(int32_t, slots_[step]));
+  }
+  return __builtin_bit_cast(float, largest);
+}
+
+void AmaxHistory::note(float amax) const {
+  const std::scoped_lock lock(pending_mutex);
+  slots_[0] = std::max(slots_[0], amax);
+}
+
+void AmaxHistory::roll() const {
+  const std::scoped_lock lock(pending_mutex);
+  if (slots_[0] == 0.0F) return;
+  std::memmove(slots_ + 1, slots_, static_cast<size_t>(length_) * sizeof(float));
+  slots_[0] = 0.0F;
+}
+
+}  // namespace mp

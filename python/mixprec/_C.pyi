@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+def cpu() -> tuple[str, set[str], int]: ...
+def rank_backends(vendor: str, features: set[str], /) -> list[tuple[str, bool, str]]: ...
+def usable_backends() -> list[tuple[str, str]]: ...
+def current_backend() -> str: ...
+def select_backend(name: str, /) -> None: ...
+def take_traces(keep_listing: bool, /) -> list[tuple[str, str, str, float]]: ...
+def scratch_bytes() -> int: ...
+def cast(
+    source: Tensor, target: Tensor, scale: Tensor | None, encodes: bool, threads: int, /
+) -> float: ...
+def amax(values: Tensor, threads: int, /) -> float: ...
+def note_amax(history: Tensor, row: int, values: Tensor, threads: int, /) -> None: ...
+def roll_history(history: Tensor, /) -> None: ...
+def linear_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    output: Tensor,
+    input_copy: Tensor | None,
+    scales: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def linear_backward(
+    gradient: Tensor,
+    input: Tensor | None,
+    weight: Tensor,
+    scales: Tensor | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    input_gradient: Tensor | None,
+    weight_gradient: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...

@@ -1,0 +1,1 @@
+"""The commands of ``python -m mixprec``. Each module adds its own parser."""

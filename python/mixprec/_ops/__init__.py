@@ -1,0 +1,20 @@
+"""The operators ``torch.ops.mp.*``, and what the layers build on."""
+
+from mixprec._ops import casts
+from mixprec._ops.history import new_history, observe, roll_history
+from mixprec._ops.linear import linear
+from mixprec._ops.numerics import Numerics
+from mixprec._ops.state import Product, exact, recording, thread_state
+
+__all__ = [
+    "Numerics",
+    "Product",
+    "casts",
+    "exact",
+    "linear",
+    "new_history",
+    "observe",
+    "recording",
+    "roll_history",
+    "thread_state",
+]

@@ -1,0 +1,40 @@
+"""Argument checks that name the argument."""
+
+import torch
+from torch import Tensor
+
+
+def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_dtype(f"{name}'s dtype", tensor.dtype, dtypes)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if tensor.device.type not in ("cpu", "meta"):
+        raise RuntimeError(f"{name} must be on the CPU, but its device is {tensor.device}")
+
+
+def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:
+    if dtype not in dtypes:
+        names = ", ".join(str(allowed) for allowed in dtypes)
+        raise TypeError(f"{name} must be one of {names}; got {dtype}")
+
+
+def check_same_device(input: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != input.device:
+            raise RuntimeError(
+                f"{name} is on device {tensor.device}, but input is on device {input.device}"
+            )
+
+
+def prepare_scale(name: str, scale: Tensor | None, input: Tensor) -> Tensor | None:
+    """The scale as a float32 constant. The kernels check its value."""
+    if scale is None:
+        return None
+    check_tensor(name, scale, (torch.float32, torch.float64, torch.bfloat16, torch.float16))
+    if scale.numel() != 1:
+        raise ValueError(f"{name} must hold one value, got shape {tuple(scale.shape)}")
+    if not input.is_meta:
+        check_same_device(input, **{name: scale})
+    return scale.detach().float().reshape(())
