@@ -42,6 +42,7 @@ class Row:
     note: str | None = None
     calls: int = 0
     kernel: str | None = None
+    backend: str | None = None
     reason: str | None = None
     redone: float | None = None
     saved_input_bytes: int | None = None
@@ -202,7 +203,8 @@ class _Meter:
         self.recordings.close()
         self._products += self._latest_products
         if products := self._products:
-            row.kernel = _distinct([f"{p.backend}/{p.kernel}" for p in products])
+            row.kernel = _distinct([p.kernel for p in products])
+            row.backend = _distinct([p.backend for p in products])
             row.reason = _distinct([p.reason for p in products])
             row.redone = max(p.redone for p in products)
         if not output.is_meta:

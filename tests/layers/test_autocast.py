@@ -75,6 +75,14 @@ def test_decorated_generator_is_in_the_region_only_while_it_runs():
         assert precision_used(layer, batch()) == "bf16"
 
 
+def test_async_function_is_refused():
+    async def function():
+        pass
+
+    with pytest.raises(TypeError, match="async"):
+        mixprec.autocast()(function)
+
+
 def test_threads_share_a_cold_model_and_decorators_but_no_state():
     layer = mixprec.convert(dense(), "fp16")
     barrier = threading.Barrier(8, timeout=60)

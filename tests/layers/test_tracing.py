@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import assert_same, batch, dense, mlp, snapshot
@@ -62,13 +63,27 @@ def test_compiled_model_follows_a_change_of_region_or_precision():
 def test_region_inside_compiled_code(precision):
     model = mixprec.convert(mlp(), "fp16")
 
+    decorated = mixprec.autocast(precision)(lambda x: model(x))
+
     def function(x):
         with mixprec.autocast(precision):
             inside = model(x)
-        return inside, model(x)
+        return inside, model(x), decorated(x)
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert_same(compiled(batch()), function(batch()))
+
+
+def test_checkpoint_inside_compiled_code():
+    eager, model = (mixprec.convert(mlp(), "bf16") for _ in range(2))
+    compiled = torch.compile(
+        lambda x: checkpoint(model, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    for function in (eager, compiled):
+        with mixprec.autocast("fp8"):
+            y = function(batch())
+        y.sum().backward()
+    assert_same(model[0].weight.grad, eager[0].weight.grad)
 
 
 def test_fx_keeps_layers_as_leaves():

@@ -1,6 +1,9 @@
 """The ``autocast`` context manager and decorator."""
 
-from collections.abc import Callable, Collection
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +17,13 @@ from .replay import NOT_IN_BACKWARD, current_checkpoint
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _TORCH_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@contextlib.contextmanager
+def _torch_autocast(dtype: torch.dtype, enabled: bool) -> Iterator[None]:
+    # torch.compile can trace torch.autocast in a with statement, but not a call of its __enter__.
+    with torch.autocast("cpu", dtype=dtype, enabled=enabled):
+        yield
 
 
 class autocast:
@@ -58,7 +68,7 @@ class autocast:
         overrides = overrides_of(outer).under(self._setting, suspendable)
         torch_autocast = None
         if self._dtype is not None:
-            torch_autocast = torch.autocast("cpu", dtype=self._dtype, enabled=self._enabled)
+            torch_autocast = _torch_autocast(self._dtype, self._enabled)
             torch_autocast.__enter__()
         if torch.compiler.is_compiling():
             graph_task, checkpoint = NOT_IN_BACKWARD, None
@@ -77,4 +87,27 @@ class autocast:
             region.torch_autocast.__exit__(None, None, None)
 
     def __call__(self, function: _Function) -> _Function:
-        return cast(_Function, context_decorator(lambda: self, function))
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("autocast is per thread, so it cannot decorate an async function")
+        if inspect.isgeneratorfunction(function):
+            return cast(_Function, context_decorator(lambda: self, function))
+
+        @functools.wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with _entered(self):
+                return function(*args, **kwargs)
+
+        return cast(_Function, decorated)
+
+
+class _entered:
+    """Stands in for a region: torch.compile enters only contexts created in the traced code."""
+
+    def __init__(self, region: autocast) -> None:
+        self._region = region
+
+    def __enter__(self) -> None:
+        self._region.__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._region.__exit__(kind, error, traceback)

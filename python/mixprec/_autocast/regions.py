@@ -1,9 +1,8 @@
 """The stack of autocast regions that a thread is inside."""
 
 import threading
+from contextlib import AbstractContextManager
 from typing import NamedTuple
-
-import torch
 
 from .._ops import Numerics
 
@@ -39,7 +38,7 @@ class Region(NamedTuple):
     setting: Setting
     suspendable: bool
     overrides: Overrides
-    torch_autocast: torch.autocast | None
+    torch_autocast: AbstractContextManager[None] | None
     # Where the region was entered, for activation checkpointing.
     graph_task: int
     checkpoint: object
