@@ -3,20 +3,12 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "kernels/tables.h"
+#include "runtime/built_in.h"
 #include "runtime/selection.h"
 #include "runtime/text.h"
 
 namespace mp {
 namespace {
-
-const mp_backend* const kBuiltIn[] = {
-    &mp_backend_portable,
-#if defined(__x86_64__)
-    &mp_backend_avx2,        &mp_backend_avx_vnni,    &mp_backend_avx512,
-    &mp_backend_avx512_vnni, &mp_backend_avx512_bf16,
-#endif
-};
 
 void borrow_missing(mp_backend& table, const mp_backend& lender) {
   const auto borrow = [&](auto entry) {
@@ -35,7 +27,7 @@ void borrow_missing(mp_backend& table, const mp_backend& lender) {
 
 mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candidate) {
   mp_backend table{};
-  for (const mp_backend* built_in : kBuiltIn) {
+  for (const mp_backend* built_in : built_in_tables()) {
     if (candidate.name == built_in->name) table = *built_in;
   }
   for (const Candidate& other : ranked) {
