@@ -1,0 +1,129 @@
+"""Which backend and kernel compute a product, and how users steer that."""
+
+import threading
+
+import pytest
+import torch
+
+import mixprec
+from support import hostile
+from support.contract import is_block_integer, relative_error
+from support.linear import (
+    BF16,
+    FP16,
+    HYBRID,
+    OPERATORS,
+    PRODUCTS,
+    check_product,
+    check_training_step,
+    gaussian_problem,
+    multiply,
+    rounded_operands,
+)
+from support.process import python_output
+
+BLOCK_INTEGER_BACKENDS = {"avx2", "avx_vnni", "avx512", "avx512_vnni"}
+
+
+@pytest.fixture
+def block_integer_backend(backend):
+    if backend not in BLOCK_INTEGER_BACKENDS:
+        pytest.skip(f"{backend} does not promise the block-integer route")
+
+
+def route():
+    return multiply(BF16, "forward", torch.randn(70, 600), torch.randn(67, 600))[1]
+
+
+@pytest.mark.parametrize("operator", [BF16, HYBRID], ids=str)
+@pytest.mark.parametrize("which", PRODUCTS)
+@pytest.mark.parametrize("sizes", [(70, 600, 67), (192, 4096, 128)], ids=str)
+def test_gaussian_data_stays_on_the_integer_route(block_integer_backend, operator, which, sizes):
+    rows, depth, columns = sizes
+    product = check_product(operator, which, torch.randn(rows, depth), torch.randn(columns, depth))
+    assert is_block_integer(product)
+    assert product.redone == 0
+
+
+@pytest.mark.parametrize("which", PRODUCTS)
+def test_the_guard_redoes_what_is_bad_and_little_else(block_integer_backend, which):
+    def redone(kind):
+        return check_product(BF16, which, *hostile.operands(kind, 1e6, 384, 256, 256)).redone
+
+    assert redone(hostile.undone_feature_scales) > 0.9
+    assert 0 < redone(hostile.small_row_with_a_spike) < 0.25
+
+
+def test_fp16_never_takes_the_integer_route(backend):
+    products = check_training_step(FP16, *gaussian_problem(128, 256, 128))
+    assert len(products) == 3
+    assert not any(map(is_block_integer, products))
+
+
+@pytest.mark.parametrize("operator", OPERATORS, ids=str)
+@pytest.mark.parametrize("which", PRODUCTS)
+def test_exact_leaves_only_fp32_summation(backend, operator, which):
+    a, b = torch.randn(70, 600), torch.randn(67, 600)
+    with mixprec.exact():
+        result, product = multiply(operator, which, a, b)
+    assert not is_block_integer(product)
+    a, b = rounded_operands(operator, which, a, b)
+    assert relative_error(result, a @ b.T) < 1e-6
+
+
+def test_exact_nests_and_ends_with_its_block(block_integer_backend):
+    with pytest.raises(KeyError), mixprec.exact():
+        with mixprec.exact():
+            pass
+        assert not is_block_integer(route())
+        raise KeyError
+    assert is_block_integer(route())
+
+
+def test_exact_and_recording_are_per_thread(block_integer_backend):
+    elsewhere = []
+    thread = threading.Thread(target=lambda: elsewhere.append(route()))
+    with mixprec.exact(), mixprec._ops.recording() as here:
+        thread.start()
+        thread.join()
+    assert here == []
+    assert is_block_integer(elsewhere[0])
+
+
+@pytest.mark.parametrize("operator", OPERATORS, ids=str)
+def test_one_row_takes_the_few_row_path(backend, operator):
+    product = check_product(operator, "forward", torch.randn(1, 600), torch.randn(300, 600))
+    assert product.kernel.startswith("few_rows")
+
+
+def test_set_backend_is_obeyed(backend):
+    assert route().backend == backend
+
+
+def test_the_best_backend_is_the_default():
+    names = mixprec.backends()
+    assert "portable" in names
+    assert len(set(names)) == len(names)
+    mixprec.set_backend("portable")
+    mixprec.set_backend(None)
+    assert route().backend == names[0]
+
+
+def test_an_unknown_backend_is_refused_and_changes_nothing(backend):
+    with pytest.raises(ValueError, match="abacus") as error:
+        mixprec.set_backend("abacus")
+    assert "portable" in str(error.value)
+    assert route().backend == backend
+
+
+def test_the_environment_sets_the_backend_and_exactness():
+    name = "avx2" if "avx2" in mixprec.backends() else "portable"
+    script = """
+import torch, mixprec
+with mixprec._ops.recording() as products:
+    torch.ops.mp.bf16_linear(torch.randn(128, 256), torch.randn(128, 256))
+print(products[0].backend, products[0].kernel)
+"""
+    used, kernel = python_output("-c", script, MIXPREC_BACKEND=name, MIXPREC_EXACT="1").split()
+    assert used == name
+    assert "_f32_" in kernel
