@@ -27,6 +27,26 @@ Rounding Settings::rounding(Role role, std::optional<float> scale) const {
           history_ ? history_row(*history_, static_cast<int64_t>(role)) : AmaxHistory(), records_};
 }
 
+Rounding Settings::again(Role role, const std::optional<Scales>& scales) const {
+  Rounding result = rounding(role);
+  if (scales) result.scale = role == Role::kInput ? scales->first : scales->second;
+  result.records = false;
+  return result;
+}
+
+Array Settings::operand(const Tensor& tensor, const Array& values) const {
+  tensor.require(is_fp8(forward_format) || !is_fp8(tensor.type), "not be fp8 in a 16-bit layer");
+  return values;
+}
+
+std::optional<Array> read_bias(py::handle bias, int64_t count) {
+  if (bias.is_none()) return std::nullopt;
+  const Tensor tensor(bias, "bias");
+  tensor.require(tensor.dims == 1 && tensor.count == count && !is_fp8(tensor.type),
+                 "hold one float for each output feature");
+  return tensor.contiguous();
+}
+
 AmaxHistory history_row(const Tensor& history, int64_t row) {
   history.require(history.type == MP_F32 && history.dims == 2 && history.size(0) == 3 &&
                       history.size(1) >= 2 && history.is_contiguous(),
@@ -44,12 +64,6 @@ std::optional<float> read_scale(py::handle scale, const char* name) {
                           std::string(py::str(py::float_(value))));
   }
   return value;
-}
-
-float* scale_pair(const std::optional<Tensor>& scales) {
-  if (!scales || scales->count == 0) return nullptr;
-  scales->require(scales->type == MP_F32 && scales->count == 2, "hold two float32 values");
-  return static_cast<float*>(scales->contiguous().data);
 }
 
 std::vector<Trace>*& thread_traces() {

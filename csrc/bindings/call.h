@@ -11,6 +11,9 @@ namespace mp {
 // Rows of a layer's history.
 enum class Role : uint8_t { kInput, kWeight, kGradient };
 
+// The scales of input and weight, which a forward pass leaves for its backward pass.
+using Scales = std::pair<float, float>;
+
 // A layer's numerics, as the integers that `Numerics.settings` lists.
 class Settings {
  public:
@@ -19,6 +22,12 @@ class Settings {
   Settings(const Fields& fields, py::handle history);
 
   [[nodiscard]] Rounding rounding(Role role, std::optional<float> scale = std::nullopt) const;
+
+  // Rounds the input or the weight as the forward pass did, and records nothing.
+  [[nodiscard]] Rounding again(Role role, const std::optional<Scales>& scales) const;
+
+  // Returns `values`, unless the tensor is fp8 and the layer is not.
+  [[nodiscard]] Array operand(const Tensor& tensor, const Array& values) const;
 
   mp_dtype forward_format, gradient_format;
   bool exact;
@@ -31,11 +40,10 @@ class Settings {
 
 AmaxHistory history_row(const Tensor& history, int64_t row);
 
+std::optional<Array> read_bias(py::handle bias, int64_t count);
+
 // Reads an optional one-element tensor, which must be finite and positive.
 std::optional<float> read_scale(py::handle scale, const char* name);
-
-// The scales of input and weight, which a forward pass leaves for its backward pass.
-float* scale_pair(const std::optional<Tensor>& scales);
 
 // Where this thread's products are listed, or null.
 std::vector<Trace>*& thread_traces();

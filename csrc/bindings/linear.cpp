@@ -6,12 +6,10 @@
 namespace mp {
 namespace {
 
-// `outputs` is the output or its gradient.
-LinearShape shape_of(const Tensor& weight, const Tensor& outputs) {
+LinearShape shape_of(const Tensor& weight, const Tensor& rows_of) {
   weight.require(weight.dims == 2, "have two dimensions");
-  outputs.require(outputs.size(-1) == weight.size(0) && !is_fp8(outputs.type), "match the weight");
   int64_t rows = 1;
-  for (int dim = 0; dim + 1 < outputs.dims; ++dim) rows *= outputs.size(dim);
+  for (int dim = 0; dim + 1 < rows_of.dims; ++dim) rows *= rows_of.size(dim);
   return {rows, weight.size(1), weight.size(0), !weight.is_contiguous()};
 }
 
@@ -20,65 +18,59 @@ Array inputs_of(const Tensor& inputs, const LinearShape& shape) {
   return inputs.contiguous();
 }
 
-void forward(py::handle input_object, py::handle weight_object, py::handle bias_object,
-             py::handle input_scale, py::handle weight_scale, py::handle history,
-             const Settings::Fields& fields, py::handle output_object, py::handle copy_object,
-             py::handle scales_object, int threads) {
+// Returns the output, the rounded input if `copies`, and the scales. It allocates here, and
+// refuses all but the usual arguments, so that a small layer spends little time in Python.
+py::tuple forward(py::handle input_object, py::handle weight_object, py::handle bias_object,
+                  py::handle input_scale, py::handle weight_scale, py::handle history,
+                  const Settings::Fields& fields, py::handle dtype, bool copies, int threads) {
   const Settings settings(fields, history);
+  const Tensor input(input_object, "input");
   const Tensor weight(weight_object, "weight");
-  const Tensor output(output_object, "output");
-  const LinearShape shape = shape_of(weight, output);
-  const Array inputs = inputs_of(Tensor(input_object, "input"), shape);
-  const Array weights = weight.dense();
-  const Array outputs = output.contiguous();
-  std::optional<Array> bias;
-  if (const auto tensor = optional_tensor(bias_object, "bias")) {
-    tensor->require(tensor->count == shape.out_features, "have one value for each output feature");
-    bias = tensor->contiguous();
-  }
-  void* copy = nullptr;
-  if (const auto tensor = optional_tensor(copy_object, "the input's copy")) {
-    tensor->require(tensor->type == settings.forward_format, "have the forward format");
-    copy = inputs_of(*tensor, shape).data;
-  }
-  float* scales = scale_pair(optional_tensor(scales_object, "scales"));
+  const LinearShape shape = shape_of(weight, input);
+  input.require(input.size(-1) == shape.in_features, "match the weight");
+  const Array inputs = settings.operand(input, input.contiguous());
+  const Array weights = settings.operand(weight, weight.dense());
+  const std::optional<Array> bias = read_bias(bias_object, shape.out_features);
   const Rounding input_rounding =
       settings.rounding(Role::kInput, read_scale(input_scale, "input_scale"));
   Rounding weight_rounding =
       settings.rounding(Role::kWeight, read_scale(weight_scale, "weight_scale"));
   weight_rounding.records = weight_rounding.records && shape.rows > 0;
+  const mp_dtype output_type = parse_dtype(dtype, "output");
+  if (is_fp8(output_type)) throw py::type_error("output must not be fp8");
+  const NewTensor output(input_object, input, shape.out_features, output_type);
+  std::optional<NewTensor> copy;
+  if (copies) copy.emplace(input_object, input, shape.in_features, settings.forward_format);
   const Context context = make_context(threads, settings.exact);
 
-  const ReleaseGil release(inputs.count + weights.count + outputs.count);
-  Scratch scratch;
-  const Values x = round_operand(context, inputs, input_rounding, copy);
-  const Values w = round_operand(context, weights, weight_rounding);
-  if (scales != nullptr) {
-    scales[0] = x.scale;
-    scales[1] = w.scale;
+  Scales scales;
+  {
+    const ReleaseGil release(inputs.count + weights.count + output.array.count);
+    Scratch scratch;
+    const Values x =
+        round_operand(context, inputs, input_rounding, copy ? copy->array.data : nullptr);
+    const Values w = round_operand(context, weights, weight_rounding);
+    linear_forward(context, shape, x, w,
+                   {output.array.data, output_type, 1.0, widen_bias(context, bias, scratch)});
+    scales = {x.scale, w.scale};
   }
-  linear_forward(context, shape, x, w,
-                 {outputs.data, outputs.type, 1.0, widen_bias(context, bias, scratch)});
+  return py::make_tuple(output.object, copy ? copy->object : py::none(), scales);
 }
 
 void backward(py::handle gradient_object, py::handle input_object, py::handle weight_object,
-              py::handle scales_object, py::handle history, const Settings::Fields& fields,
-              py::handle input_gradient_object, py::handle weight_gradient_object, int threads) {
+              const std::optional<Scales>& scales, py::handle history,
+              const Settings::Fields& fields, py::handle input_gradient_object,
+              py::handle weight_gradient_object, int threads) {
   const Settings settings(fields, history);
   const Tensor gradient(gradient_object, "the output's gradient");
   const Tensor weight(weight_object, "weight");
   const LinearShape shape = shape_of(weight, gradient);
+  gradient.require(gradient.size(-1) == shape.out_features && !is_fp8(gradient.type),
+                   "match the weight");
   const Array gradients = gradient.contiguous();
   const Array weights = weight.dense();
-  const float* scales = scale_pair(optional_tensor(scales_object, "scales"));
-  const auto forward_rounding = [&](Role role) {
-    Rounding rounding = settings.rounding(role);
-    if (scales != nullptr) rounding.scale = scales[static_cast<int>(role)];
-    rounding.records = false;
-    return rounding;
-  };
-  const Rounding input_rounding = forward_rounding(Role::kInput);
-  const Rounding weight_rounding = forward_rounding(Role::kWeight);
+  const Rounding input_rounding = settings.again(Role::kInput, scales);
+  const Rounding weight_rounding = settings.again(Role::kWeight, scales);
   const Rounding gradient_rounding = settings.rounding(Role::kGradient);
   std::optional<Array> input_gradient;
   if (const auto tensor = optional_tensor(input_gradient_object, "the input's gradient")) {

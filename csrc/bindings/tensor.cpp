@@ -14,7 +14,8 @@ struct Torch {
   py::handle tensor;
   std::array<py::handle, 5> dtypes;  // in the order of mp_dtype
   py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, nbytes,
-      storage_offset;
+      storage_offset, new_empty;
+  py::handle dtype_keyword;
 } torch;
 
 py::object checked(PyObject* result) {
@@ -53,22 +54,43 @@ void bind_torch() {
            word("is_neg"),
            word("untyped_storage"),
            word("nbytes"),
-           word("storage_offset")};
+           word("storage_offset"),
+           word("new_empty"),
+           py::make_tuple(word("dtype")).release()};
+}
+
+mp_dtype parse_dtype(py::handle dtype, const char* name) {
+  for (size_t code = 0; code < torch.dtypes.size(); ++code) {
+    if (torch.dtypes[code].is(dtype)) return static_cast<mp_dtype>(code);
+  }
+  throw py::type_error(std::string(name) + " has the unsupported dtype " +
+                       std::string(py::str(dtype)));
+}
+
+NewTensor::NewTensor(py::handle like_object, const Tensor& like, int64_t last_size, mp_dtype type)
+    : array{nullptr, type, 1} {
+  py::tuple sizes(like.dims);
+  for (int dim = 0; dim < like.dims; ++dim) {
+    const int64_t size = dim + 1 < like.dims ? like.size(dim) : last_size;
+    sizes[dim] = py::int_(size);
+    array.count *= size;
+  }
+  PyObject* arguments[] = {like_object.ptr(), sizes.ptr(), torch.dtypes[type].ptr()};
+  object = checked(
+      PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr()));
+  // Only a subclass could have answered with something else.
+  array.data = py::type::handle_of(object).is(torch.tensor)
+                   ? PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr())
+                   : Tensor(object, "output").contiguous().data;
+  if (array.data == nullptr && array.count > 0) throw std::runtime_error("output has no storage");
 }
 
 Tensor::Tensor(py::handle object, const char* name) : name_(name) {
-  if (!py::isinstance(object, torch.tensor)) {
+  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr())) == 0) {
     throw py::type_error(std::string(name) + " must be a tensor");
   }
   require(attribute(object, torch.is_cpu).ptr() == Py_True, "be on the CPU");
-  const py::object dtype = attribute(object, torch.dtype);
-  const auto* found = std::find_if(torch.dtypes.begin(), torch.dtypes.end(),
-                                   [&](py::handle known) { return known.is(dtype); });
-  if (found == torch.dtypes.end()) {
-    throw py::type_error(std::string(name) + " has the unsupported dtype " +
-                         std::string(py::str(dtype)));
-  }
-  type = static_cast<mp_dtype>(found - torch.dtypes.begin());
+  type = parse_dtype(attribute(object, torch.dtype), name);
 
   const py::tuple sizes = attribute(object, torch.shape);
   const py::tuple strides = call(object, torch.stride);

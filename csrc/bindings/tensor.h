@@ -45,6 +45,17 @@ class Tensor {
   std::array<int64_t, kMostDims> sizes_, strides_;
 };
 
+// A new contiguous tensor, which is cheaper to describe than a given one.
+struct NewTensor {
+  // `like` gives the device and all sizes but the last.
+  NewTensor(py::handle like_object, const Tensor& like, int64_t last_size, mp_dtype type);
+
+  py::object object;
+  Array array;
+};
+
+mp_dtype parse_dtype(py::handle dtype, const char* name);
+
 inline std::optional<Tensor> optional_tensor(py::handle object, const char* name) {
   if (object.is_none()) return std::nullopt;
   return std::optional<Tensor>(std::in_place, object, name);

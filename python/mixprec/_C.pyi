@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 def cpu() -> tuple[str, set[str], int]: ...
 def rank_backends(vendor: str, features: set[str], /) -> list[tuple[str, bool, str]]: ...
@@ -23,17 +23,16 @@ def linear_forward(
     weight_scale: Tensor | None,
     history: Tensor | None,
     settings: Sequence[int],
-    output: Tensor,
-    input_copy: Tensor | None,
-    scales: Tensor | None,
+    output_dtype: dtype,
+    copies: bool,
     threads: int,
     /,
-) -> None: ...
+) -> tuple[Tensor, Tensor | None, tuple[float, float]]: ...
 def linear_backward(
     gradient: Tensor,
     input: Tensor | None,
     weight: Tensor,
-    scales: Tensor | None,
+    scales: tuple[float, float] | None,
     history: Tensor | None,
     settings: Sequence[int],
     input_gradient: Tensor | None,

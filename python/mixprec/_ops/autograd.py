@@ -4,10 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
 
 from mixprec._ops.bilinear import Bilinear, Geometry
-from mixprec._ops.numerics import FP8_DTYPES, Settings, forward_dtype, is_scaled
+from mixprec._ops.library import define_composite
+from mixprec._ops.numerics import FP8_DTYPES, Settings, forward_dtype, with_records
+
+# Input, weight, bias, input scale, weight scale and amax history.
+Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_GRADIENTS = (None,) * 4
@@ -23,58 +29,71 @@ class Call:
 
 
 def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether nothing needs to see the call, so that it may skip the dispatcher's 5 us."""
+    """Whether nothing needs to see the call, so that it may skip the dispatcher."""
     return (
-        not torch.compiler.is_compiling()
+        not is_compiling()
         and type(input) in _PLAIN_TYPES
         and type(weight) in _PLAIN_TYPES
         and (bias is None or type(bias) in _PLAIN_TYPES)
-        and input.is_cpu
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
-        and not torch._C._is_tracing()
-        and not torch.autograd.profiler._is_profiler_enabled
-        and not input.is_neg()
-        and not weight.is_neg()
+        and not (
+            _len_torch_dispatch_stack()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+            or forward_ad._current_level >= 0
+            or profiler._is_profiler_enabled
+        )
     )
 
 
-def apply(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    input_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    history: Tensor | None,
-    call: Call,
-) -> Tensor:
-    """Runs a layer whose arguments have been checked."""
-    operands = (input, weight, bias, input_scale, weight_scale, history)
-    layer, settings, geometry, dtype = call.layer, call.settings, call.geometry, call.dtype
-    needs_gradient = torch.is_grad_enabled() and (
-        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        weight.requires_grad or input.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if is_plain(input, weight, bias):
-        if needs_gradient:
-            return _Eager.apply(*operands, call, True)[0]
-        output = layer.new_output(input, weight, geometry, dtype)
-        layer.run_forward(*operands, settings, geometry, output, None, None)
-        return output
-    compiling = torch.compiler.is_compiling()
-    if not compiling and (
-        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    ):
+
+
+def apply_plain(operands: Operands, call: Call) -> Tensor:
+    """Runs a layer straight on its kernels. `is_plain` must hold."""
+    input, weight, bias, _, _, _ = operands
+    if _needs_gradient(input, weight, bias):
+        return _apply_eager(input, weight, bias, operands, call, True)[0]
+    return call.layer.run_forward(*operands, call.settings, call.geometry, call.dtype, False)[0]
+
+
+def apply(operands: Operands, call: Call) -> Tensor:
+    """Runs a layer through the dispatcher. Its arguments must have been checked."""
+    compiling = is_compiling()
+    if not compiling and _is_tracing():
+        operator = getattr(torch.ops.mp, f"_{call.layer.name}")
+        return operator(*operands, with_records(call.settings, False), call.geometry, call.dtype)
+    if not compiling and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
         return _Transformable.apply(*operands, call)[0]
-    if not needs_gradient:
-        return layer.forward_operator(*operands, settings, geometry, dtype, False)[0]
+    if not _needs_gradient(*operands[:3]):
+        arguments = (*operands, call.settings, call.geometry, call.dtype, False)
+        return call.layer.forward_operator(*arguments)[0]
     if compiling:
         return _Compiled.apply(*operands, call)
-    return _Eager.apply(*operands, call, False)[0]
+    return _Eager.apply(*operands[:3], operands, call, False)[0]
+
+
+def make_traceable(layer: Bilinear) -> Bilinear:
+    """Defines the differentiable operator that torch.jit.trace records for the layer."""
+
+    def run(*arguments: Any) -> Tensor:
+        settings = with_records(arguments[6], torch.is_grad_enabled())
+        return apply(arguments[:6], Call(layer, settings, *arguments[7:]))
+
+    define_composite(
+        f"_{layer.name}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
+        " Tensor? weight_scale, Tensor? history, int[] settings, SymInt[] geometry,"
+        " ScalarType dtype) -> Tensor",
+        run,
+    )
+    return layer
 
 
 def _needs_copy(input: Tensor, settings: Settings) -> bool:
-    return input.dtype not in FP8_DTYPES and input.dtype != forward_dtype(settings)
+    dtype = input.dtype
+    return dtype is not forward_dtype(settings) and dtype not in FP8_DTYPES
 
 
 def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: Call) -> None:
@@ -113,74 +132,71 @@ def _run_backward(
 
 
 class _Eager(torch.autograd.Function):
-    """Keeps the rounded input. Its second output, the scales, lets second derivatives back in."""
+    """Keeps the rounded input. A second output lets higher derivatives find their way back."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        bias, input_scale, weight_scale, history, call, plain = rest
-        operands = (input, weight, bias, input_scale, weight_scale, history)
-        layer, settings, geometry, dtype = call.layer, call.settings, call.geometry, call.dtype
-        for_input, for_weight = ctx.needs_input_grad[:2]
-        copies = for_weight and _needs_copy(input, settings)
-        if plain:
-            output = layer.new_output(input, weight, geometry, dtype)
-            copy = layer.new_copy(input, geometry, forward_dtype(settings)) if copies else None
-            scales = input.new_empty(2 if is_scaled(settings) else 0, dtype=torch.float32)
-            layer.run_forward(*operands, settings, geometry, output, copy, scales)
-        else:
-            output, copy, scales = layer.forward_operator(
-                *operands, settings, geometry, dtype, copies
-            )
-        _remember(ctx, input, history, call)
-        ctx.copied, ctx.detoured = copies, None
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, _: Any, operands: Any, call: Call, plain: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        needs = ctx.needs_input_grad
+        copies = needs[1] and _needs_copy(input, call.settings)
+        run = call.layer.run_forward if plain else call.layer.forward_operator
+        output, copy, scales = run(*operands, call.settings, call.geometry, call.dtype, copies)
+        # Any tensor at hand will do, but some dispatch modes cannot take an fp8 one.
+        way_back = (copy if plain else scales.clone()) if copies and needs[0] else None
         # As in stock, each operand is saved only for the other's gradient.
-        ctx.weight_layout = None if for_input else weight
-        kept = copy if copies else input if for_weight else None
-        ctx.save_for_backward(kept, weight if for_input else None, scales)
+        ctx.save_for_backward(
+            copy if copies else input if needs[1] else None,
+            weight if needs[0] else None,
+            None if plain else way_back,
+        )
+        ctx.rest = (call, operands[5], input.dtype, scales, copies, None if needs[0] else weight)
         ctx.set_materialize_grads(False)
-        return output, scales
+        return output, way_back
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> Any:
-        detoured, ctx.detoured = ctx.detoured, None
+        detoured = vars(ctx).pop("detoured", None)
         if gradient is None:
-            return detoured, None, None, None, *_NO_GRADIENTS
-        input, weight, scales = ctx.saved_tensors
-        if weight is None:
-            weight = ctx.weight_layout
+            return detoured, None, *_NO_GRADIENTS
+        input, weight, way_back = ctx.saved_tensors
+        ctx.call, ctx.history, ctx.input_dtype, scales, copied, weight_layout = ctx.rest
+        scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
         run = _run_backward
         if torch.is_grad_enabled():
             run = _Backward.apply
-            if ctx.copied:
-                input = _Restored.apply(scales, input, ctx)
-        for_input, *others = _gradients(ctx, run, gradient, input, weight, scales.detach())
-        if detoured is not None:
-            for_input = detoured if for_input is None else for_input + detoured
-        return for_input, *others, None, *_NO_GRADIENTS
+            if copied:
+                way_back = input if way_back is None else way_back
+                input = _Restored.apply(way_back, input.detach(), scales[0], ctx)
+        weight = weight_layout if weight is None else weight
+        for_input, *others = _gradients(ctx, run, gradient, input, weight, scales)
+        return _total(for_input, detoured), *others, None, None, None
+
+
+# Function.apply spends 2 us on torch.func, which `is_plain` has ruled out.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 
 class _Restored(torch.autograd.Function):
     """The input, rebuilt from its rounded copy.
 
-    The copy is not part of the graph, so a gradient for it takes a detour: it is left with the
-    layer's node, which the edge through the scales then makes the engine visit.
+    The input itself is gone, so its gradient takes a detour: it is left with the layer's node,
+    which the edge to `way_back` makes the engine visit next.
     """
 
     @staticmethod
-    def forward(ctx: Any, scales: Tensor, copy: Tensor, node: Any) -> Tensor:
-        ctx.node, ctx.scale_count = node, scales.numel()
-        return copy.float() * scales[0] if scales.numel() else copy.float()
+    def forward(ctx: Any, way_back: Tensor, copy: Tensor, scale: Tensor, node: Any) -> Tensor:
+        ctx.node = node
+        return copy.float() * scale
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        if ctx.node.needs_input_grad[0]:
-            earlier = ctx.node.detoured
-            ctx.node.detoured = gradient if earlier is None else earlier + gradient
-        return gradient.new_zeros(ctx.scale_count), None, None
+        ctx.node.detoured = _total(vars(ctx.node).get("detoured"), gradient)
+        return _NO_GRADIENTS
 
 
 def _product(input: Tensor, weight: Tensor, call: Call) -> Tensor:
-    return apply(input, weight, None, None, None, None, call)
+    return apply((input, weight, None, None, None, None), call)
 
 
 def _total(*terms: Tensor | None) -> Tensor | None:
@@ -303,7 +319,7 @@ class _Transformable(torch.autograd.Function):
         call = ctx.call
         if of_input is None:
             of_input = torch.zeros_like(input)
-        tangent = apply(of_input, weight, of_bias, None, None, None, call)
+        tangent = apply((of_input, weight, of_bias, None, None, None), call)
         if of_weight is not None:
             tangent = tangent + _product(input, of_weight, call)
         return tangent, None

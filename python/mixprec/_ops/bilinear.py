@@ -16,11 +16,11 @@ from mixprec._ops.numerics import (
     FP8_DTYPES,
     Settings,
     forward_dtype,
-    is_scaled,
     with_thread_exact,
 )
 
 Geometry = Sequence[int]
+Scales = tuple[float, float]  # of input and weight
 
 
 def float_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -31,6 +31,7 @@ class Bilinear(ABC):
     """A kind of layer. Subclasses give its shapes and call its kernels."""
 
     def __init__(self, name: str) -> None:
+        self.name = name
         self.forward_operator = define_kernel(
             f"_{name}_forward(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
             " Tensor? weight_scale, Tensor? history, int[] settings, SymInt[] geometry,"
@@ -59,7 +60,7 @@ class Bilinear(ABC):
 
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Room for the rounded input that the backward pass keeps."""
-        return input.new_empty(input.shape, dtype=dtype)
+        return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
 
     @abstractmethod
     def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor: ...
@@ -79,10 +80,10 @@ class Bilinear(ABC):
         history: Tensor | None,
         settings: Settings,
         geometry: Geometry,
-        output: Tensor,
-        copy: Tensor | None,
-        scales: Tensor | None,
-    ) -> None: ...
+        dtype: torch.dtype,
+        copies: bool,
+    ) -> tuple[Tensor, Tensor | None, Scales]:
+        """The output, the rounded input if ``copies``, and the scales."""
 
     @abstractmethod
     def run_backward(
@@ -90,7 +91,7 @@ class Bilinear(ABC):
         gradient: Tensor,
         input: Tensor | None,
         weight: Tensor,
-        scales: Tensor | None,
+        scales: Scales | None,
         history: Tensor | None,
         settings: Settings,
         geometry: Geometry,
@@ -117,15 +118,16 @@ class Bilinear(ABC):
             if copies
             else input.new_empty(0)
         )
-        return output, copy, input.new_empty(2 if is_scaled(settings) else 0, dtype=torch.float32)
+        return output, copy, input.new_empty(2, dtype=torch.float32)
 
     def _forward_kernel(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        *operands, settings, geometry, _, copies = arguments
-        output, copy, scales = self._forward_shapes(*arguments)
-        results = (output, copy if copies else None, scales)
-        rest: tuple[Any, ...] = (*operands, with_thread_exact(settings), geometry, *results)
-        self.run_forward(*rest)
-        return output, copy, scales
+        rest: tuple[Any, ...] = (*arguments[:6], with_thread_exact(arguments[6]), *arguments[7:])
+        output, copy, scales = self.run_forward(*rest)
+        return (
+            output,
+            arguments[0].new_empty(0) if copy is None else copy,
+            output.new_tensor(scales, dtype=torch.float32),
+        )
 
     def _backward_shapes(
         self,
@@ -157,7 +159,7 @@ class Bilinear(ABC):
             gradient,
             input,
             weight,
-            scales,
+            None if scales is None else tuple(scales.tolist()),
             history,
             with_thread_exact(settings),
             geometry,

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.autograd import Call, apply
-from mixprec._ops.bilinear import Bilinear, Geometry, float_dtype
+from mixprec._ops.autograd import Call, apply, apply_plain, is_plain, make_traceable
+from mixprec._ops.bilinear import Bilinear, Geometry, Scales, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.library import define_composite
 from mixprec._ops.numerics import BF16, DTYPES, FLOAT_DTYPES, FP16, Numerics, Settings, fp8_numerics
@@ -16,7 +16,7 @@ def _is_transposed(weight: Tensor) -> bool:
 
 
 def _dense(weight: Tensor) -> Tensor:
-    return weight if _is_transposed(weight) else weight.contiguous()
+    return weight if weight.is_contiguous() or _is_transposed(weight) else weight.contiguous()
 
 
 class _Linear(Bilinear):
@@ -49,11 +49,10 @@ class _Linear(Bilinear):
         history: Tensor | None,
         settings: Settings,
         geometry: Geometry,
-        output: Tensor,
-        copy: Tensor | None,
-        scales: Tensor | None,
-    ) -> None:
-        _C.linear_forward(
+        dtype: torch.dtype,
+        copies: bool,
+    ) -> tuple[Tensor, Tensor | None, Scales]:
+        return _C.linear_forward(
             input.contiguous(),
             _dense(weight),
             bias if bias is None else bias.contiguous(),
@@ -61,9 +60,8 @@ class _Linear(Bilinear):
             weight_scale,
             history,
             settings,
-            output,
-            copy,
-            scales,
+            dtype,
+            copies,
             torch.get_num_threads(),
         )
 
@@ -72,7 +70,7 @@ class _Linear(Bilinear):
         gradient: Tensor,
         input: Tensor | None,
         weight: Tensor,
-        scales: Tensor | None,
+        scales: Scales | None,
         history: Tensor | None,
         settings: Settings,
         geometry: Geometry,
@@ -92,31 +90,7 @@ class _Linear(Bilinear):
         )
 
 
-_LINEAR = _Linear("linear")
-
-
-def _is_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """A quick test that passes only arguments which the full checks would leave as they are."""
-    return (
-        isinstance(input, Tensor)
-        and input.dtype in FLOAT_DTYPES
-        and weight.dtype in FLOAT_DTYPES
-        and input.is_cpu
-        and weight.is_cpu
-        and input.layout is weight.layout is torch.strided
-        and not input.is_nested
-        and weight.dim() == 2
-        and input.shape[-1:] == weight.shape[1:]
-        and (
-            bias is None
-            or (
-                bias.dtype in FLOAT_DTYPES
-                and bias.is_cpu
-                and bias.layout is torch.strided
-                and bias.shape == weight.shape[:1]
-            )
-        )
-    )
+_LINEAR = make_traceable(_Linear("linear"))
 
 
 def _check(
@@ -153,16 +127,21 @@ def linear(
     weight_scale: Tensor | None = None,
 ) -> Tensor:
     """``input @ weight.T + bias`` with both operands rounded."""
-    if not _is_usual(input, weight, bias):
-        _check(input, weight, bias, DTYPES if numerics.precision == "fp8" else FLOAT_DTYPES)
-        if weight.dim() == 1 or (bias is not None and bias.shape != weight.shape[:1]):
-            matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
-            scaling = (history, input_scale, weight_scale)
-            output = linear(input, matrix, None, numerics, torch.float32, *scaling)
-            output = output.squeeze(-1) if weight.dim() == 1 else output
-            return (output if bias is None else output + bias).to(out_dtype)
     call = Call(_LINEAR, numerics.settings(torch.is_grad_enabled()), (), out_dtype)
-    return apply(input, weight, bias, input_scale, weight_scale, history, call)
+    operands = (input, weight, bias, input_scale, weight_scale, history)
+    if is_plain(input, weight, bias):
+        try:
+            return apply_plain(operands, call)
+        except (RuntimeError, TypeError):
+            pass  # The kernels refused before doing anything. The checks explain, or adapt.
+    _check(input, weight, bias, DTYPES if numerics.precision == "fp8" else FLOAT_DTYPES)
+    if weight.dim() == 1 or (bias is not None and bias.shape != weight.shape[:1]):
+        matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
+        scaling = (history, input_scale, weight_scale)
+        output = linear(input, matrix, None, numerics, torch.float32, *scaling)
+        output = output.squeeze(-1) if weight.dim() == 1 else output
+        return (output if bias is None else output + bias).to(out_dtype)
+    return apply(operands, call)
 
 
 def _fp8_linear(

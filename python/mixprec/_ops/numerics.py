@@ -58,8 +58,8 @@ def forward_dtype(settings: Settings) -> torch.dtype:
     return DTYPES[settings[0]]
 
 
-def is_scaled(settings: Settings) -> bool:
-    return settings[0] >= len(FLOAT_DTYPES)
+def with_records(settings: Settings, records: bool) -> Settings:
+    return (*settings[:-1], 1 if records else 0)
 
 
 def with_thread_exact(settings: Settings) -> Settings:
