@@ -2,7 +2,8 @@
  *
  * Kernels run on the calling thread, may be called from many threads at once, never allocate,
  * and touch no memory beyond what their arguments describe. Strides count elements unless
- * their name says bytes. */
+ * their name says bytes. Pointers have only their element's alignment unless more is stated.
+ * Sizes are at least 1. */
 #ifndef MIXPREC_KERNELS_H_
 #define MIXPREC_KERNELS_H_
 
@@ -17,10 +18,11 @@ extern "C" {
 
 typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2 } mp_dtype;
 
-/* dst = round(src / divisor, format) * multiplier, over `rows` runs of `cols` elements.
- * Rounding is to nearest even; finite overflow saturates in fp8. `format` is `dst_type`, or
- * any type if `dst_type` is MP_F32, or an fp8 type if `dst_type` is MP_BF16. `multiplier`
- * applies before the rounding when `format` is `dst_type`, and is otherwise 1. */
+/* dst = round(src / divisor * multiplier, format), over `rows` runs of `cols` elements.
+ * The division and the multiplication are fp32's, by positive factors. Rounding is to nearest
+ * even. In fp8 a finite `src` saturates, and an infinite one stays so (NaN in E4M3).
+ * `format` is `dst_type`, or any type if `dst_type` is MP_F32, or an fp8 type if `dst_type` is
+ * MP_BF16. `multiplier` is 1 unless `format` is `dst_type`. */
 typedef struct mp_convert_args {
   const void* src;
   void* dst; /* NULL: only take amax */
@@ -47,17 +49,21 @@ typedef struct mp_block {
 } mp_block;
 
 /* Packs a block into panels of `mr` (A) or `nr` (B) rows, padded with zeros. A panel's layout
- * is the kernel's own, except that each 32 values of K fill one contiguous piece: the driver
- * packs long panels piecewise. It reserves room for a depth rounded up to 32. */
+ * is the kernel's own, except that each 32 values of K fill one contiguous piece, of 32 times
+ * `mr` or `nr` elements: the driver packs long panels piecewise. It reserves room for a depth
+ * rounded up to 32, and does not clear it. */
 typedef struct mp_pack_args {
-  mp_block src; /* fp32 for gemm_f32; otherwise 16-bit values, copied as they are */
-  void* dst;    /* 64-byte aligned if the panel's size allows */
-  int64_t panel_bytes;
-  uint16_t* smallest; /* if not NULL, lowered to the bits of the least nonzero bf16 magnitude */
+  mp_block src;        /* fp32 for gemm_f32; otherwise 16-bit values, copied as they are */
+  void* dst;           /* 64-byte aligned */
+  int64_t panel_bytes; /* from one panel to the next: a multiple of 64 */
+  uint16_t* smallest;  /* if not NULL, lowered to the bits of the least nonzero bf16 magnitude */
 } mp_pack_args;
 
 /* c = (accumulate ? c : 0) + sum over k of a * b, for one A panel and a run of B panels.
- * `c` and the scales are padded to whole panels, and the padding may be overwritten. */
+ * `rows` is at most `mr`, and `depth` at most `depth_block`. `c` and the scales are padded to
+ * whole panels with any values, and the padding of `c` may be overwritten.
+ * For gemm_i16, `depth` is at most MP_INTEGER_BLOCK, no row's sum of squares passes INT32_MAX,
+ * and the scales are powers of two or 0. The exact sum is rounded once to fp32. */
 typedef struct mp_multiply_args {
   const void* a;
   const void* b;
@@ -79,7 +85,8 @@ typedef struct mp_gemm_kernel {
   void (*pack_a)(const mp_pack_args*);
   void (*pack_b)(const mp_pack_args*);
   void (*multiply)(const mp_multiply_args*);
-  /* Optional. They bracket a thread's calls of `multiply`, and share MP_UNIT_STATE_BYTES. */
+  /* Optional. They bracket a thread's calls of the three above, and share MP_UNIT_STATE_BYTES,
+   * 64-byte aligned. Other entries run in between too. */
   void (*enter)(void* state);
   void (*leave)(void* state);
 } mp_gemm_kernel;
@@ -90,22 +97,25 @@ typedef struct mp_gemm_kernel {
 /* Turns bf16 rows of up to MP_INTEGER_BLOCK values into int16: q = round(x / step + dither).
  * A row's step is the least power of two that keeps |x / step| under 32766 and its L2 norm
  * under 46300. A row of zeros gets step 0. So does a row whose largest magnitude is not
- * within 2^-45 to 2^45; it is written as zeros, with infinite energy. */
+ * from 2^-45 to under 2^45, or is NaN: it is written as zeros, with infinite energy, and adds
+ * nothing to the sums per k. */
 typedef struct mp_quantize_args {
   const uint16_t* src;
-  int16_t* dst; /* may be src; rows are padded to a multiple of 32 */
+  int16_t* dst; /* may be src; rows are padded to a multiple of 32, which may be overwritten */
   int64_t rows, depth, src_stride, dst_stride;
-  const float* dither; /* row r reads from (16 * (phase + r)) % MP_DITHER_PERIOD on */
+  /* MP_DITHER_PERIOD + MP_INTEGER_BLOCK values between -1/2 and 1/2. Row r reads from
+   * (16 * (phase + r)) % MP_DITHER_PERIOD on, in any order within each 32. */
+  const float* dither;
   int64_t phase;
   float* step;   /* per row */
   float* energy; /* per row: the sum of squares */
-  /* Per k, in an order of the kernel's choice within each 32, summed over rows: */
+  /* Per k, padded to a multiple of 32, in one fixed order within each 32, summed over rows: */
   float* k_energy;   /* += x^2 */
   float* k_residual; /* += |x / step - q| * step^2 */
 } mp_quantize_args;
 
 /* Adds the squares of fp32 sums to their row's and their column's total. Rows of `sums` and
- * `col_energy` are readable up to a multiple of 16 columns. */
+ * `col_energy` are padded to a multiple of 16 columns with any values, which must be kept. */
 typedef struct mp_measure_args {
   const float* sums;
   int64_t rows, cols, stride;
@@ -113,7 +123,8 @@ typedef struct mp_measure_args {
   float* col_energy;
 } mp_measure_args;
 
-/* dst = sums * scale[0] * scale[1] + bias, rounded to fp32, bf16 or fp16. */
+/* dst = (sums * scale[0]) * scale[1] + bias in fp32, rounded to fp32, bf16 or fp16.
+ * The last two steps may fuse. `sums_stride` may be 0. */
 typedef struct mp_epilogue_args {
   const float* sums;
   void* dst;
@@ -125,7 +136,9 @@ typedef struct mp_epilogue_args {
 } mp_epilogue_args;
 
 /* sums[r][n] += sum over k of x[r][k] * w(n, k), with w of any type read in place.
- * Rows of `x` and of `sums` are padded to a multiple of 32, those of `x` with zeros. */
+ * Rows of `x` and of `sums` are padded to a multiple of 32. If w is transposed, the padding
+ * holds any values and that of `sums` may be overwritten. If not, that of `x` holds zeros and
+ * that of `sums` must keep its values. */
 typedef struct mp_few_rows_args {
   const float* x;
   mp_block w;
@@ -148,6 +161,10 @@ typedef struct mp_backend {
   const mp_gemm_kernel* gemm_i16;  /* int16 pairs, exact int32 sums */
   const mp_gemm_kernel* gemm_bf16; /* bf16 pairs, fp32 sums; may flush subnormals */
 } mp_backend;
+
+/* The one function that a plug-in exports. The table and all that it points to must last as
+ * long as the process. Return NULL on a machine that the kernels cannot run on. */
+__attribute__((visibility("default"))) const mp_backend* mp_plugin_backend(void);
 
 #ifdef __cplusplus
 }

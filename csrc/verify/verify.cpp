@@ -1,0 +1,72 @@
+#include "verify/verify.h"
+
+#include <cfenv>
+
+#include "runtime/entries.h"
+#include "verify/checks.h"
+
+namespace mp {
+namespace {
+
+// The caller may flush subnormals, which would change the expected values.
+class DefaultRounding {
+ public:
+  DefaultRounding() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultRounding() { std::fesetenv(&saved_); }
+  DefaultRounding(const DefaultRounding&) = delete;
+  DefaultRounding& operator=(const DefaultRounding&) = delete;
+
+ private:
+  std::fenv_t saved_{};
+};
+
+const char* malformed_field(const mp_gemm_kernel* kernel) {
+  if (kernel->name == nullptr || *kernel->name == '\0') return "name is missing";
+  for (const char* letter = kernel->name; *letter != '\0'; ++letter) {
+    if (*letter < ' ' || *letter > '~') return "name must be printable ASCII";
+  }
+  if (kernel->mr < 1 || kernel->mr > 64) return "mr must be from 1 to 64";
+  if (kernel->nr < 1 || kernel->nr > 64) return "nr must be from 1 to 64";
+  if (kernel->depth_block < 32 || kernel->depth_block > 2048 || kernel->depth_block % 32 != 0) {
+    return "depth_block must be a multiple of 32, from 32 to 2048";
+  }
+  if (kernel->pack_a == nullptr) return "pack_a is missing";
+  if (kernel->pack_b == nullptr) return "pack_b is missing";
+  if (kernel->multiply == nullptr) return "multiply is missing";
+  return nullptr;
+}
+
+template <class Args>
+const char* malformed_field(void (* /*function*/)(const Args*)) {
+  return nullptr;
+}
+
+}  // namespace
+
+std::vector<std::string> malformed_fields(const mp_backend& table) {
+  std::vector<std::string> problems;
+  for_each_entry([&](Entry, const char* name, auto member) {
+    const char* problem = table.*member == nullptr ? nullptr : malformed_field(table.*member);
+    if (problem != nullptr) problems.push_back(std::string(name) + ": " + problem);
+  });
+  return problems;
+}
+
+std::vector<std::string> verify(const mp_backend& table, Effort effort) {
+  std::vector<std::string> failures = malformed_fields(table);
+  if (!failures.empty()) return failures;
+  const DefaultRounding rounding;
+#define MP_CHECK(name)                    \
+  if (table.name != nullptr) {            \
+    Trial trial(#name, effort, failures); \
+    check_##name(trial, table);           \
+  }
+  MP_ENTRIES(MP_CHECK)
+#undef MP_CHECK
+  return failures;
+}
+
+}  // namespace mp
