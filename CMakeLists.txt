@@ -21,9 +21,10 @@ include(third_party/pybind11.cmake)
 include(csrc/kernels/kernels.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/formats/*.cpp csrc/gemm/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp csrc/scaling/*.cpp)
+  csrc/formats/*.cpp csrc/gemm/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp csrc/scaling/*.cpp
+  csrc/verify/*.cpp)
 add_library(mixprec_core STATIC ${core_sources} $<TARGET_OBJECTS:mixprec_kernels>)
-target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX)
+target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 # NO_EXTRAS leaves out link-time optimisation, which could mix code of different backends.
@@ -31,3 +32,4 @@ pybind11_add_module(_C NO_EXTRAS ${binding_sources})
 target_compile_options(_C PRIVATE -O2)
 target_link_libraries(_C PRIVATE mixprec_core)
 install(TARGETS _C LIBRARY DESTINATION mixprec)
+install(DIRECTORY csrc/include DESTINATION mixprec)

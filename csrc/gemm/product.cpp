@@ -7,6 +7,7 @@
 #include "gemm/few_rows.h"
 #include "gemm/matrix.h"
 #include "gemm/partition.h"
+#include "gemm/trace.h"
 #include "runtime/arithmetic.h"
 #include "runtime/threads.h"
 
@@ -85,11 +86,8 @@ void multiply(const Context& context, const Product& product) {
     redone = multiply_blocked(context, route, product);
   }
   if (context.traces != nullptr) {
-    const std::string backend = context.backend.name;
-    context.traces->push_back(
-        {route.kernel != nullptr ? route.kernel->name : "few_rows_" + backend, backend,
-         route.reason,
-         static_cast<double>(lesser(redone, outputs)) / static_cast<double>(outputs)});
+    const auto share = static_cast<double>(lesser(redone, outputs)) / static_cast<double>(outputs);
+    context.traces->push_back(trace_product(context.backend, product, route, share));
   }
 }
 

@@ -4,9 +4,9 @@
 #include "runtime/arithmetic.h"
 
 namespace mp {
+namespace {
 
-Route choose_route(const Backend& backend, const Product& product, bool exact) {
-  const bool fits_bf16 = holds(MP_BF16, product.a.format) && holds(MP_BF16, product.b.format);
+Route fastest_route(const Backend& backend, const Product& product, bool fits_bf16, bool exact) {
   const bool has_bf16 = fits_bf16 && backend.gemm_bf16 != nullptr;
   const int64_t narrow = lesser(product.m, product.n);
   const int64_t wide = greater(product.m, product.n);
@@ -22,6 +22,29 @@ Route choose_route(const Backend& backend, const Product& product, bool exact) {
     return fma_route(backend, "too small to repay the conversion to integers");
   }
   return {Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"};
+}
+
+bool is_borrowed(const Backend& backend, Unit unit) {
+  if (unit == Unit::kFewRows) return backend.borrows(Entry::few_rows);
+  if (unit == Unit::kFma) return backend.borrows(Entry::gemm_f32);
+  return backend.borrows(unit == Unit::kBf16 ? Entry::gemm_bf16 : Entry::gemm_i16);
+}
+
+}  // namespace
+
+Route choose_route(const Backend& backend, const Product& product, bool exact) {
+  const bool fits_bf16 = holds(MP_BF16, product.a.format) && holds(MP_BF16, product.b.format);
+  const Route fastest = fastest_route(backend, product, fits_bf16, exact);
+  if (!is_borrowed(backend, fastest.unit)) return fastest;
+  // Whoever selects a plug-in wants its kernels to do the work, even where they are slower.
+  constexpr const char* kOwn = "the plug-in's own kernel comes before borrowed ones";
+  for (const Route& own :
+       {Route{Unit::kBf16, fits_bf16 ? backend.gemm_bf16 : nullptr, kOwn},
+        Route{Unit::kBlockInteger, fits_bf16 && !exact ? backend.gemm_i16 : nullptr, kOwn},
+        fma_route(backend, kOwn)}) {
+    if (own.kernel != nullptr && !is_borrowed(backend, own.unit)) return own;
+  }
+  return fastest;
 }
 
 }  // namespace mp

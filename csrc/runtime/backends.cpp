@@ -1,28 +1,29 @@
 #include "runtime/backends.h"
 
 #include <atomic>
+#include <list>
+#include <mutex>
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/built_in.h"
+#include "runtime/plugins.h"
 #include "runtime/selection.h"
 #include "runtime/text.h"
+#include "verify/verify.h"
 
 namespace mp {
 namespace {
 
-void borrow_missing(mp_backend& table, const mp_backend& lender) {
-  const auto borrow = [&](auto entry) {
-    if (table.*entry == nullptr) table.*entry = lender.*entry;
-  };
-  borrow(&mp_backend::convert);
-  borrow(&mp_backend::transpose);
-  borrow(&mp_backend::epilogue);
-  borrow(&mp_backend::few_rows);
-  borrow(&mp_backend::quantize);
-  borrow(&mp_backend::measure);
-  borrow(&mp_backend::gemm_f32);
-  borrow(&mp_backend::gemm_i16);
-  borrow(&mp_backend::gemm_bf16);
+// Returns which entries it filled.
+std::bitset<kEntryCount> borrow_missing(mp_backend& table, const mp_backend& lender) {
+  std::bitset<kEntryCount> borrowed;
+  for_each_entry([&](Entry entry, const char*, auto member) {
+    if (table.*member != nullptr || lender.*member == nullptr) return;
+    table.*member = lender.*member;
+    borrowed.set(static_cast<size_t>(entry));
+  });
+  return borrowed;
 }
 
 mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candidate) {
@@ -36,51 +37,149 @@ mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candid
   return table;
 }
 
-const std::vector<Backend>& registry() {
-  static const std::vector<Backend> backends = [] {
-    std::vector<Backend> usable;
+struct Slot {
+  BackendStatus status;
+  bool automatic;
+  bool warned = false;
+  std::optional<Backend> backend = std::nullopt;  // once it has passed
+
+  [[nodiscard]] std::string complaint() const {
+    return "failed its self-check (" + status.failures.value().front() + ")";
+  }
+};
+
+class Registry {
+ public:
+  Registry() {
     const std::vector<Candidate> ranked = rank_backends(this_cpu());
     for (const Candidate& candidate : ranked) {
-      if (candidate.usable) usable.push_back({resolve(ranked, candidate), candidate.reason});
+      if (!candidate.usable) continue;
+      slots.push_back({{resolve(ranked, candidate), candidate.reason, false, std::nullopt}, true});
     }
-    return usable;
-  }();
-  return backends;
+  }
+
+  Slot* find(const std::string& name) {
+    for (Slot& slot : slots) {
+      if (name == slot.status.table.name) return &slot;
+    }
+    return nullptr;
+  }
+
+  // Null if it fails its self-check.
+  const Backend* ready(Slot& slot) {
+    if (slot.backend) return &*slot.backend;
+    BackendStatus& status = slot.status;
+    if (!status.failures) status.failures = verify(status.table, Effort::kQuick);
+    if (!status.failures->empty()) return nullptr;
+    Backend backend{status.table, {}};
+    if (status.is_plugin) {
+      const Backend& lender = best(false);
+      backend.borrowed = borrow_missing(backend, lender);
+      backend.lender = lender.name;
+    }
+    return &slot.backend.emplace(backend);
+  }
+
+  const Backend& best(bool may_be_plugin) {
+    std::vector<Slot*> failed;
+    for (Slot& slot : slots) {
+      if (!slot.automatic || (slot.status.is_plugin && !may_be_plugin)) continue;
+      const Backend* backend = ready(slot);
+      if (backend == nullptr) {
+        failed.push_back(&slot);
+        continue;
+      }
+      for (Slot* skipped : failed) {
+        if (std::exchange(skipped->warned, true)) continue;
+        warnings.push_back(std::string("mixprec's backend '") + skipped->status.table.name + "' " +
+                           skipped->complaint() + ", so '" + backend->name +
+                           "' takes its place. Please report what `python -m mixprec selftest` "
+                           "prints.");
+      }
+      return *backend;
+    }
+    throw std::runtime_error("no backend of mixprec works here: the last one " +
+                             failed.back()->complaint());
+  }
+
+  std::mutex mutex;
+  std::list<Slot> slots;  // never moved or removed, since running calls point into them
+  std::vector<std::string> warnings;
+};
+
+std::atomic<const Backend*> current{nullptr};
+std::atomic<void (*)(const std::string&)> warning_handler{nullptr};
+
+// Warns only after unlocking, since the handler may wait for a thread that waits for the lock.
+template <class Action>
+auto with_registry(Action action) {
+  static Registry& registry = *new Registry;  // daemon threads may outlive static destructors
+  std::unique_lock lock(registry.mutex);
+  auto result = action(registry);
+  const std::vector<std::string> warnings = std::exchange(registry.warnings, {});
+  lock.unlock();
+  if (const auto warn = warning_handler.load()) {
+    for (const std::string& warning : warnings) warn(warning);
+  }
+  return result;
 }
 
-std::atomic<const Backend*> selected{nullptr};
-
-}  // namespace
-
-std::vector<const Backend*> usable_backends() {
-  std::vector<const Backend*> backends;
-  for (const Backend& backend : registry()) backends.push_back(&backend);
-  return backends;
-}
-
-const Backend& current_backend() {
-  const Backend* backend = selected;
-  return backend != nullptr ? *backend : registry().front();
-}
-
-void select_backend(const std::string& name) {
-  if (name.empty()) {
-    selected = nullptr;
-    return;
+[[noreturn]] void refuse(const Registry& registry, const std::string& name, const Slot* slot) {
+  std::string problem = slot != nullptr ? slot->complaint() : "is unknown";
+  for (const Candidate& candidate : rank_backends(this_cpu())) {
+    if (name == candidate.name && !candidate.usable) {
+      problem = "cannot run here: " + candidate.reason;
+    }
   }
   std::vector<std::string> names;
-  for (const Backend& backend : registry()) {
-    if (name == backend.name) {
-      selected = &backend;
-      return;
-    }
-    names.emplace_back(backend.name);
-  }
-  std::string problem = "is unknown";
-  for (const Candidate& candidate : rank_backends(this_cpu())) {
-    if (name == candidate.name) problem = "cannot run here: " + candidate.reason;
+  for (const Slot& other : registry.slots) {
+    const auto& failures = other.status.failures;
+    if (!failures || failures->empty()) names.emplace_back(other.status.table.name);
   }
   throw std::invalid_argument("backend '" + name + "' " + problem + "; choose from " + join(names));
 }
+
+}  // namespace
+
+std::vector<BackendStatus> usable_backends() {
+  return with_registry([](const Registry& registry) {
+    std::vector<BackendStatus> all;
+    for (const Slot& slot : registry.slots) all.push_back(slot.status);
+    return all;
+  });
+}
+
+const Backend& current_backend() {
+  if (const Backend* backend = current.load(std::memory_order_acquire)) return *backend;
+  return *with_registry([](Registry& registry) {
+    if (current == nullptr) current = &registry.best(true);
+    return current.load();
+  });
+}
+
+void select_backend(const std::string& name) {
+  with_registry([&](Registry& registry) {
+    if (name.empty()) return current = nullptr;
+    Slot* slot = registry.find(name);
+    const Backend* backend = slot != nullptr ? registry.ready(*slot) : nullptr;
+    if (backend == nullptr) refuse(registry, name, slot);
+    return current = backend;
+  });
+}
+
+std::string add_plugin(const std::string& path, bool ranks_first) {
+  const mp_backend table = read_plugin(path);
+  const std::string name = table.name;
+  return with_registry([&](Registry& registry) {
+    bool taken = registry.find(name) != nullptr;
+    for (const Candidate& candidate : rank_backends(this_cpu())) taken |= name == candidate.name;
+    if (taken) throw std::invalid_argument("another backend is already named '" + name + "'");
+    registry.slots.insert(ranks_first ? registry.slots.begin() : registry.slots.end(),
+                          {{table, "a plug-in", true, std::nullopt}, ranks_first});
+    return name;
+  });
+}
+
+void set_warning_handler(void (*warn)(const std::string& message)) { warning_handler = warn; }
 
 }  // namespace mp

@@ -1,24 +1,47 @@
-// The backends of this process, and the one in use.
+// The backends of this process, and the one in use. None is used before it has passed a
+// self-check. Every function here is thread-safe.
 #pragma once
 
+#include <bitset>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "mixprec/kernels.h"
+#include "runtime/entries.h"
 
 namespace mp {
 
 // A table with its gaps filled. Only gemm_i16 and gemm_bf16 may still be null.
 struct Backend : mp_backend {
-  std::string reason;
+  // What a plug-in took from a built-in backend. A built-in one counts every entry as its own.
+  std::bitset<kEntryCount> borrowed;
+  const char* lender = nullptr;
+
+  [[nodiscard]] bool borrows(Entry entry) const { return borrowed[static_cast<size_t>(entry)]; }
 };
 
-// The usable backends, best first.
-std::vector<const Backend*> usable_backends();
+struct BackendStatus {
+  mp_backend table;  // a plug-in's holds only its own entries
+  std::string reason;
+  bool is_plugin;
+  std::optional<std::vector<std::string>> failures;  // of the self-check, once it has run
+};
 
+// Those that this CPU can run: the built-in ones, best first, and then the plug-ins.
+std::vector<BackendStatus> usable_backends();
+
+// Throws std::runtime_error if every backend fails its self-check.
 const Backend& current_backend();
 
-// An empty name restores the automatic choice. Throws std::invalid_argument if it is unusable.
+// An empty name restores the automatic choice. Throws std::invalid_argument, and changes nothing,
+// if the backend is unusable or fails its self-check.
 void select_backend(const std::string& name);
+
+// Returns the plug-in's name, or throws std::invalid_argument. `ranks_first` puts it at the head
+// of the automatic choice, which is how tests see a step down on a healthy machine.
+std::string add_plugin(const std::string& path, bool ranks_first = false);
+
+// `warn` hears of each backend that the automatic choice passes over. It may throw.
+void set_warning_handler(void (*warn)(const std::string& message));
 
 }  // namespace mp
