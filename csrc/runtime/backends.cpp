@@ -110,10 +110,15 @@ class Registry {
 std::atomic<const Backend*> current{nullptr};
 std::atomic<void (*)(const std::string&)> warning_handler{nullptr};
 
+Registry& the_registry() {
+  static Registry& registry = *new Registry;  // daemon threads may outlive static destructors
+  return registry;
+}
+
 // Warns only after unlocking, since the handler may wait for a thread that waits for the lock.
 template <class Action>
 auto with_registry(Action action) {
-  static Registry& registry = *new Registry;  // daemon threads may outlive static destructors
+  Registry& registry = the_registry();
   std::unique_lock lock(registry.mutex);
   auto result = action(registry);
   const std::vector<std::string> warnings = std::exchange(registry.warnings, {});
