@@ -29,6 +29,7 @@ class WordReader {
   template <bool Inside>
   MP_INLINE U32 along(int64_t row, int64_t word) {
     const char* from = data_ + row * line_bytes_ + word * 4;
+    if constexpr (Inside) __builtin_prefetch(from + 16 * line_bytes_, 0, 2);
     if constexpr (Inside) return note(load<U32>(from));
     return row < rows_ ? note(load_partial(from, depth_ * ElementBytes - word * 4)) : U32{};
   }
@@ -52,6 +53,7 @@ class WordReader {
   template <bool Inside>
   [[nodiscard]] MP_INLINE U32 line(int64_t row, int64_t k) const {
     const char* from = data_ + k * line_bytes_ + row * ElementBytes;
+    if constexpr (Inside) __builtin_prefetch(from + 32 * line_bytes_, 0, 2);
     if constexpr (Inside) return ElementBytes == 4 ? load<U32>(from) : load_widened_u16(from);
     if (k >= depth_) return U32{};
     const U32 raw = load_partial(from, (rows_ - row) * ElementBytes);
