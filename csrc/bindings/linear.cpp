@@ -38,9 +38,10 @@ py::tuple forward(py::handle input_object, py::handle weight_object, py::handle 
   weight_rounding.records = weight_rounding.records && shape.rows > 0;
   const mp_dtype output_type = parse_dtype(dtype, "output");
   if (is_fp8(output_type)) throw py::type_error("output must not be fp8");
-  const NewTensor output(input_object, input, shape.out_features, output_type);
+  const NewTensor output(input_object, input.sizes_ending_in(shape.out_features), output_type);
   std::optional<NewTensor> copy;
-  if (copies) copy.emplace(input_object, input, shape.in_features, settings.forward_format);
+  if (copies)
+    copy.emplace(input_object, input.sizes_ending_in(shape.in_features), settings.forward_format);
   const Context context = make_context(threads, settings.exact);
 
   Scales scales;
@@ -98,11 +99,25 @@ void backward(py::handle gradient_object, py::handle input_object, py::handle we
   }
 }
 
+py::object sum_columns(py::handle object, int threads) {
+  const Tensor matrix(object, "input");
+  matrix.require(matrix.dims == 2, "have two dimensions");
+  const Array values = matrix.contiguous();
+  const NewTensor sums(object, {matrix.size(1)}, MP_F32);
+  const Context context = make_context(threads);
+  {
+    const ReleaseGil release(values.count);
+    column_sums(context, values, matrix.size(1), static_cast<float*>(sums.array.data));
+  }
+  return sums.object;
+}
+
 }  // namespace
 
 void bind_linear(py::module_& module) {
   module.def("linear_forward", &forward);
   module.def("linear_backward", &backward);
+  module.def("column_sums", &sum_columns);
 }
 
 }  // namespace mp

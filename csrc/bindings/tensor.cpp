@@ -67,15 +67,14 @@ mp_dtype parse_dtype(py::handle dtype, const char* name) {
                        std::string(py::str(dtype)));
 }
 
-NewTensor::NewTensor(py::handle like_object, const Tensor& like, int64_t last_size, mp_dtype type)
+NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type)
     : array{nullptr, type, 1} {
-  py::tuple sizes(like.dims);
-  for (int dim = 0; dim < like.dims; ++dim) {
-    const int64_t size = dim + 1 < like.dims ? like.size(dim) : last_size;
-    sizes[dim] = py::int_(size);
-    array.count *= size;
+  py::tuple sizes(shape.size());
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    sizes[dim] = py::int_(shape[dim]);
+    array.count *= shape[dim];
   }
-  PyObject* arguments[] = {like_object.ptr(), sizes.ptr(), torch.dtypes[type].ptr()};
+  PyObject* arguments[] = {like.ptr(), sizes.ptr(), torch.dtypes[type].ptr()};
   object = checked(
       PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr()));
   // Only a subclass could have answered with something else.
@@ -120,6 +119,12 @@ void Tensor::require(bool holds, const char* rule) const {
 int Tensor::index(int dim) const {
   require(dim >= -dims && dim < dims, "have more dimensions");
   return dim < 0 ? dim + dims : dim;
+}
+
+std::vector<int64_t> Tensor::sizes_ending_in(int64_t last) const {
+  std::vector<int64_t> sizes(sizes_.begin(), sizes_.begin() + dims);
+  sizes[index(-1)] = last;
+  return sizes;
 }
 
 bool Tensor::is_contiguous() const {

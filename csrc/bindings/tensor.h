@@ -7,6 +7,7 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "formats/cast.h"
 
@@ -24,6 +25,7 @@ class Tensor {
 
   [[nodiscard]] int64_t size(int dim) const { return sizes_[index(dim)]; }
   [[nodiscard]] int64_t stride(int dim) const { return strides_[index(dim)]; }
+  [[nodiscard]] std::vector<int64_t> sizes_ending_in(int64_t last) const;
   [[nodiscard]] bool is_contiguous() const;
   // Whether the elements fill one run of memory, in any order of dimensions.
   [[nodiscard]] bool is_dense() const;
@@ -47,8 +49,7 @@ class Tensor {
 
 // A new contiguous tensor, which is cheaper to describe than a given one.
 struct NewTensor {
-  // `like` gives the device and all sizes but the last.
-  NewTensor(py::handle like_object, const Tensor& like, int64_t last_size, mp_dtype type);
+  NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type);
 
   py::object object;
   Array array;

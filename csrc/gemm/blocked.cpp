@@ -27,7 +27,7 @@ Blocking choose_blocking(const Route& route, const Tile& region, int64_t k, bool
   const int64_t bytes = size_of(route.feed());
   Blocking blocking{};
   blocking.depth = block_depth(route, k);
-  const int64_t cols_in_l2 = this_cpu().l2_bytes / 2 / (blocking.depth * bytes);
+  const int64_t cols_in_l2 = this_cpu().l2_bytes * 3 / 8 / (blocking.depth * bytes);
   blocking.block_cols = even_piece(region.cols, lesser(cols_in_l2, kMostBlockCols), nr);
   const int64_t strip_rows = lesser(kStripBytes / (round_up(k, 32) * bytes), kMostStripRows);
   blocking.keeps_strip = !one_tile && region.cols > blocking.block_cols &&

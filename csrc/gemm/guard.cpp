@@ -59,6 +59,7 @@ Guard::Guard(Unit unit, int64_t most_rows, int64_t most_cols, Scratch& scratch) 
 void Guard::begin(const Tile& tile) {
   tile_ = tile;
   variance_ = 0;
+  products_ = 0;
   may_flush_ = false;
   if (unit_ != Unit::kBlockInteger) return;
   std::fill_n(rows_.variance, tile.rows, 0.0);
@@ -77,11 +78,14 @@ void Guard::add_block(const Panels& a, const Panels& b, int64_t first_col, int64
   if (unit_ == Unit::kBf16) {
     const int a_exponent = a.smallest >> 7;
     const int b_exponent = b.smallest >> 7;
-    may_flush_ = may_flush_ || a_exponent == 0 || b_exponent == 0 || a_exponent + b_exponent < 128;
+    // Sums are multiples of the last bit of the least product, 14 places below its first.
+    const bool tiny_sums = (a_exponent - 127) + (b_exponent - 127) - 14 < -126;
+    may_flush_ = may_flush_ || a_exponent == 0 || b_exponent == 0 || tiny_sums;
   }
   if (unit_ != Unit::kBlockInteger) return;
   add_line_bounds(rows_.variance, a.stats, tile_.rows, b.stats, cols);
   add_line_bounds(cols_.variance + first_col, b.stats, cols, a.stats, tile_.rows);
+  products_ += depth * cols;
   // A dithered residual's mean magnitude is twice its variance.
   variance_ += 0.5 * sum(round_up(depth, 32), [&](int64_t k) {
                  return double{a.stats.k_residual[k]} * b.stats.k_energy[k] +
@@ -91,6 +95,7 @@ void Guard::add_block(const Panels& a, const Panels& b, int64_t first_col, int64
 
 void Guard::merge(const Guard& other) {
   variance_ += other.variance_;
+  products_ += other.products_;
   may_flush_ = may_flush_ || other.may_flush_;
   if (unit_ != Unit::kBlockInteger) return;
   for (int64_t i = 0; i < tile_.rows; ++i) rows_.variance[i] += other.rows_.variance[i];
@@ -113,7 +118,16 @@ std::vector<Tile> Guard::doubtful() const {
   if (may_flush_) return {tile_};
   if (unit_ != Unit::kBlockInteger) return {};
   const double energy = sum(tile_.rows, [&](int64_t i) { return rows_.energy[i]; });
-  if (!passes(variance_, energy, kTileLimit)) return {tile_};
+  // The dither has 1024 levels, so each residual keeps a bias of up to 2^-11 of a step. Along K
+  // that grows faster than the noise; this bounds its square as a multiple of the line bounds.
+  const double bias = 0x1p-19 * static_cast<double>(products_) / static_cast<double>(tile_.cols);
+  const double line_bounds = sum(tile_.rows, [&](int64_t i) {
+    return rows_.variance[i] < kInfinity ? rows_.variance[i] : 0.0;
+  });
+  const double line_bias = 1 + std::sqrt(bias) / 4;
+  const double deviation = std::sqrt(variance_) + std::sqrt(bias * line_bounds) / 2;
+  if (!passes(deviation * deviation, energy, kTileLimit)) return {tile_};
+  const double line_limit = kLineLimit / (line_bias * line_bias);
 
   std::vector<Tile> parts;
   int64_t cost = 0;
@@ -121,7 +135,7 @@ std::vector<Tile> Guard::doubtful() const {
                              int64_t gap) {
     const size_t earlier = parts.size();
     for (int64_t i = 0; i < tile_.*count; ++i) {
-      if (passes(lines.variance[i], lines.energy[i], kLineLimit)) continue;
+      if (passes(lines.variance[i], lines.energy[i], line_limit)) continue;
       const int64_t line = tile_.*first + i;
       if (parts.size() == earlier || line > parts.back().*first + parts.back().*count + gap) {
         parts.push_back(tile_);

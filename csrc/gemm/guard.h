@@ -45,6 +45,7 @@ class Guard {
   Tile tile_{};
   Lines rows_, cols_;
   double variance_ = 0;
+  int64_t products_ = 0;  // in one row of the tile
   bool may_flush_ = false;
 };
 

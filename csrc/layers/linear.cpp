@@ -1,5 +1,12 @@
 #include "layers/linear.h"
 
+#include <algorithm>
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
 namespace mp {
 namespace {
 
@@ -43,6 +50,33 @@ void linear_weight_gradient(const Context& context, const LinearShape& shape,
   } else {
     multiply_dense(context, outputs, inputs, shape.rows, out);
   }
+}
+
+void column_sums(const Context& context, const Array& matrix, int64_t cols, float* sums) {
+  // Runs of rows are summed apart, so that a long sum does not swamp its later terms.
+  constexpr int64_t kRun = 512;
+  const int64_t rows = cols == 0 ? 0 : matrix.count / cols;
+  const int threads = matrix.count < 65536 ? 1 : context.threads;
+  const int64_t width = even_piece(ceil_div(cols, threads), 2048, 32);
+  parallel_for(ceil_div(cols, width), threads, [&](int64_t piece) {
+    const int64_t first = piece * width;
+    const int64_t count = lesser(width, cols - first);
+    Scratch scratch;
+    auto* ones = scratch.take<float>(kRun);
+    auto* run = scratch.take<float>(width);
+    auto* total = scratch.take_zeroed<double>(width);
+    for (int64_t row = 0; row < rows; row += kRun) {
+      const int64_t depth = lesser(kRun, rows - row);
+      std::fill(std::fill_n(ones, depth, 1.0F), ones + kRun, 0.0F);
+      std::fill_n(run, width, 0.0F);
+      const char* start = advance(matrix.data, (row * cols + first) * size_of(matrix.type));
+      const mp_few_rows_args args{ones, {start, count, depth, cols, matrix.type, 1}, run, 1, kRun,
+                                  width};
+      context.backend.few_rows(&args);
+      std::transform(total, total + count, run, total, std::plus<>());
+    }
+    std::copy_n(total, count, sums + first);
+  });
 }
 
 }  // namespace mp

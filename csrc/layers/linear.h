@@ -1,6 +1,7 @@
 // The three products of a Linear layer.
 #pragma once
 
+#include "formats/cast.h"
 #include "gemm/matrix.h"
 
 namespace mp {
@@ -19,5 +20,8 @@ void linear_input_gradient(const Context& context, const LinearShape& shape, con
                            const Values& weight, Output out);
 void linear_weight_gradient(const Context& context, const LinearShape& shape,
                             const Values& gradient, const Values& input, Output out);
+
+// The fp32 sums of the columns of a dense matrix, with no rounding: the bias's gradient.
+void column_sums(const Context& context, const Array& matrix, int64_t cols, float* sums);
 
 }  // namespace mp

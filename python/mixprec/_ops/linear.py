@@ -7,7 +7,7 @@ from mixprec import _C
 from mixprec._ops.autograd import Call, apply, apply_plain, is_plain, make_traceable
 from mixprec._ops.bilinear import Bilinear, Geometry, Scales, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
-from mixprec._ops.library import define_composite
+from mixprec._ops.library import define_composite, define_kernel
 from mixprec._ops.numerics import BF16, DTYPES, FLOAT_DTYPES, FP16, Numerics, Settings, fp8_numerics
 
 
@@ -17,6 +17,21 @@ def _is_transposed(weight: Tensor) -> bool:
 
 def _dense(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or _is_transposed(weight) else weight.contiguous()
+
+
+_column_sums = define_kernel(
+    "_column_sums(Tensor matrix) -> Tensor",
+    lambda matrix: _C.column_sums(matrix.contiguous(), torch.get_num_threads()),
+    lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32),
+)
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    """In float32. Stock's sum is differentiable, but first widens a 16-bit matrix in memory."""
+    differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+    if differentiated or matrix.dtype == torch.float32:
+        return matrix.sum(0, dtype=torch.float32)
+    return _column_sums(matrix)
 
 
 class _Linear(Bilinear):
@@ -36,8 +51,7 @@ class _Linear(Bilinear):
         return weight.new_empty(weight.shape, dtype=dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        rows = gradient.unsqueeze(0).flatten(0, -2)
-        return rows.sum(0, dtype=torch.float32)
+        return column_sums(gradient.unsqueeze(0).flatten(0, -2))
 
     def run_forward(
         self,
