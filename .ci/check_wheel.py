@@ -46,6 +46,7 @@ def main() -> None:
         outside = {"cwd": directory, "env": os.environ | {"PYTHONPATH": str(site)}}
         python("-c", PROGRAM, site, **outside)
         python("-m", "mixprec", "info", **outside)
+        python("-m", "mixprec", "include-dir", **outside)
         print(f"{wheel.name} runs outside the checkout.")
 
 

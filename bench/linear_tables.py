@@ -9,9 +9,10 @@ import torch
 
 import mixprec
 from bench import linear_calls as calls
-from bench import machine, timing
 from bench.linear_calls import Workload
-from bench.markdown import format_speedup, print_header, print_row
+from mixprec._cli import timing
+from mixprec._cli.info import cpu_name
+from mixprec._cli.markdown import format_speedup, print_header, print_row
 
 # Each peer's column title, its call, and the dtype of both sides' tensors.
 PEERS = {
@@ -111,7 +112,7 @@ def _backend_in_use() -> str:
 def print_all(options: argparse.Namespace) -> None:
     if options.backend:
         mixprec.set_backend(options.backend)
-    print(f"CPU: {machine.cpu_name()}. Instruction set: {options.isa}.")
+    print(f"CPU: {cpu_name()}. Instruction set: {options.isa}.")
     print(f"Backend: {_backend_in_use()}. torch {torch.__version__}.")
     print("A speed-up is the median of paired ratios, with its quartiles in brackets.")
     for threads in options.threads or sorted({1, torch.get_num_threads()}):

@@ -1,7 +1,6 @@
 """What the benchmarks need to know about the machine. This module does not import torch."""
 
 import os
-import platform
 import sys
 from pathlib import Path
 
@@ -23,16 +22,6 @@ def hold_to_isa(isa: str) -> None:
     if settings and "torch" in sys.modules:
         raise RuntimeError(f"--isa {isa} must be applied before torch is imported")
     os.environ.update(settings)
-
-
-def cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    name = fields.get("model name") or platform.processor() or platform.machine()
-    if "cpu family" in fields:  # Virtual machines often hide the generation in the name.
-        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
-    return name
 
 
 def last_level_cache_bytes() -> int:

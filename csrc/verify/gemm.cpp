@@ -107,9 +107,11 @@ void pack(Trial& trial, const Kernel& kernel, const Case& test, bool is_a,
 }
 
 // Powers of two, as the steps of `quantize` are, and now and then 0.
-float scale_of(const Kernel& kernel, int64_t index) {
+float scale_of(const Kernel& kernel, const Case& test, int64_t index) {
   constexpr float kScales[] = {1.0F, 0.25F, 2.0F, 0.5F, 4.0F, 0.0F, 0.125F};
-  return kernel.operands == Operands::kI16 ? kScales[index % std::size(kScales)] : 1.0F;
+  // The pattern does not repeat from panel to panel, and its zeros move from case to case.
+  const int64_t place = (index + index / 7 + test.variant) % 7;
+  return kernel.operands == Operands::kI16 ? kScales[place] : 1.0F;
 }
 
 float initial_sum(int64_t row, int64_t col) { return static_cast<float>(5 * row - 3 * col); }
@@ -128,8 +130,9 @@ std::vector<float> run(Trial& trial, const Kernel& kernel, const Case& test,
   Grid a_scale(trial, MP_F32, 1, c.rows, 0, Fill::kNan);
   Grid b_scale(trial, MP_F32, 1, c.cols, 0, Fill::kNan);
   const Grid state(trial, MP_E4M3, 1, MP_UNIT_STATE_BYTES, 0, Fill::kMark);
-  for (int64_t row = 0; row < test.rows; ++row) a_scale.set(0, row, scale_of(kernel, row));
-  for (int64_t col = 0; col < test.cols; ++col) b_scale.set(0, col, scale_of(kernel, col + 2));
+  for (int64_t row = 0; row < test.rows; ++row) a_scale.set(0, row, scale_of(kernel, test, row));
+  for (int64_t col = 0; col < test.cols; ++col)
+    b_scale.set(0, col, scale_of(kernel, test, col + 2));
   c.each([&](int64_t row, int64_t col) {
     c.set(row, col, test.accumulates() ? initial_sum(row, col) : NAN);
   });
@@ -190,7 +193,8 @@ void check_case(Trial& trial, const Kernel& kernel, const Case& test) {
       for (int64_t k = 0; k < test.depth; ++k) {
         sum += double{a[row * test.depth + k]} * b[col * test.depth + k];
       }
-      float expected = static_cast<float>(sum) * scale_of(kernel, row) * scale_of(kernel, col + 2);
+      float expected =
+          static_cast<float>(sum) * scale_of(kernel, test, row) * scale_of(kernel, test, col + 2);
       if (test.accumulates()) expected += initial_sum(row, col);
       trial.expect("c", row, col, c[i], expected);
     }

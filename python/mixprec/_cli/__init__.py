@@ -1,1 +1,1 @@
-"""The commands of ``python -m mixprec``. Each module adds its own parser."""
+"""The commands of ``python -m mixprec``, each of which adds its own parser, and their helpers."""

@@ -1,6 +1,6 @@
 """Markdown tables, printed a row at a time so that a long run shows progress."""
 
-from bench.timing import Comparison
+from mixprec._cli.timing import Comparison
 
 
 def print_row(*cells: object) -> None:

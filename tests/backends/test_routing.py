@@ -1,0 +1,76 @@
+"""Which kernels run under a plug-in, and what `report` says that it borrowed."""
+
+import re
+
+import pytest
+
+import mixprec
+from support.plugins import evaluate
+
+PROGRAM = """
+    import contextlib, itertools
+    result = {}
+    for name in filter(lambda name: "." in name, mixprec.backends()):
+        mixprec.set_backend(name)
+        for mode, rows in itertools.product(["bf16", "fp16", "exact"], [1, 100]):
+            layer = mixprec.convert(torch.nn.Linear(200, 60), mode.replace("exact", "bf16"))
+            with mixprec.exact() if mode == "exact" else contextlib.nullcontext():
+                (row,) = mixprec.report(layer, torch.randn(rows, 200))
+            result[f"{name} {mode} {rows}"] = [row.kernel, row.backend, row.reason, row.error]
+"""
+BEST = mixprec.backends()[0]
+
+
+@pytest.fixture(scope="module")
+def routes(variants):
+    entries = ["gemm_f32", "gemm_i16", "gemm_bf16", "few_rows", "table"]
+    return evaluate(PROGRAM, variants(*(f"{entry}.none" for entry in entries)))
+
+
+def borrowed(reason):
+    match = re.search(rf"borrows (.*) from {BEST}\)", reason)
+    return set(match[1].split(", ")) if match else set()
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+@pytest.mark.parametrize(
+    ("entry", "mode"),
+    [
+        ("gemm_f32", "bf16"),
+        ("gemm_f32", "fp16"),
+        ("gemm_i16", "bf16"),
+        ("gemm_bf16", "bf16"),
+        ("gemm_bf16", "exact"),
+    ],
+)
+def test_a_plugins_own_kernel_does_the_work(routes, entry, mode, rows):
+    kernel, backend, reason, _ = routes[f"{entry}.none {mode} {rows}"]
+    assert (kernel, backend) == (f"{entry}_scalar", f"{entry}.none")
+    assert {"convert", "epilogue"} <= borrowed(reason)
+    assert ({"quantize", "measure"} <= borrowed(reason)) == (entry == "gemm_i16")
+    assert not {entry, "few_rows"} & borrowed(reason)
+
+
+@pytest.mark.parametrize(
+    "case", ["gemm_i16.none exact", "gemm_i16.none fp16", "gemm_bf16.none fp16"]
+)
+def test_an_own_kernel_that_would_break_the_contract_is_passed_over(routes, case):
+    kernel, _, reason, _ = routes[f"{case} 100"]
+    assert not kernel.endswith("_scalar")
+    assert "_".join(kernel.split("_")[:2]) in borrowed(reason)
+    assert routes[f"{case} 1"][0] == f"few_rows_{BEST}"
+
+
+def test_a_plugins_own_few_row_path_is_kept(routes):
+    assert routes["few_rows.none bf16 1"][0] == "few_rows_few_rows.none"
+    assert routes["table.none bf16 1"][0] == "few_rows_table.none"
+
+
+def test_a_full_table_borrows_nothing(routes):
+    reasons = [route[2] for case, route in routes.items() if case.startswith("table.none")]
+    assert len(reasons) == 6
+    assert not any("borrows" in reason for reason in reasons)
+
+
+def test_every_mixture_of_own_and_borrowed_entries_is_accurate(routes):
+    assert max(error for *_, error in routes.values()) < 5e-3

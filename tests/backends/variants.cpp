@@ -1,0 +1,231 @@
+// Many plug-ins in one library. A copy named ENTRY.FAULT.so provides that one entry, with that
+// fault or with "none". A copy named table.FAULT.so has a fault in the table itself.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <type_traits>
+
+#include "formats/formats.h"
+#include "kernels/tables.h"
+#include "runtime/entries.h"
+
+namespace {
+
+std::string name;
+std::string fault;
+
+void convert(const mp_convert_args* given) {
+  mp_convert_args args = *given;
+  if (fault == "forgets_amax" && args.dst != nullptr) args.amax = nullptr;
+  if (fault == "ignores_multiplier") args.multiplier = 1.0F;
+  if (fault == "skips_rounding" && args.dst_type == MP_F32) args.format = MP_F32;
+  mp_backend_portable.convert(&args);
+  if (args.dst == nullptr) return;
+  auto* bytes = static_cast<uint8_t*>(args.dst);
+  if (fault == "overflows_to_nan" && args.dst_type == MP_E4M3) {
+    std::replace(bytes, bytes + args.cols, 0x7E, 0x7F);
+  }
+  if (fault == "writes_between_rows" && args.rows > 1) {
+    bytes[args.cols * mp::size_of(args.dst_type)] = 0;
+  }
+}
+
+void transpose(const mp_transpose_args* given) {
+  mp_transpose_args args = *given;
+  if (fault == "drops_odd_row" && args.rows % 2 == 1) --args.rows;
+  if (fault == "reads_past_end") {
+    const int64_t end = ((args.rows - 1) * args.src_stride + args.cols) * args.element_bytes;
+    [[maybe_unused]] const char byte = static_cast<const volatile char*>(args.src)[end];
+  }
+  if (fault == "exits") _exit(0);
+  mp_backend_portable.transpose(&args);
+}
+
+void epilogue(const mp_epilogue_args* given) {
+  mp_epilogue_args args = *given;
+  if (fault == "ignores_row_bias") args.row_bias = nullptr;
+  if (fault == "merges_scales") {
+    args.scale[1] *= args.scale[0];
+    args.scale[0] = 1.0F;
+  }
+  if (fault == "fails_at_50_columns" && args.cols == 50) --args.cols;
+  if (fault == "fails_when_wide" && args.cols > 67) args.col_bias = nullptr;
+  mp_backend_portable.epilogue(&args);
+}
+
+void few_rows(const mp_few_rows_args* given) {
+  mp_few_rows_args args = *given;
+  if (fault == "overwrites") std::fill_n(args.sums, args.w.rows, 0.0F);
+  if (fault == "spoils_padding" && args.w.rows % 32 != 0) args.sums[args.w.rows] = 0.0F;
+  if (fault == "confuses_fp8" && args.w.type == MP_E5M2) args.w.type = MP_E4M3;
+  mp_backend_portable.few_rows(&args);
+}
+
+void quantize(const mp_quantize_args* given) {
+  static const float kNoDither[MP_DITHER_PERIOD + MP_INTEGER_BLOCK] = {};
+  float lost[MP_INTEGER_BLOCK] = {};
+  mp_quantize_args args = *given;
+  if (fault == "ignores_dither") args.dither = kNoDither;
+  if (fault == "ignores_phase") args.phase = 0;
+  if (fault == "forgets_residual") args.k_residual = lost;
+  mp_backend_portable.quantize(&args);
+  for (int64_t row = 0; fault == "hides_extremes" && row < args.rows; ++row) {
+    if (args.step[row] == 0.0F) args.energy[row] = 0.0F;
+  }
+}
+
+void measure(const mp_measure_args* given) {
+  mp_measure_args args = *given;
+  if (fault == "counts_padding") args.cols = (args.cols + 15) / 16 * 16;
+  if (fault == "overwrites") args.row_energy[0] = 0.0F;
+  mp_backend_portable.measure(&args);
+}
+
+// Scalar kernels for float, int16_t and uint16_t (bf16), with tiles of a size that no vector has.
+constexpr int64_t kMr = 5;
+constexpr int64_t kNr = 7;
+thread_local bool entered = false;
+
+template <class T, int64_t Width>
+void pack(const mp_pack_args* args) {
+  const mp_block& src = args->src;
+  const bool transposed = src.transposed != 0;
+  const bool mirrors = transposed && fault == "mirrors_transposed";
+  for (int64_t row = 0; row < (src.rows + Width - 1) / Width * Width; ++row) {
+    T* panel = static_cast<T*>(args->dst) + row / Width * args->panel_bytes / sizeof(T);
+    for (int64_t k = 0; k < src.depth; ++k) {
+      const int64_t from = mirrors ? src.rows - 1 - row : row;
+      const int64_t index = transposed ? k * src.stride + from : from * src.stride + k;
+      const T value = row < src.rows ? static_cast<const T*>(src.data)[index] : T{};
+      panel[k * Width + row % Width] = value;
+      if constexpr (std::is_same_v<T, uint16_t>) {
+        const uint16_t magnitude = value & 0x7FFF;
+        const uint16_t least = fault == "overlooks_subnormals" ? 0x80 : 1;
+        if (args->smallest != nullptr && magnitude >= least) {
+          *args->smallest = std::min(*args->smallest, magnitude);
+        }
+      }
+    }
+  }
+}
+
+float from_bits(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+float dot(const float* a, const float* b, int64_t depth) {
+  const uint32_t mask = fault == "keeps_16_bits" ? 0xFFFF0000 : 0xFFFFFFFF;
+  float sum = 0.0F;
+  for (int64_t k = 0; k < depth; ++k) {
+    uint32_t bits;
+    std::memcpy(&bits, a + k * kMr, sizeof(bits));
+    sum += from_bits(bits & mask) * b[k * kNr];
+  }
+  return sum;
+}
+
+float dot(const int16_t* a, const int16_t* b, int64_t depth) {
+  int32_t sum = 0;
+  float rounded = 0.0F;
+  for (int64_t k = 0; k < depth; ++k) {
+    sum += a[k * kMr] * b[k * kNr];
+    rounded += static_cast<float>(a[k * kMr] * b[k * kNr]);
+  }
+  return fault == "sums_in_fp32" ? rounded : static_cast<float>(sum);
+}
+
+float dot(const uint16_t* a, const uint16_t* b, int64_t depth) {
+  float sum = 0.0F;
+  for (int64_t k = 0; k < depth; ++k) {
+    sum += from_bits(uint32_t{a[k * kMr]} << 16) * from_bits(uint32_t{b[k * kNr]} << 16);
+  }
+  return fault == "hides_nan" && sum != sum ? 0.0F : sum;
+}
+
+template <class T>
+void multiply(const mp_multiply_args* args) {
+  if (!entered) return;
+  const int64_t depth = fault == "drops_odd_k" ? args->depth / 2 * 2 : args->depth;
+  const bool accumulates = args->accumulate != 0 && fault != "never_accumulates";
+  for (int64_t col = 0; col < args->cols; ++col) {
+    const T* b = static_cast<const T*>(args->b) + col / kNr * args->b_panel_bytes / sizeof(T);
+    for (int64_t row = 0; row < args->rows; ++row) {
+      float sum = dot(static_cast<const T*>(args->a) + row, b + col % kNr, depth);
+      if constexpr (std::is_same_v<T, int16_t>) {
+        sum *= args->a_scale[row] * args->b_scale[fault == "repeats_b_scales" ? col % kNr : col];
+      }
+      float& c = args->c[row * args->c_stride + col];
+      c = accumulates ? c + sum : sum;
+    }
+  }
+}
+
+template <class T>
+mp_gemm_kernel kernel(const char* kernel_name) {
+  return {kernel_name,
+          kMr,
+          kNr,
+          96,
+          pack<T, kMr>,
+          pack<T, kNr>,
+          multiply<T>,
+          [](void*) { entered = true; },
+          [](void*) { entered = false; }};
+}
+
+void spoil_table(mp_backend& table, mp_gemm_kernel& gemm) {
+  if (fault == "version") table.abi_version = MP_ABI_VERSION + 1;
+  if (fault == "no_size") table.size = 0;
+  if (fault == "older") table.size = offsetof(mp_backend, gemm_i16);
+  if (fault == "newer") table.size += sizeof(void*);
+  if (fault == "no_name") table.name = nullptr;
+  if (fault == "odd_name") table.name = "two words\xFF";
+  if (fault == "taken_name") table.name = "portable";
+  if (fault == "no_kernel_name") gemm.name = nullptr;
+  if (fault == "mr") gemm.mr = 0;
+  if (fault == "nr") gemm.nr = 65;
+  if (fault == "depth_block") gemm.depth_block = 100;
+  if (fault == "pack_a") gemm.pack_a = nullptr;
+  if (fault == "pack_b") gemm.pack_b = nullptr;
+  if (fault == "multiply") gemm.multiply = nullptr;
+}
+
+}  // namespace
+
+const mp_backend* mp_plugin_backend() {
+  Dl_info library{};
+  dladdr(&name, &library);
+  name = std::strrchr(library.dli_fname, '/') + 1;
+  name.erase(name.rfind('.'));
+  const std::string entry = name.substr(0, name.find('.'));
+  fault = name.substr(entry.size() + 1);
+
+  static mp_gemm_kernel gemms[] = {kernel<float>("gemm_f32_scalar"),
+                                   kernel<int16_t>("gemm_i16_scalar"),
+                                   kernel<uint16_t>("gemm_bf16_scalar")};
+  static mp_backend tables[2];  // the second is what a newer table has beyond ours
+  mp_backend& table = tables[0];
+  table = mp::empty_table(name.c_str());
+  table.convert = convert;
+  table.transpose = transpose;
+  table.epilogue = epilogue;
+  table.few_rows = few_rows;
+  table.quantize = quantize;
+  table.measure = measure;
+  table.gemm_f32 = &gemms[0];
+  table.gemm_i16 = &gemms[1];
+  table.gemm_bf16 = &gemms[2];
+  if (entry == "table") {
+    spoil_table(table, gemms[0]);
+  } else {
+    mp::for_each_entry([&](mp::Entry, const char* other, auto member) {
+      if (entry != other) table.*member = nullptr;
+    });
+  }
+  return fault == "declines" ? nullptr : &table;
+}
