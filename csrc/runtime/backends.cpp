@@ -44,7 +44,7 @@ struct Slot {
   std::optional<Backend> backend = std::nullopt;  // once it has passed
 
   [[nodiscard]] std::string complaint() const {
-    return "failed its self-check (" + status.failures.value().front() + ")";
+    return "failed its self-check (" + (status.failures ? status.failures->front() : "") + ")";
   }
 };
 
@@ -174,8 +174,8 @@ void select_backend(const std::string& name) {
 
 std::string add_plugin(const std::string& path, bool ranks_first) {
   const mp_backend table = read_plugin(path);
-  const std::string name = table.name;
   return with_registry([&](Registry& registry) {
+    std::string name = table.name;
     bool taken = registry.find(name) != nullptr;
     for (const Candidate& candidate : rank_backends(this_cpu())) taken |= name == candidate.name;
     if (taken) throw std::invalid_argument("another backend is already named '" + name + "'");

@@ -27,7 +27,7 @@ class Grid {
 
   template <class T = void>
   [[nodiscard]] T* at(int64_t row = 0, int64_t col = 0) const {
-    return static_cast<T*>(static_cast<void*>(data_ + (row * stride + col) * size_of(type)));
+    return reinterpret_cast<T*>(data_ + (row * stride + col) * size_of(type));
   }
 
   [[nodiscard]] uint32_t code(int64_t row, int64_t col) const {

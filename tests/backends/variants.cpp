@@ -10,6 +10,7 @@
 
 #include "formats/formats.h"
 #include "kernels/tables.h"
+#include "runtime/arithmetic.h"
 #include "runtime/entries.h"
 
 namespace {
@@ -95,7 +96,7 @@ void pack(const mp_pack_args* args) {
   const bool transposed = src.transposed != 0;
   const bool mirrors = transposed && fault == "mirrors_transposed";
   for (int64_t row = 0; row < (src.rows + Width - 1) / Width * Width; ++row) {
-    T* panel = static_cast<T*>(args->dst) + row / Width * args->panel_bytes / sizeof(T);
+    T* panel = reinterpret_cast<T*>(mp::advance(args->dst, row / Width * args->panel_bytes));
     for (int64_t k = 0; k < src.depth; ++k) {
       const int64_t from = mirrors ? src.rows - 1 - row : row;
       const int64_t index = transposed ? k * src.stride + from : from * src.stride + k;
@@ -153,7 +154,7 @@ void multiply(const mp_multiply_args* args) {
   const int64_t depth = fault == "drops_odd_k" ? args->depth / 2 * 2 : args->depth;
   const bool accumulates = args->accumulate != 0 && fault != "never_accumulates";
   for (int64_t col = 0; col < args->cols; ++col) {
-    const T* b = static_cast<const T*>(args->b) + col / kNr * args->b_panel_bytes / sizeof(T);
+    const T* b = reinterpret_cast<const T*>(mp::advance(args->b, col / kNr * args->b_panel_bytes));
     for (int64_t row = 0; row < args->rows; ++row) {
       float sum = dot(static_cast<const T*>(args->a) + row, b + col % kNr, depth);
       if constexpr (std::is_same_v<T, int16_t>) {

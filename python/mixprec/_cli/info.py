@@ -21,7 +21,7 @@ def cpu_name() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    fields = dict(map(str.strip, line.split(":", 1)) for line in lines if ":" in line)
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     name = fields.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in fields:  # virtual machines often hide the rest of the name
         name += f" (family {fields['cpu family']}, model {fields.get('model')})"
