@@ -74,6 +74,7 @@ py::list rank(const std::string& vendor, const std::set<std::string>& features) 
   Cpu cpu;
   cpu.vendor = vendor;
   cpu.features = features;
+  cpu.amx_refusal = this_cpu().amx_refusal;
   py::list ranked;
   for (const Candidate& candidate : rank_backends(cpu)) {
     ranked.append(py::make_tuple(candidate.name, candidate.usable, candidate.reason));

@@ -10,6 +10,9 @@ extern const mp_backend mp_backend_avx_vnni;
 extern const mp_backend mp_backend_avx512;
 extern const mp_backend mp_backend_avx512_vnni;
 extern const mp_backend mp_backend_avx512_bf16;
+extern const mp_backend mp_backend_amx;
+extern const mp_backend mp_backend_neon;
+extern const mp_backend mp_backend_neon_bf16;
 }
 
 namespace mp {

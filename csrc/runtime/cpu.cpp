@@ -3,10 +3,17 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace mp {
@@ -25,7 +32,7 @@ Leaf cpuid(unsigned leaf, unsigned subleaf = 0) {
   return result;
 }
 
-bool bit(unsigned word, int index) { return ((word >> index) & 1U) != 0; }
+bool bit(uint64_t word, int index) { return ((word >> index) & 1U) != 0; }
 
 // The register sets that the operating system saves.
 unsigned saved_state() {
@@ -34,6 +41,28 @@ unsigned saved_state() {
   unsigned high = 0;
   asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
+}
+
+// Linux makes room for tiles in signal frames only on request. The grant covers every thread.
+// Returns why it was refused, or nothing.
+std::string request_amx_permission() {
+#if defined(__linux__)
+  constexpr int64_t kReadPermissions = 0x1022;
+  constexpr int64_t kRequestPermission = 0x1023;
+  constexpr int64_t kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) {
+    if (errno == ENOSPC) return "a thread's alternate signal stack is too small for tiles";
+    if (errno == EINVAL) return "the request is unknown to this kernel (it needs Linux 5.16)";
+    return std::string("arch_prctl failed: ") + std::strerror(errno);
+  }
+  uint64_t granted = 0;
+  if (syscall(SYS_arch_prctl, kReadPermissions, &granted) != 0 || !bit(granted, kTileData)) {
+    return "the request succeeded but granted nothing";
+  }
+  return "";
+#else
+  return "it can be requested on Linux only";
+#endif
 }
 
 void detect_features(Cpu& cpu) {
@@ -47,6 +76,7 @@ void detect_features(Cpu& cpu) {
   };
   constexpr unsigned kYmm = 0x6;
   constexpr unsigned kZmm = 0xE6;
+  constexpr unsigned kTiles = 0x60000;
   const Leaf basic = cpuid(1);
   const Leaf extended = cpuid(7);
   const Leaf further = extended.eax >= 1 ? cpuid(7, 1) : Leaf{};
@@ -60,6 +90,42 @@ void detect_features(Cpu& cpu) {
   note("avx512vl", bit(extended.ebx, 31), kZmm);
   note("avx512_vnni", bit(extended.ecx, 11), kZmm);
   note("avx512_bf16", bit(further.eax, 5), kZmm);
+  note("amx_bf16", bit(extended.edx, 22), kTiles);
+  note("amx_tile", bit(extended.edx, 24), kTiles);
+  if (cpu.features.count("amx_tile") != 0) {
+    cpu.amx_refusal = request_amx_permission();
+    if (cpu.amx_refusal.empty()) cpu.features.insert(kAmxPermission);
+  }
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+
+void detect_features(Cpu& cpu) {
+  // Spelled out, since older system headers lack some of them.
+  constexpr uint64_t kHasNeon = 1U << 1;
+  constexpr uint64_t kCanReadId = 1U << 11;
+  constexpr uint64_t kHasBf16 = 1U << 14;  // in the second word
+  constexpr uint64_t kApple = 0x61;
+  const uint64_t capabilities = getauxval(AT_HWCAP);
+  uint64_t id = 0;
+  if ((capabilities & kCanReadId) != 0) asm volatile("mrs %0, midr_el1" : "=r"(id));
+  cpu.vendor = ((id >> 24) & 0xFF) == kApple ? "apple" : "arm";
+  if ((capabilities & kHasNeon) != 0) cpu.features.insert("neon");
+  if ((getauxval(AT_HWCAP2) & kHasBf16) != 0) cpu.features.insert("bf16");
+}
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+
+bool has(const char* name) {
+  int present = 0;
+  size_t size = sizeof(present);
+  return sysctlbyname(name, &present, &size, nullptr, 0) == 0 && present != 0;
+}
+
+void detect_features(Cpu& cpu) {
+  cpu.vendor = "apple";
+  cpu.features.insert("neon");
+  if (has("hw.optional.arm.FEAT_BF16")) cpu.features.insert("bf16");
 }
 
 #else

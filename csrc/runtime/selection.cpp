@@ -10,42 +10,75 @@ namespace {
 struct Requirement {
   std::string name, extends;
   std::vector<std::string> features;  // beyond those of `extends`
+  std::string merit;                  // why it ranks where it does
 };
 
-// Slowest first, each after the one that it extends.
+auto find(std::vector<Requirement>& all, const std::string& name) {
+  return std::find_if(all.begin(), all.end(), [&](const Requirement& r) { return r.name == name; });
+}
+
+// Moves a backend down to just behind another.
+void demote(std::vector<Requirement>& all, const std::string& name, const std::string& behind,
+            const std::string& why) {
+  const auto backend = find(all, name);
+  backend->merit = "it trails " + behind + ", since " + why;
+  std::rotate(backend, backend + 1, find(all, behind) + 1);
+}
+
+// Fastest first.
 std::vector<Requirement> requirements(const Cpu& cpu) {
   std::vector<Requirement> all = {
-      {"portable", "", {}},
-      {"avx2", "portable", {"avx2", "fma", "f16c"}},
-      {"avx_vnni", "avx2", {"avx_vnni"}},
-      {"avx512", "avx2", {"avx512f", "avx512bw", "avx512dq", "avx512vl"}},
-      {"avx512_vnni", "avx512", {"avx512_vnni"}},
-      {"avx512_bf16", "avx512_vnni", {"avx512_bf16"}},
+      {"amx",
+       "avx512_vnni",
+       {"amx_tile", "amx_bf16", kAmxPermission},
+       "bf16 tiles outrun every vector unit"},
+      {"avx512_bf16", "avx512_vnni", {"avx512_bf16"}, "vdpbf16ps has twice the FMA rate on AMD"},
+      {"avx512_vnni", "avx512", {"avx512_vnni"}, "vpdpwssd does in one step what takes avx512 two"},
+      {"avx512",
+       "avx2",
+       {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
+       "its vectors are twice as wide as those of avx2"},
+      {"avx_vnni", "avx2", {"avx_vnni"}, "vpdpwssd does in one step what takes avx2 two"},
+      {"avx2", "portable", {"avx2", "fma", "f16c"}, "it adds FMA and the block-integer route"},
+      {"neon_bf16", "neon", {"bf16"}, "BFMMLA has up to four times the FMA rate"},
+      {"neon", "portable", {"neon"}, "it adds FMA and fp16 conversions"},
+      {"portable", "", {}, "it comes last, since it uses no special instruction"},
   };
-  // vdpbf16ps has twice the FMA rate on AMD, and half of it on Intel.
-  if (cpu.vendor != "amd") std::rotate(all.begin() + 3, all.begin() + 5, all.begin() + 6);
+  if (cpu.vendor != "amd") {
+    demote(all, "avx512_bf16", "avx512", "vdpbf16ps has half the FMA rate on Intel");
+  }
+  if (cpu.vendor == "apple") demote(all, "neon_bf16", "neon", "BFMMLA is slower than FMA on Apple");
   return all;
+}
+
+std::string explain_missing(const Cpu& cpu, std::vector<std::string> missing) {
+  if (missing == std::vector<std::string>{kAmxPermission}) {
+    return "the system refused permission to use AMX" +
+           (cpu.amx_refusal.empty() ? "" : ": " + cpu.amx_refusal);
+  }
+  // It is not asked for where the rest is missing.
+  missing.erase(std::remove(missing.begin(), missing.end(), kAmxPermission), missing.end());
+  return "the CPU or the system lacks " + join(missing);
 }
 
 }  // namespace
 
 std::vector<Candidate> rank_backends(const Cpu& cpu) {
-  const std::vector<Requirement> all = requirements(cpu);
+  std::vector<Requirement> all = requirements(cpu);
   std::vector<Candidate> ranked;
-  for (auto backend = all.rbegin(); backend != all.rend(); ++backend) {
-    std::vector<std::string> present;
+  for (const Requirement& backend : all) {
     std::vector<std::string> missing;
-    for (std::string name = backend->name; !name.empty();) {
-      const auto& level = *std::find_if(all.begin(), all.end(),
-                                        [&](const Requirement& r) { return r.name == name; });
-      for (const std::string& feature : level.features) {
-        (cpu.features.count(feature) != 0 ? present : missing).push_back(feature);
+    for (auto level = find(all, backend.name); level != all.end();
+         level = find(all, level->extends)) {
+      for (const std::string& feature : level->features) {
+        if (cpu.features.count(feature) == 0) missing.push_back(feature);
       }
-      name = level.extends;
     }
-    std::string reason = present.empty() ? "runs on any CPU" : "the CPU has " + join(present);
-    if (!missing.empty()) reason = "the CPU or the system lacks " + join(missing);
-    ranked.push_back({backend->name, backend->extends, missing.empty(), reason});
+    const std::string basis =
+        backend.features.empty() ? "runs on any CPU" : "the CPU has " + join(backend.features);
+    ranked.push_back(
+        {backend.name, backend.extends, missing.empty(),
+         missing.empty() ? basis + "; " + backend.merit : explain_missing(cpu, missing)});
   }
   return ranked;
 }
