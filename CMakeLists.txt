@@ -17,7 +17,6 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 include_directories(csrc csrc/include)
 
 include(third_party/openmp.cmake)
-include(third_party/pybind11.cmake)
 include(csrc/kernels/kernels.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
@@ -26,6 +25,13 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(mixprec_core STATIC ${core_sources} $<TARGET_OBJECTS:mixprec_kernels>)
 target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+option(MIXPREC_ISA_TESTS "Build the programs of tests/isa in place of the extension" OFF)
+if(MIXPREC_ISA_TESTS)
+  add_subdirectory(tests/isa)
+  return()
+endif()
+
+include(third_party/pybind11.cmake)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 # NO_EXTRAS leaves out link-time optimisation, which could mix code of different backends.
 pybind11_add_module(_C NO_EXTRAS ${binding_sources})

@@ -14,11 +14,22 @@ SOURCES := pyproject.toml CMakeLists.txt \
 NATIVE := $(shell find csrc tests examples bench \
 	-name '*.c' -o -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 TIDY_BUILD := build/lint
+ISA_BUILD := build/isa
+ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 
-.PHONY: test demo bench lint format check-wheel setup clean
+.PHONY: test test-isa demo bench lint format check-wheel setup clean
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest $(ARGS)
+
+# Runs the kernels that this CPU may lack. docs/emulation.md lists the Debian packages for it.
+test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
+	$(ISA_CMAKE) -B $(ISA_BUILD)/x86_64
+	$(ISA_CMAKE) -B $(ISA_BUILD)/aarch64 -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(BIN)/cmake --build $(ISA_BUILD)/x86_64 -j $(JOBS) -- -s
+	$(BIN)/cmake --build $(ISA_BUILD)/aarch64 -j $(JOBS) -- -s
+	ISA_BUILD=$(ISA_BUILD) $(BIN)/python -m pytest tests/isa $(ARGS)
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python -m mixprec info
@@ -51,6 +62,9 @@ setup: $(VENV)/torch.ready
 
 clean:
 	rm -rf .venv build dist
+
+$(ISA_BUILD)/bochs:
+	tests/isa/bochs/fetch $@
 
 $(VENV)/torch.ready:
 	$(PYTHON) -m venv $(VENV)

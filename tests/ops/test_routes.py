@@ -27,7 +27,7 @@ BLOCK_INTEGER_BACKENDS = {"avx2", "avx_vnni", "avx512", "avx512_vnni"}
 
 @pytest.fixture
 def block_integer_backend(backend):
-    if backend not in BLOCK_INTEGER_BACKENDS:
+    if backend.removesuffix("_emulated") not in BLOCK_INTEGER_BACKENDS:
         pytest.skip(f"{backend} does not promise the block-integer route")
 
 
@@ -93,6 +93,8 @@ def test_exact_and_recording_are_per_thread(block_integer_backend):
 @pytest.mark.parametrize("operator", OPERATORS, ids=str)
 def test_one_row_takes_the_few_row_path(backend, operator):
     product = check_product(operator, "forward", torch.randn(1, 600), torch.randn(300, 600))
+    if "plug-in's own kernel" in product.reason:
+        pytest.skip(f"{backend} has no few-row path of its own")
     assert product.kernel.startswith("few_rows")
 
 

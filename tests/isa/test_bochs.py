@@ -1,0 +1,54 @@
+"""The shipped x86 machine code on Bochs, and the choice of backend from its CPUID."""
+
+import errno
+
+import pytest
+
+from isa.machines import on_bochs
+
+
+# Guard pages do not work here, so the emulated plug-ins cover overruns.
+@pytest.mark.parametrize("backend", ["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni"])
+def test_kernels_on_sapphire_rapids(backend):
+    run = on_bochs("sapphire_rapids", "check_backends", backend)
+    assert run.status == 0, run.output
+    assert any("gemm_" in line and f"_{backend}:" in line for line in run.output.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("cpu", "backend"),
+    [
+        ("sapphire_rapids", "amx"),
+        ("corei7_icelake_u", "avx512_vnni"),
+        ("corei7_skylake_x", "avx512"),
+        ("corei7_haswell_4770", "avx2"),
+    ],
+)
+def test_choice(cpu, backend):
+    run = on_bochs(cpu, "check_backends")
+    assert run.status == 0, run.output
+    assert f"chosen {backend}\n" in run.output
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ({"amx_errno": errno.ENOSPC}, "alternate signal stack is too small"),
+        ({"amx_errno": errno.EINVAL}, "Linux 5.16"),
+        ({"amx_errno": errno.EPERM}, "Operation not permitted"),
+        ({"amx_granted": 0}, "granted nothing"),
+    ],
+)
+def test_a_refused_amx_request_falls_back_and_says_why(answer, reason):
+    run = on_bochs("sapphire_rapids", "check_backends", **answer)
+    assert run.status == 0, run.output
+    assert "chosen avx512_vnni\n" in run.output
+    (line,) = (line for line in run.output.splitlines() if "unusable amx:" in line)
+    assert "refused permission" in line
+    assert reason in line
+
+
+def test_a_failing_program_is_seen_to_fail():
+    run = on_bochs("corei7_skylake_x", "check_backends", "amx")
+    assert run.status == 2
+    assert "cannot run here" in run.output
