@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from bench import machine
+from bench import machine, options
 
 SHAPE_SETS = {
     "design": [
@@ -33,24 +33,9 @@ def parse_shapes(text: str) -> list[tuple[int, int, int]]:
     return [(m, k, n)]
 
 
-def parse_threads(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench.linear", description=__doc__)
+    parser = options.new_parser("linear", __doc__)
     add = parser.add_argument
-    add("--isa", choices=machine.ISA_ENVIRONMENTS, default="native", help="limit both sides")
-    add("--backend", help="a name from mixprec.backends() (default: automatic)")
-    add("--threads", type=parse_threads, nargs="+", help="default: one, then all")
-    add(
-        "--precision",
-        nargs="+",
-        choices=["bf16", "fp16", "fp8", "fp8-delayed"],
-        default=["bf16", "fp8"],
-    )
     add(
         "--shapes",
         type=parse_shapes,
@@ -60,7 +45,6 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--pass", dest="passes", nargs="+", choices=["forward", "training"], default=["training"])
     add("--peers", nargs="+", choices=[*PEERS, "all"], default=["fp32"], help=PEERS_HELP)
-    add("--budget", type=float, default=1.0, help="seconds for each comparison (default: 1)")
     add(
         "--peer-limit",
         type=float,

@@ -5,21 +5,25 @@
 #include "formats/formats.h"
 
 namespace mp {
-namespace {
 
-mp_dtype low_precision_format(int code) {
-  if (code < MP_BF16 || code > MP_E5M2) throw py::value_error("settings name an unknown format");
+mp_dtype parse_format(int code) {
+  if (code < MP_F32 || code > MP_E5M2) throw py::value_error("unknown format");
   return static_cast<mp_dtype>(code);
 }
 
-}  // namespace
+Operand::Operand(const Fields& fields, const char* name)
+    : tensor(std::get<0>(fields), name),
+      values{tensor.data, tensor.type,
+             is_fp8(tensor.type) ? tensor.type : parse_format(std::get<1>(fields)),
+             std::get<2>(fields)} {}
 
 Settings::Settings(const Fields& fields, py::handle history)
-    : forward_format(low_precision_format(fields[0])),
-      gradient_format(low_precision_format(fields[1])),
-      exact(fields[5] != 0),
+    : forward_format(parse_format(fields[0])),
+      gradient_format(parse_format(fields[1])),
+      bf16_weight_gradient(fields[5] != 0),
+      exact(fields[6] != 0),
       rule_{fields[2], fields[3] != 0, fields[4] != 0},
-      records_(fields[6] != 0),
+      records_(fields[7] != 0),
       history_(optional_tensor(history, "history")) {}
 
 Rounding Settings::rounding(Role role, std::optional<float> scale) const {

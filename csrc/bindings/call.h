@@ -17,7 +17,7 @@ using Scales = std::pair<float, float>;
 // A layer's numerics, as the integers that `Numerics.settings` lists.
 class Settings {
  public:
-  using Fields = std::array<int, 7>;
+  using Fields = std::array<int, 8>;
 
   Settings(const Fields& fields, py::handle history);
 
@@ -30,13 +30,25 @@ class Settings {
   [[nodiscard]] Array operand(const Tensor& tensor, const Array& values) const;
 
   mp_dtype forward_format, gradient_format;
-  bool exact;
+  bool bf16_weight_gradient, exact;
 
  private:
   ScaleRule rule_;
   bool records_;
   std::optional<Tensor> history_;
 };
+
+// A tensor with the format that it counts in, and its scale.
+struct Operand {
+  using Fields = std::tuple<py::handle, int, float>;
+
+  Operand(const Fields& fields, const char* name);
+
+  Tensor tensor;
+  Values values;
+};
+
+mp_dtype parse_format(int code);
 
 AmaxHistory history_row(const Tensor& history, int64_t row);
 
@@ -64,5 +76,7 @@ class ReleaseGil {
 void bind_runtime(py::module_& module);
 void bind_casts(py::module_& module);
 void bind_linear(py::module_& module);
+void bind_matmul(py::module_& module);
+void bind_conv(py::module_& module);
 
 }  // namespace mp

@@ -39,17 +39,19 @@ py::tuple forward(py::handle input_object, py::handle weight_object, py::handle 
   const mp_dtype output_type = parse_dtype(dtype, "output");
   if (is_fp8(output_type)) throw py::type_error("output must not be fp8");
   const NewTensor output(input_object, input.sizes_ending_in(shape.out_features), output_type);
+  const mp_dtype copy_type = settings.bf16_weight_gradient ? MP_BF16 : settings.forward_format;
   std::optional<NewTensor> copy;
-  if (copies)
-    copy.emplace(input_object, input.sizes_ending_in(shape.in_features), settings.forward_format);
+  if (copies) copy.emplace(input_object, input.sizes_ending_in(shape.in_features), copy_type);
   const Context context = make_context(threads, settings.exact);
 
   Scales scales;
   {
     const ReleaseGil release(inputs.count + weights.count + output.array.count);
     Scratch scratch;
+    const bool uses_copy = copy && copy_type == settings.forward_format;
+    if (copy && !uses_copy) cast(context, inputs, copy->array);
     const Values x =
-        round_operand(context, inputs, input_rounding, copy ? copy->array.data : nullptr);
+        round_operand(context, inputs, input_rounding, uses_copy ? copy->array.data : nullptr);
     const Values w = round_operand(context, weights, weight_rounding);
     linear_forward(context, shape, x, w,
                    {output.array.data, output_type, 1.0, widen_bias(context, bias, scratch)});
@@ -94,8 +96,14 @@ void backward(py::handle gradient_object, py::handle input_object, py::handle we
                           {input_gradient->data, input_gradient->type});
   }
   if (weight_gradient) {
-    linear_weight_gradient(context, shape, g, round_operand(context, inputs, input_rounding),
-                           {weight_gradient->data, weight_gradient->type});
+    const auto factor = [&](const Array& tensor, const Rounding& rounding) {
+      const bool in_bf16 = settings.bf16_weight_gradient && !is_fp8(tensor.type);
+      return in_bf16 ? Values{tensor.data, tensor.type, MP_BF16}
+                     : round_operand(context, tensor, rounding);
+    };
+    linear_weight_gradient(
+        context, shape, settings.bf16_weight_gradient ? factor(gradients, gradient_rounding) : g,
+        factor(inputs, input_rounding), {weight_gradient->data, weight_gradient->type});
   }
 }
 

@@ -6,4 +6,6 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_runtime(module);
   mp::bind_casts(module);
   mp::bind_linear(module);
+  mp::bind_matmul(module);
+  mp::bind_conv(module);
 }

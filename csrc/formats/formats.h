@@ -12,6 +12,14 @@ static constexpr int64_t size_of(mp_dtype type) {
   return is_fp8(type) ? 1 : 2;
 }
 
+// Calls body(zero) with the unsigned type of that many bytes, for code that only moves values.
+template <class Body>
+static inline void with_unsigned(int64_t bytes, Body body) {
+  if (bytes == 1) return body(uint8_t{});
+  if (bytes == 2) return body(uint16_t{});
+  body(uint32_t{});
+}
+
 struct Fp8Layout {
   int mantissa_bits;
   int min_exponent;  // of the least normal value, with fp32's bias

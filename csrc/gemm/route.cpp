@@ -15,7 +15,8 @@ Route fastest_route(const Backend& backend, const Product& product, bool fits_bf
     return {Unit::kFewRows, nullptr, "too few rows or columns to repay packing"};
   }
   if (has_bf16) return {Unit::kBf16, backend.gemm_bf16, "the backend has a bf16 unit"};
-  if (!fits_bf16) return fma_route(backend, "fp16 has too many bits for the faster routes");
+  if (!fits_bf16)
+    return fma_route(backend, "the operands have too many bits for the faster routes");
   if (backend.gemm_i16 == nullptr) return fma_route(backend, "the backend has no faster unit");
   if (exact) return fma_route(backend, "exact mode rules out the block-integer route");
   if (product.k < 32 || narrow < 16 || wide < 48) {

@@ -7,16 +7,19 @@
 
 #include "mixprec/kernels.h"
 
-#define MP_ENTRIES(X) \
-  X(convert)          \
-  X(transpose)        \
-  X(epilogue)         \
-  X(few_rows)         \
-  X(quantize)         \
-  X(measure)          \
-  X(gemm_f32)         \
-  X(gemm_i16)         \
-  X(gemm_bf16)
+#define MP_ENTRIES(X)   \
+  X(convert)            \
+  X(transpose)          \
+  X(epilogue)           \
+  X(few_rows)           \
+  X(quantize)           \
+  X(measure)            \
+  X(gemm_f32)           \
+  X(gemm_i16)           \
+  X(gemm_bf16)          \
+  X(depthwise)          \
+  X(depthwise_gradient) \
+  X(block_cast)
 
 namespace mp {
 

@@ -45,3 +45,51 @@ def linear_backward(
     threads: int,
     /,
 ) -> None: ...
+
+_Operand = tuple[Tensor, int, float]
+_ConvOptions = tuple[Sequence[int], Sequence[int], Sequence[int], int, bool]
+
+def choose_scale(
+    values: Tensor,
+    role: int,
+    settings: Sequence[int],
+    history: Tensor | None,
+    scale: Tensor | None,
+    copy: Tensor | None,
+    threads: int,
+    /,
+) -> float: ...
+def cast_in_blocks(
+    source: Tensor,
+    target: Tensor,
+    scales: Tensor | None,
+    block_rows: int,
+    block_cols: int,
+    format: int,
+    power_of_two: bool,
+    threads: int,
+    /,
+) -> None: ...
+def matmul(
+    a: _Operand,
+    b: _Operand,
+    bias: Tensor | None,
+    output: Tensor,
+    scale: float,
+    exact: bool,
+    threads: int,
+    /,
+) -> None: ...
+def conv_forward(
+    first: _Operand,
+    second: _Operand,
+    bias: Tensor | None,
+    result: Tensor,
+    options: _ConvOptions,
+    exact: bool,
+    threads: int,
+    /,
+) -> None: ...
+
+conv_input_gradient = conv_forward
+conv_weight_gradient = conv_forward

@@ -24,6 +24,9 @@ FAULTS = {
     "gemm_f32": ["never_accumulates", "drops_odd_k", "mirrors_transposed", "keeps_16_bits"],
     "gemm_i16": ["never_accumulates", "drops_odd_k", "sums_in_fp32", "repeats_b_scales"],
     "gemm_bf16": ["drops_odd_k", "mirrors_transposed", "overlooks_subnormals", "hides_nan"],
+    "depthwise": ["assumes_stride_1"],
+    "depthwise_gradient": ["stops_at_9_taps"],
+    "block_cast": ["ignores_power_of_two", "merges_blocks"],
 }
 WRONG = [f"{entry}.{fault}" for entry, faults in FAULTS.items() for fault in faults]
 RIGHT = [f"{entry}.none" for entry in FAULTS]

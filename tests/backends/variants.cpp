@@ -57,6 +57,25 @@ void epilogue(const mp_epilogue_args* given) {
   mp_backend_portable.epilogue(&args);
 }
 
+void depthwise(const mp_depthwise_args* given) {
+  mp_depthwise_args args = *given;
+  if (fault == "assumes_stride_1") args.input_col_stride /= 2;
+  mp_backend_portable.depthwise(&args);
+}
+
+void depthwise_gradient(const mp_depthwise_args* given) {
+  mp_depthwise_args args = *given;
+  if (fault == "stops_at_9_taps") args.taps = mp::lesser(args.taps, 9);
+  mp_backend_portable.depthwise_gradient(&args);
+}
+
+void block_cast(const mp_block_cast_args* given) {
+  mp_block_cast_args args = *given;
+  if (fault == "ignores_power_of_two") args.power_of_two = 0;
+  if (fault == "merges_blocks" && args.block_cols > 1) args.block_cols *= 2;
+  mp_backend_portable.block_cast(&args);
+}
+
 void few_rows(const mp_few_rows_args* given) {
   mp_few_rows_args args = *given;
   if (fault == "overwrites") std::fill_n(args.sums, args.w.rows, 0.0F);
@@ -218,6 +237,9 @@ const mp_backend* mp_plugin_backend() {
   table.few_rows = few_rows;
   table.quantize = quantize;
   table.measure = measure;
+  table.depthwise = depthwise;
+  table.depthwise_gradient = depthwise_gradient;
+  table.block_cast = block_cast;
   table.gemm_f32 = &gemms[0];
   table.gemm_i16 = &gemms[1];
   table.gemm_bf16 = &gemms[2];

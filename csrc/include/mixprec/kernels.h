@@ -146,6 +146,36 @@ typedef struct mp_few_rows_args {
   int64_t rows, x_stride, sums_stride;
 } mp_few_rows_args;
 
+/* With in = input + row * input_row_stride + col * input_col_stride, and out likewise:
+ *   depthwise:          out[c] = sum over taps t of in[input_offsets[t] + c] * w(t, c)
+ *   depthwise_gradient: w(t, c) += sum over rows and columns of in[input_offsets[t] + c] * out[c]
+ * where w(t, c) is weights[weight_offsets[t] + c]. `channels` is a multiple of 16. */
+typedef struct mp_depthwise_args {
+  const float* input;
+  float* weights;
+  float* output;
+  const int64_t* input_offsets;
+  const int64_t* weight_offsets;
+  int64_t taps, rows, cols, channels;
+  int64_t input_row_stride, input_col_stride, output_row_stride, output_col_stride;
+} mp_depthwise_args;
+
+/* Casts one row of blocks, each `rows` x `block_cols`, to or through the fp8 `format`.
+ * A block's scale is its finite amax / the format's maximum, kept from 2^-110 to 2^119 (E4M3) or
+ * 2^112 (E5M2), and rounded up if `power_of_two`. It is 1 if that amax is 0.
+ *   float to bf16 or fp32: dst = round(src / scale, format) * scale
+ *   float to fp8:          dst = round(src / scale, format), and `scales` is written
+ *   fp8 to bf16 or fp32:   dst = src * scale, and `scales` is read
+ * `block_cols` is 1 or, in the first case only, a multiple of 32. */
+typedef struct mp_block_cast_args {
+  const void* src;
+  void* dst;
+  float* scales;
+  int64_t rows, cols, stride, block_cols; /* src and dst have the same stride */
+  mp_dtype src_type, format, dst_type;
+  int power_of_two;
+} mp_block_cast_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. */
 typedef struct mp_backend {
   uint32_t abi_version; /* MP_ABI_VERSION */
@@ -160,6 +190,9 @@ typedef struct mp_backend {
   const mp_gemm_kernel* gemm_f32;  /* fp32 operands */
   const mp_gemm_kernel* gemm_i16;  /* int16 pairs, exact int32 sums */
   const mp_gemm_kernel* gemm_bf16; /* bf16 pairs, fp32 sums; may flush subnormals */
+  void (*depthwise)(const mp_depthwise_args*);
+  void (*depthwise_gradient)(const mp_depthwise_args*);
+  void (*block_cast)(const mp_block_cast_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

@@ -13,6 +13,8 @@ class FiniteAmax {
     keys_ = lane_max(keys_, lane_max(key(values.low), key(values.high)));
   }
 
+  [[nodiscard]] MP_INLINE F32 lanes() const { return as<F32>(keys_ - kOffset); }
+
   MP_INLINE void raise(float* amax) const {
     const auto largest = as<float>(max_lanes(keys_) - kOffset);
     if (largest > *amax) *amax = largest;

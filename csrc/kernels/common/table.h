@@ -1,8 +1,10 @@
 // Builds a backend's constant table.
 #pragma once
 
+#include "kernels/common/block_cast.h"
 #include "kernels/common/block_integer.h"
 #include "kernels/common/convert.h"
+#include "kernels/common/depthwise.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/few_rows.h"
 #include "kernels/common/microkernel.h"
@@ -21,6 +23,9 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.few_rows = few_rows;
   table.quantize = quantize;
   table.measure = measure;
+  table.depthwise = depthwise;
+  table.depthwise_gradient = depthwise_gradient;
+  table.block_cast = block_cast;
   table.gemm_f32 = gemm_f32;
   table.gemm_i16 = gemm_i16;
   return table;

@@ -1,8 +1,10 @@
 """The operators ``torch.ops.mp.*``, and what the layers build on."""
 
 from mixprec._ops import casts
+from mixprec._ops.convolution import convolution
 from mixprec._ops.history import new_history, observe, roll_history
 from mixprec._ops.linear import linear
+from mixprec._ops.matmul import matmul
 from mixprec._ops.numerics import Numerics
 from mixprec._ops.state import Product, exact, recording, thread_state
 
@@ -10,8 +12,10 @@ __all__ = [
     "Numerics",
     "Product",
     "casts",
+    "convolution",
     "exact",
     "linear",
+    "matmul",
     "new_history",
     "observe",
     "recording",

@@ -8,24 +8,15 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
-from mixprec._ops.bilinear import Bilinear, Geometry
+from mixprec._ops.bilinear import Bilinear, Call
 from mixprec._ops.library import define_composite
-from mixprec._ops.numerics import FP8_DTYPES, Settings, forward_dtype, with_records
+from mixprec._ops.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
 
 # Input, weight, bias, input scale, weight scale and amax history.
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_GRADIENTS = (None,) * 4
-
-
-class Call:
-    """All that is not a tensor in one call of a layer. torch.func would take a tuple apart."""
-
-    def __init__(
-        self, layer: Bilinear, settings: Settings, geometry: Geometry, dtype: torch.dtype
-    ) -> None:
-        self.layer, self.settings, self.geometry, self.dtype = layer, settings, geometry, dtype
 
 
 def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -75,10 +66,18 @@ def apply(operands: Operands, call: Call) -> Tensor:
     return _Eager.apply(*operands[:3], operands, call, False)[0]
 
 
+def run(operands: Operands, call: Call) -> Tensor:
+    """Runs a layer whose arguments have been checked, by the shortest way."""
+    input, weight, bias, _, _, _ = operands
+    if is_plain(input, weight, bias) and input.is_cpu and not (input.is_neg() or weight.is_neg()):
+        return apply_plain(operands, call)
+    return apply(operands, call)
+
+
 def make_traceable(layer: Bilinear) -> Bilinear:
     """Defines the differentiable operator that torch.jit.trace records for the layer."""
 
-    def run(*arguments: Any) -> Tensor:
+    def traced(*arguments: Any) -> Tensor:
         settings = with_records(arguments[6], torch.is_grad_enabled())
         return apply(arguments[:6], Call(layer, settings, *arguments[7:]))
 
@@ -86,14 +85,14 @@ def make_traceable(layer: Bilinear) -> Bilinear:
         f"_{layer.name}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
         " Tensor? weight_scale, Tensor? history, int[] settings, SymInt[] geometry,"
         " ScalarType dtype) -> Tensor",
-        run,
+        traced,
     )
     return layer
 
 
 def _needs_copy(input: Tensor, settings: Settings) -> bool:
     dtype = input.dtype
-    return dtype is not forward_dtype(settings) and dtype not in FP8_DTYPES
+    return dtype is not copy_dtype(settings) and dtype not in FP8_DTYPES
 
 
 def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: Call) -> None:
@@ -102,11 +101,11 @@ def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: Call) -> No
 
 
 def _gradients(
-    ctx: Any, run: Any, gradient: Tensor, input: Tensor | None, weight: Tensor, scales: Tensor
+    ctx: Any, backward: Any, gradient: Tensor, input: Tensor | None, weight: Tensor, scales: Tensor
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
     operands = (gradient, input, weight, scales, ctx.history)
-    gradients = run(*operands, ctx.call, ctx.input_dtype, for_input, for_weight)
+    gradients = backward(*operands, ctx.call, ctx.input_dtype, for_input, for_weight)
     return (
         gradients[0] if for_input else None,
         gradients[1] if for_weight else None,
@@ -140,8 +139,8 @@ class _Eager(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor | None]:
         needs = ctx.needs_input_grad
         copies = needs[1] and _needs_copy(input, call.settings)
-        run = call.layer.run_forward if plain else call.layer.forward_operator
-        output, copy, scales = run(*operands, call.settings, call.geometry, call.dtype, copies)
+        forward: Any = call.layer.run_forward if plain else call.layer.forward_operator
+        output, copy, scales = forward(*operands, call.settings, call.geometry, call.dtype, copies)
         # Any tensor at hand will do, but some dispatch modes cannot take an fp8 one.
         way_back = (copy if plain else scales.clone()) if copies and needs[0] else None
         # As in stock, each operand is saved only for the other's gradient.
@@ -162,14 +161,14 @@ class _Eager(torch.autograd.Function):
         input, weight, way_back = ctx.saved_tensors
         ctx.call, ctx.history, ctx.input_dtype, scales, copied, weight_layout = ctx.rest
         scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
-        run = _run_backward
+        backward: Any = _run_backward
         if torch.is_grad_enabled():
-            run = _Backward.apply
+            backward = _Backward.apply
             if copied:
                 way_back = input if way_back is None else way_back
                 input = _Restored.apply(way_back, input.detach(), scales[0], ctx)
         weight = weight_layout if weight is None else weight
-        for_input, *others = _gradients(ctx, run, gradient, input, weight, scales)
+        for_input, *others = _gradients(ctx, backward, gradient, input, weight, scales)
         return _total(for_input, detoured), *others, None, None, None
 
 
@@ -187,7 +186,7 @@ class _Restored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, way_back: Tensor, copy: Tensor, scale: Tensor, node: Any) -> Tensor:
         ctx.node = node
-        return copy.float() * scale
+        return node.call.layer.restore(copy, scale, node.call)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

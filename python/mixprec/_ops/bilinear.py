@@ -15,7 +15,7 @@ from mixprec._ops.library import define_kernel
 from mixprec._ops.numerics import (
     FP8_DTYPES,
     Settings,
-    forward_dtype,
+    copy_dtype,
     with_thread_exact,
 )
 
@@ -25,6 +25,15 @@ Scales = tuple[float, float]  # of input and weight
 
 def float_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in FP8_DTYPES else dtype
+
+
+class Call:
+    """All that is not a tensor in one call of a layer. torch.func would take a tuple apart."""
+
+    def __init__(
+        self, layer: "Bilinear", settings: Settings, geometry: Geometry, dtype: torch.dtype
+    ) -> None:
+        self.layer, self.settings, self.geometry, self.dtype = layer, settings, geometry, dtype
 
 
 class Bilinear(ABC):
@@ -61,6 +70,10 @@ class Bilinear(ABC):
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """Room for the rounded input that the backward pass keeps."""
         return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+
+    def restore(self, copy: Tensor, scale: Tensor, call: Call) -> Tensor:
+        """The values that the copy stands for, in float32."""
+        return copy.float() * scale if copy.dtype in FP8_DTYPES else copy.float()
 
     @abstractmethod
     def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor: ...
@@ -114,9 +127,7 @@ class Bilinear(ABC):
     ) -> tuple[Tensor, Tensor, Tensor]:
         output = self.new_output(input, weight, geometry, dtype)
         copy = (
-            self.new_copy(input, geometry, forward_dtype(settings))
-            if copies
-            else input.new_empty(0)
+            self.new_copy(input, geometry, copy_dtype(settings)) if copies else input.new_empty(0)
         )
         return output, copy, input.new_empty(2, dtype=torch.float32)
 

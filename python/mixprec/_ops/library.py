@@ -11,7 +11,8 @@ _LIBRARY = torch.library.Library("mp", "DEF")
 def _define(schema: str) -> tuple[str, Any]:
     name = schema.split("(")[0]
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    return name, getattr(torch.ops.mp, name).default
+    packet, _, overload = name.partition(".")
+    return name, getattr(getattr(torch.ops.mp, packet), overload or "default")
 
 
 def define_kernel(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:

@@ -3,108 +3,17 @@
 import torch
 from torch import Tensor
 
-from mixprec import _C
-from mixprec._ops.autograd import Call, apply, apply_plain, is_plain, make_traceable
-from mixprec._ops.bilinear import Bilinear, Geometry, Scales, float_dtype
+from mixprec._ops.autograd import apply, apply_plain, is_plain, make_traceable, run
+from mixprec._ops.bilinear import Call, float_dtype
+from mixprec._ops.block_linear import BlockLinearKernels
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
-from mixprec._ops.library import define_composite, define_kernel
-from mixprec._ops.numerics import BF16, DTYPES, FLOAT_DTYPES, FP16, Numerics, Settings, fp8_numerics
+from mixprec._ops.library import define_composite
+from mixprec._ops.linear_kernels import LinearKernels
+from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
+from mixprec._recipes import BlockScaling
 
-
-def _is_transposed(weight: Tensor) -> bool:
-    return not weight.is_contiguous() and weight.t().is_contiguous()
-
-
-def _dense(weight: Tensor) -> Tensor:
-    return weight if weight.is_contiguous() or _is_transposed(weight) else weight.contiguous()
-
-
-_column_sums = define_kernel(
-    "_column_sums(Tensor matrix) -> Tensor",
-    lambda matrix: _C.column_sums(matrix.contiguous(), torch.get_num_threads()),
-    lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32),
-)
-
-
-def column_sums(matrix: Tensor) -> Tensor:
-    """In float32. Stock's sum is differentiable, but first widens a 16-bit matrix in memory."""
-    differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
-    if differentiated or matrix.dtype == torch.float32:
-        return matrix.sum(0, dtype=torch.float32)
-    return _column_sums(matrix)
-
-
-class _Linear(Bilinear):
-    def new_output(
-        self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
-    ) -> Tensor:
-        return input.new_empty((*input.shape[:-1], weight.shape[0]), dtype=dtype)
-
-    def new_input(
-        self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
-    ) -> Tensor:
-        return like.new_empty((*like.shape[:-1], weight.shape[1]), dtype=dtype)
-
-    def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
-        if _is_transposed(weight):
-            return weight.new_empty_strided(weight.shape, (1, weight.shape[0]), dtype=dtype)
-        return weight.new_empty(weight.shape, dtype=dtype)
-
-    def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        return column_sums(gradient.unsqueeze(0).flatten(0, -2))
-
-    def run_forward(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        input_scale: Tensor | None,
-        weight_scale: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        copies: bool,
-    ) -> tuple[Tensor, Tensor | None, Scales]:
-        return _C.linear_forward(
-            input.contiguous(),
-            _dense(weight),
-            bias if bias is None else bias.contiguous(),
-            input_scale,
-            weight_scale,
-            history,
-            settings,
-            dtype,
-            copies,
-            torch.get_num_threads(),
-        )
-
-    def run_backward(
-        self,
-        gradient: Tensor,
-        input: Tensor | None,
-        weight: Tensor,
-        scales: Scales | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        input_gradient: Tensor | None,
-        weight_gradient: Tensor | None,
-    ) -> None:
-        _C.linear_backward(
-            gradient.contiguous(),
-            input if input is None else input.contiguous(),
-            _dense(weight),
-            scales,
-            history,
-            settings,
-            input_gradient,
-            weight_gradient,
-            torch.get_num_threads(),
-        )
-
-
-_LINEAR = make_traceable(_Linear("linear"))
+_LINEAR = make_traceable(LinearKernels("linear"))
+_BLOCK_LINEAR = make_traceable(BlockLinearKernels("block_linear"))
 
 
 def _check(
@@ -143,18 +52,30 @@ def linear(
     """``input @ weight.T + bias`` with both operands rounded."""
     call = Call(_LINEAR, numerics.settings(torch.is_grad_enabled()), (), out_dtype)
     operands = (input, weight, bias, input_scale, weight_scale, history)
-    if is_plain(input, weight, bias):
+    recipe = numerics.recipe
+    if is_plain(input, weight, bias) and not isinstance(recipe, BlockScaling):
         try:
             return apply_plain(operands, call)
         except (RuntimeError, TypeError):
             pass  # The kernels refused before doing anything. The checks explain, or adapt.
-    _check(input, weight, bias, DTYPES if numerics.precision == "fp8" else FLOAT_DTYPES)
+    _check(
+        input,
+        weight,
+        bias,
+        FLOAT_DTYPES if isinstance(recipe, BlockScaling) else numerics.operand_dtypes,
+    )
     if weight.dim() == 1 or (bias is not None and bias.shape != weight.shape[:1]):
         matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
         scaling = (history, input_scale, weight_scale)
         output = linear(input, matrix, None, numerics, torch.float32, *scaling)
         output = output.squeeze(-1) if weight.dim() == 1 else output
         return (output if bias is None else output + bias).to(out_dtype)
+    if isinstance(recipe, BlockScaling):
+        rows = input.unsqueeze(0).flatten(0, -2)
+        geometry = (recipe.block_size or 0, int(recipe.square_weight_blocks), rows.shape[0])
+        call = Call(_BLOCK_LINEAR, call.settings, geometry, out_dtype)
+        output = run((rows, weight, bias, None, None, None), call)
+        return output.view(*input.shape[:-1], weight.shape[0])
     return apply(operands, call)
 
 

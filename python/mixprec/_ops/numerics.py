@@ -21,9 +21,10 @@ _FORMAT_CODES = {
     Format.HYBRID.value: (3, 4),
 }
 
-# Forward format, gradient format, margin, power-of-two scales, most recent amax, exact, records.
+# The fields of the kernels' settings. Formats are indices into DTYPES.
+FORWARD_FORMAT, GRADIENT_FORMAT, _MARGIN, POWER_OF_TWO, _MOST_RECENT = range(5)
+BF16_WEIGHT_GRADIENT, EXACT, _RECORDS = range(5, 8)
 Settings = Sequence[int]
-_EXACT = 5
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,15 @@ class Numerics:
             if isinstance(recipe, DelayedScaling):
                 margin, most_recent = recipe.margin, recipe.amax_compute_algo == "most_recent"
             rule = (margin, int(recipe.power_of_two_scales), int(most_recent))
-            rounding = _FORMAT_CODES[recipe.fp8_format.value] + rule
+            formats = _FORMAT_CODES[recipe.fp8_format.value]
+            rounding = (*formats, *rule, int(recipe.bf16_weight_gradient))
         else:
-            rounding = (*_FORMAT_CODES[self.precision], 0, 0, 0)
+            rounding = (*_FORMAT_CODES[self.precision], 0, 0, 0, 0)
         object.__setattr__(self, "_rounding", rounding)
+
+    @property
+    def operand_dtypes(self) -> tuple[torch.dtype, ...]:
+        return DTYPES if self.precision == "fp8" else FLOAT_DTYPES
 
     def with_exact(self, exact: bool) -> "Numerics":
         return self if exact == self.exact else Numerics(self.precision, self.recipe, exact)
@@ -54,19 +60,20 @@ class Numerics:
         return (*self._rounding, 1 if exact else 0, 1 if records else 0)
 
 
-def forward_dtype(settings: Settings) -> torch.dtype:
-    return DTYPES[settings[0]]
+def copy_dtype(settings: Settings) -> torch.dtype:
+    """What the input is kept in for the weight's gradient."""
+    return torch.bfloat16 if settings[BF16_WEIGHT_GRADIENT] else DTYPES[settings[FORWARD_FORMAT]]
 
 
 def with_records(settings: Settings, records: bool) -> Settings:
-    return (*settings[:-1], 1 if records else 0)
+    return (*settings[:_RECORDS], 1 if records else 0)
 
 
 def with_thread_exact(settings: Settings) -> Settings:
     """A compiled graph or a backward pass may run under `exact` though it was not built there."""
     if not thread_state.exact:
         return settings
-    return (*settings[:_EXACT], 1, *settings[_EXACT + 1 :])
+    return (*settings[:EXACT], 1, *settings[EXACT + 1 :])
 
 
 BF16 = Numerics("bf16")

@@ -1,0 +1,194 @@
+#include "conv/patches.h"
+
+#include <algorithm>
+
+#include "runtime/arithmetic.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kLongRun = 32;
+
+// Folds the outer axes into the last while neither has taps or strides, to lengthen the runs.
+Walks fold_identities(Walks walks) {
+  for (int axis = 1; axis >= 0 && walks[2].is_identity() && walks[axis].is_identity(); --axis) {
+    walks[2].count = walks[2].extent = walks[2].count * walks[axis].count;
+    walks[2].step = 1;
+    walks[axis].count = walks[axis].extent = 1;
+  }
+  return walks;
+}
+
+bool is_inside(const Walk& walk, int64_t index) { return index >= 0 && index < walk.extent; }
+
+}  // namespace
+
+PatchSource::PatchSource(const Values& images, const Channels& channels, const Walks& walks,
+                         Rows rows)
+    : Source(images.format, MP_F32, channels.last != (rows == Rows::kPositions)),
+      images_(images),
+      channels_(channels),
+      walks_(fold_identities(walks)),
+      rows_(rows) {
+  for (const Walk& walk : walks_) {
+    const int64_t last = (walk.count - 1) * walk.step + walk.first + (walk.taps - 1) * walk.spacing;
+    reads_padding_ = reads_padding_ || walk.first < 0 || last >= walk.extent;
+  }
+  const auto& [depth, height, width] = walks_.axes();
+  joins_taps_ = width.spacing == 1 && channels.per_group == channels.count;
+  joins_rows_ = width.step == 1 && height.step == 1 && width.count == width.extent;
+  if (channels.last) {
+    long_runs_ = channels.per_group * (joins_taps_ ? width.taps : 1) >= kLongRun;
+  } else {
+    long_runs_ = width.step == 1 && width.count * (joins_rows_ ? height.count : 1) >= kLongRun;
+  }
+  for (size_t axis = 0; axis < inside_.size(); ++axis) {
+    const Walk& walk = walks_[axis + 1];
+    const auto first_reaching = [&](int64_t index) {
+      return lesser(ceil_div(greater(index, 0), walk.step), walk.count);
+    };
+    for (int64_t tap = 0; tap < walk.taps; ++tap) {
+      const int64_t offset = walk.first + tap * walk.spacing;
+      inside_[axis].push_back({first_reaching(-offset), first_reaching(walk.extent - offset)});
+    }
+  }
+}
+
+mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
+                           void* staging) const {
+  const Range rows{window.row, window.row + window.rows};
+  const Range depth{window.k, window.k + window.depth};
+  const Part part =
+      rows_ == Rows::kPositions ? Part{window.batch, rows, depth} : Part{window.batch, depth, rows};
+  const Gather gather(backend, images_, window, transposed, type, staging, long_runs_);
+  if (reads_padding_) gather.clear();
+  if (channels_.last) {
+    gather_channels_last(gather, part);
+  } else {
+    gather_channels_first(gather, part);
+  }
+  return gather.finish();
+}
+
+// A line is one position. It is made of runs of channels, which are copied a row of positions at
+// a time.
+void PatchSource::gather_channels_last(const Gather& gather, const Part& part) const {
+  const auto& [depth, height, width] = walks_.axes();
+  const int64_t per_group = channels_.per_group;
+  const int64_t row_values = width.extent * channels_.count;
+  const int64_t stride = width.step * channels_.count;
+  struct Run {
+    int64_t column, length, slice, row, offset;
+  };
+  Scratch scratch;
+  auto* runs = scratch.take<Run>((part.entries.end - part.entries.begin) / per_group + 2);
+  int64_t run_count = 0;
+  for (int64_t entry = part.entries.begin; entry < part.entries.end; ++run_count) {
+    const int64_t tap = entry / per_group;
+    const int64_t channel = entry % per_group;
+    const int64_t col_tap = tap % width.taps;
+    const int64_t longest = (joins_taps_ ? width.taps - col_tap : 1) * per_group - channel;
+    runs[run_count] = {entry - part.entries.begin, lesser(longest, part.entries.end - entry),
+                       depth.first + tap / width.taps / height.taps * depth.spacing,
+                       height.first + tap / width.taps % height.taps * height.spacing,
+                       (width.first + col_tap * width.spacing) * channels_.count +
+                           part.group * per_group + channel};
+    entry += runs[run_count].length;
+  }
+
+  for (int64_t position = part.positions.begin; position < part.positions.end;) {
+    const int64_t col = position % width.count;
+    const int64_t row = position / width.count % height.count;
+    const int64_t slice = position / width.count / height.count % depth.count;
+    const int64_t image = position / walks_.positions();
+    const int64_t count = lesser(width.count - col, part.positions.end - position);
+    const int64_t line = position - part.positions.begin;
+    for (const Run* run = runs; run != runs + run_count; ++run) {
+      const int64_t from_slice = slice * depth.step + run->slice;
+      const int64_t from_row = row * height.step + run->row;
+      if (!is_inside(depth, from_slice) || !is_inside(height, from_row)) continue;
+      const int64_t row_start =
+          ((image * depth.extent + from_slice) * height.extent + from_row) * row_values;
+      const auto start_of = [&](int64_t i) { return (col + i) * stride + run->offset; };
+      const auto copy_clipped = [&](int64_t i) {
+        const int64_t skipped = greater(0, -start_of(i));
+        gather.copy({line + i, 1}, run->column + skipped,
+                    lesser(run->length, row_values - start_of(i)) - skipped,
+                    row_start + start_of(i) + skipped, stride);
+      };
+      int64_t begin = 0;
+      int64_t end = count;
+      while (begin < end && start_of(begin) < 0) copy_clipped(begin++);
+      while (begin < end && start_of(end - 1) + run->length > row_values) copy_clipped(--end);
+      gather.copy({line + begin, end - begin}, run->column, run->length,
+                  row_start + start_of(begin), stride);
+    }
+    position += count;
+  }
+}
+
+// A line is one channel and tap. All the channels of a tap are copied together.
+void PatchSource::gather_channels_first(const Gather& gather, const Part& part) const {
+  const auto& [depth, height, width] = walks_.axes();
+  const int64_t taps = walks_.taps();
+  const int64_t entries = part.entries.end - part.entries.begin;
+  const int64_t plane = height.count * width.count;
+  for (int64_t position = part.positions.begin; position < part.positions.end;) {
+    const int64_t begin = position % plane;
+    const int64_t end = lesser(plane, begin + part.positions.end - position);
+    const int64_t slice = position / plane % depth.count;
+    const int64_t image = position / plane / depth.count;
+    for (int64_t line = 0; line < lesser(taps, entries); ++line) {
+      const int64_t tap = (part.entries.begin + line) % taps;
+      const int64_t channel = part.group * channels_.per_group + (part.entries.begin + line) / taps;
+      const int64_t from_slice =
+          slice * depth.step + depth.first + tap / width.taps / height.taps * depth.spacing;
+      if (!is_inside(depth, from_slice)) continue;
+      const int64_t source = ((image * channels_.count + channel) * depth.extent + from_slice) *
+                             height.extent * width.extent;
+      gather_plane(gather, {line, ceil_div(entries - line, taps), taps},
+                   position - part.positions.begin - begin, {begin, end}, source,
+                   tap / width.taps % height.taps, tap % width.taps);
+    }
+    position += end - begin;
+  }
+}
+
+// Position p of the plane that starts at `source` goes to column + p.
+void PatchSource::gather_plane(const Gather& gather, const Lines& lines, int64_t column,
+                               Range positions, int64_t source, int64_t row_tap,
+                               int64_t col_tap) const {
+  const Walk& height = walks_[1];
+  const Walk& width = walks_[2];
+  const Range rows = inside_[0][row_tap];
+  const Range cols = inside_[1][col_tap];
+  const int64_t first_row =
+      greater(rows.begin, (positions.begin - cols.end + width.count) / width.count);
+  const int64_t end_row = lesser(rows.end, ceil_div(positions.end - cols.begin, width.count));
+  if (cols.begin >= cols.end || first_row >= end_row) return;
+  const int64_t channel_values = walks_.product(&Walk::extent);
+  source += (height.first + row_tap * height.spacing) * width.extent + width.first +
+            col_tap * width.spacing;
+
+  if (joins_rows_) {
+    // One run across the rows, and then zeros where it wrapped around.
+    const int64_t begin = greater(positions.begin, first_row * width.count + cols.begin);
+    const int64_t end = lesser(positions.end, (end_row - 1) * width.count + cols.end);
+    gather.copy(lines, column + begin, end - begin, source + begin, channel_values);
+    const int64_t gap = width.count - (cols.end - cols.begin);
+    if (gap > 0) {
+      gather.zero(lines, column + first_row * width.count + cols.end, gap, end_row - first_row - 1,
+                  width.count);
+    }
+    return;
+  }
+  for (int64_t row = first_row; row < end_row; ++row) {
+    const int64_t begin = greater(cols.begin, positions.begin - row * width.count);
+    const int64_t end = lesser(cols.end, positions.end - row * width.count);
+    gather.copy(lines, column + row * width.count + begin, end - begin,
+                source + row * height.step * width.extent + begin * width.step, channel_values,
+                width.step);
+  }
+}
+
+}  // namespace mp

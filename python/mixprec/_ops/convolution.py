@@ -1,0 +1,186 @@
+"""``torch.ops.mp.fp8_conv2d``, ``bf16_conv2d`` and ``fp16_conv2d``, and other convolutions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixprec import _C
+from mixprec._ops.autograd import make_traceable, run
+from mixprec._ops.bilinear import Call, Geometry, float_dtype
+from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
+from mixprec._ops.composed import Composed
+from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_geometry
+from mixprec._ops.library import define_composite
+from mixprec._ops.linear_kernels import column_sums
+from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
+from mixprec._ops.products import Operand
+
+
+def _new(like: Tensor, shape: tuple[int, ...], conv: ConvGeometry, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=conv.memory_format)
+
+
+def _run_pass(kernel: Any, *arguments: Any, conv: ConvGeometry, exact: bool) -> None:
+    options = (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last))
+    kernel(*arguments, options, exact, torch.get_num_threads())
+
+
+class _ConvKernels(Composed):
+    """A transposed convolution is the input's gradient of a plain one, and the reverse."""
+
+    def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
+        return tensor.contiguous(memory_format=ConvGeometry.unflatten(geometry).memory_format)
+
+    def new_output(
+        self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        conv = ConvGeometry.unflatten(geometry)
+        channels = weight.shape[1] * conv.groups if conv.transposed else weight.shape[0]
+        return _new(input, (input.shape[0], channels, *conv.output_size), conv, dtype)
+
+    def new_input(
+        self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        conv = ConvGeometry.unflatten(geometry)
+        channels = weight.shape[0] if conv.transposed else weight.shape[1] * conv.groups
+        return _new(like, (like.shape[0], channels, *conv.input_size), conv, dtype)
+
+    def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        return _new(input, input.shape, ConvGeometry.unflatten(geometry), dtype)
+
+    def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        return _new(weight, weight.shape, ConvGeometry.unflatten(geometry), dtype)
+
+    def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
+        if geometry[0]:
+            return column_sums(gradient.movedim(1, -1).flatten(0, -2))
+        return gradient.sum((0, *range(2, gradient.dim())), dtype=torch.float32)
+
+    def forward_product(
+        self,
+        input: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        result: Tensor,
+        geometry: Geometry,
+        exact: bool,
+    ) -> None:
+        conv = ConvGeometry.unflatten(geometry)
+        kernel = _C.conv_input_gradient if conv.transposed else _C.conv_forward
+        _run_pass(kernel, input, weight, bias, result, conv=conv, exact=exact)
+
+    def input_product(
+        self, gradient: Operand, weight: Operand, result: Tensor, geometry: Geometry, exact: bool
+    ) -> None:
+        conv = ConvGeometry.unflatten(geometry)
+        kernel = _C.conv_forward if conv.transposed else _C.conv_input_gradient
+        _run_pass(kernel, gradient, weight, None, result, conv=conv, exact=exact)
+
+    def weight_product(
+        self, gradient: Operand, input: Operand, result: Tensor, geometry: Geometry, exact: bool
+    ) -> None:
+        conv = ConvGeometry.unflatten(geometry)
+        operands = (input, gradient) if conv.transposed else (gradient, input)
+        _run_pass(_C.conv_weight_gradient, *operands, None, result, conv=conv, exact=exact)
+
+
+CONV = _ConvKernels("convolution")
+make_traceable(CONV)
+
+
+def _check(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    check_tensor("input", input, dtypes)
+    check_tensor("weight", weight, dtypes)
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES)
+    check_same_device(input, weight=weight, bias=bias)
+    dims = weight.dim()
+    if dims not in (3, 4, 5):
+        raise RuntimeError(f"weight must have 3 to 5 dimensions, got shape {tuple(weight.shape)}")
+    if input.dim() not in (dims - 1, dims):
+        raise RuntimeError(
+            f"input must be {dims - 1}D (unbatched) or {dims}D (batched) for a weight of shape"
+            f" {tuple(weight.shape)}, got shape {tuple(input.shape)}"
+        )
+
+
+def convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    numerics: Numerics,
+    out_dtype: torch.dtype,
+    history: Tensor | None = None,
+    *,
+    stride: Steps = 1,
+    padding: Steps | str = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    transposed: bool = False,
+    output_padding: Steps = 0,
+    input_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+) -> Tensor:
+    """A convolution over 1 to 3 axes, with both operands rounded."""
+    _check(input, weight, bias, numerics.operand_dtypes)
+    batched = input.dim() == weight.dim()
+    images = input if batched else input.unsqueeze(0)
+    conv = conv_geometry(
+        images, weight, stride, padding, dilation, groups, transposed, output_padding
+    )
+    channels = weight.shape[1] * groups if transposed else weight.shape[0]
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
+        raise RuntimeError(f"bias must have shape ({channels},), got {tuple(bias.shape)}")
+    call = Call(CONV, numerics.settings(torch.is_grad_enabled()), conv.flatten(), out_dtype)
+    output = run((images, weight, bias, input_scale, weight_scale, history), call)
+    return output if batched else output.squeeze(0)
+
+
+def _conv2d(
+    numerics: Numerics,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    input_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+) -> Tensor:
+    if weight.dim() != 4:
+        raise RuntimeError(f"weight must have 4 dimensions, got shape {tuple(weight.shape)}")
+    return convolution(
+        input,
+        weight,
+        bias,
+        numerics,
+        float_dtype(input.dtype),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        input_scale=prepare_scale("input_scale", input_scale, input),
+        weight_scale=prepare_scale("weight_scale", weight_scale, input),
+    )
+
+
+def _fp8_conv2d(*arguments: Any) -> Tensor:
+    # The dispatcher leaves out trailing arguments that have their default value.
+    fp8_format = arguments[9] if len(arguments) > 9 else "hybrid"
+    return _conv2d(fp8_numerics(fp8_format), *arguments[:9])
+
+
+# As in stock, a second overload takes the padding as a word.
+for _overload, _padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
+    _head = (
+        f"_conv2d{_overload}(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1,"
+        f" {_padding}, int[2] dilation=1, int groups=1"
+    )
+    _scaling = 'Tensor? input_scale=None, Tensor? weight_scale=None, str fp8_format="hybrid"'
+    define_composite(f"fp8{_head}, {_scaling}) -> Tensor", _fp8_conv2d)
+    define_composite(f"bf16{_head}) -> Tensor", lambda *arguments: _conv2d(BF16, *arguments))
+    define_composite(f"fp16{_head}) -> Tensor", lambda *arguments: _conv2d(FP16, *arguments))

@@ -1,0 +1,102 @@
+"""The shapes and kernels of a Linear layer with one scale for each tensor."""
+
+import torch
+from torch import Tensor
+
+from mixprec import _C
+from mixprec._ops.bilinear import Bilinear, Geometry, Scales
+from mixprec._ops.library import define_kernel
+from mixprec._ops.numerics import Settings
+
+
+def is_transposed(weight: Tensor) -> bool:
+    return not weight.is_contiguous() and weight.t().is_contiguous()
+
+
+def dense(weight: Tensor) -> Tensor:
+    return weight if weight.is_contiguous() or is_transposed(weight) else weight.contiguous()
+
+
+_column_sums = define_kernel(
+    "_column_sums(Tensor matrix) -> Tensor",
+    lambda matrix: _C.column_sums(matrix.contiguous(), torch.get_num_threads()),
+    lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32),
+)
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    """In float32. Stock's sum is differentiable, but first widens a 16-bit matrix in memory."""
+    differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+    if differentiated or matrix.dtype == torch.float32:
+        return matrix.sum(0, dtype=torch.float32)
+    return _column_sums(matrix)
+
+
+class LinearKernels(Bilinear):
+    def new_output(
+        self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        return input.new_empty((*input.shape[:-1], weight.shape[0]), dtype=dtype)
+
+    def new_input(
+        self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        return like.new_empty((*like.shape[:-1], weight.shape[1]), dtype=dtype)
+
+    def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        if is_transposed(weight):
+            return weight.new_empty_strided(weight.shape, (1, weight.shape[0]), dtype=dtype)
+        return weight.new_empty(weight.shape, dtype=dtype)
+
+    def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
+        return column_sums(gradient.unsqueeze(0).flatten(0, -2))
+
+    def run_forward(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        input_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        history: Tensor | None,
+        settings: Settings,
+        geometry: Geometry,
+        dtype: torch.dtype,
+        copies: bool,
+    ) -> tuple[Tensor, Tensor | None, Scales]:
+        return _C.linear_forward(
+            input.contiguous(),
+            dense(weight),
+            bias if bias is None else bias.contiguous(),
+            input_scale,
+            weight_scale,
+            history,
+            settings,
+            dtype,
+            copies,
+            torch.get_num_threads(),
+        )
+
+    def run_backward(
+        self,
+        gradient: Tensor,
+        input: Tensor | None,
+        weight: Tensor,
+        scales: Scales | None,
+        history: Tensor | None,
+        settings: Settings,
+        geometry: Geometry,
+        input_gradient: Tensor | None,
+        weight_gradient: Tensor | None,
+    ) -> None:
+        _C.linear_backward(
+            gradient.contiguous(),
+            input if input is None else input.contiguous(),
+            dense(weight),
+            scales,
+            history,
+            settings,
+            input_gradient,
+            weight_gradient,
+            torch.get_num_threads(),
+        )

@@ -1,0 +1,147 @@
+"""``torch.ops.mp.fp8_matmul``, ``bf16_matmul`` and ``fp16_matmul``: batched products."""
+
+import torch
+from torch import Tensor
+
+from mixprec._ops.autograd import make_traceable, run
+from mixprec._ops.bilinear import Call, Geometry, float_dtype
+from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
+from mixprec._ops.composed import Composed
+from mixprec._ops.library import define_composite
+from mixprec._ops.linear import linear
+from mixprec._ops.numerics import BF16, FP16, Numerics, fp8_numerics
+from mixprec._ops.products import Operand, multiply
+from mixprec._recipes import BlockScaling
+
+
+def _multiply_and_reduce(a: Operand, b: Operand, result: Tensor, exact: bool) -> None:
+    """The gradient of an operand that was broadcast is summed, in float32, over the batch."""
+    batch = torch.broadcast_shapes(a.tensor.shape[:-2], b.tensor.shape[:-2])
+    if batch == result.shape[:-2]:
+        multiply(a, b, None, result, exact)
+    else:
+        full = result.new_empty((*batch, *result.shape[-2:]), dtype=torch.float32)
+        multiply(a, b, None, full, exact)
+        result.copy_(full.sum_to_size(result.shape))
+
+
+class _MatmulKernels(Composed):
+    """``input @ weight``. The geometry is the input's shape."""
+
+    def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
+        # Attention's heads are read where they lie: [batch, heads] is a view of [batch, tokens].
+        dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
+        if not dense and tensor.dim() > 2:
+            dense = any(view.transpose(-2, -3).is_contiguous() for view in (tensor, tensor.mT))
+            dense = dense and 1 in tensor.stride()[-2:]
+        return tensor if dense else tensor.contiguous()
+
+    def new_output(
+        self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        batch = torch.broadcast_shapes(input.shape[:-2], weight.shape[:-2])
+        return input.new_empty((*batch, input.shape[-2], weight.shape[-1]), dtype=dtype)
+
+    def new_input(
+        self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
+    ) -> Tensor:
+        return like.new_empty(geometry, dtype=dtype)
+
+    def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        return weight.new_empty(weight.shape, dtype=dtype)
+
+    def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
+        raise RuntimeError("a batched product has no bias")
+
+    def forward_product(
+        self,
+        input: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        result: Tensor,
+        geometry: Geometry,
+        exact: bool,
+    ) -> None:
+        multiply(input, weight, bias, result, exact)
+
+    def input_product(
+        self, gradient: Operand, weight: Operand, result: Tensor, geometry: Geometry, exact: bool
+    ) -> None:
+        _multiply_and_reduce(gradient, weight.transposed(), result, exact)
+
+    def weight_product(
+        self, gradient: Operand, input: Operand, result: Tensor, geometry: Geometry, exact: bool
+    ) -> None:
+        _multiply_and_reduce(input.transposed(), gradient, result, exact)
+
+
+_MATMUL = make_traceable(_MatmulKernels("matmul"))
+
+
+def _check(input: Tensor, other: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    check_tensor("input", input, dtypes)
+    check_tensor("other", other, dtypes)
+    check_same_device(input, other=other)
+    problem = None
+    if input.dim() == 0 or other.dim() == 0:
+        problem = "both need at least one dimension"
+    elif input.shape[-1] != other.shape[-min(other.dim(), 2)]:
+        problem = "their inner sizes differ"
+    else:
+        pairs = zip(reversed(input.shape[:-2]), reversed(other.shape[:-2]), strict=False)
+        if any(a != b and a != 1 and b != 1 for a, b in pairs):
+            problem = "their batch dimensions do not broadcast"
+    if problem is not None:
+        raise RuntimeError(
+            f"input of shape {tuple(input.shape)} and other of shape {tuple(other.shape)}"
+            f" cannot be multiplied: {problem}"
+        )
+
+
+def matmul(
+    input: Tensor,
+    other: Tensor,
+    numerics: Numerics,
+    out_dtype: torch.dtype,
+    input_scale: Tensor | None = None,
+    other_scale: Tensor | None = None,
+) -> Tensor:
+    """``torch.matmul`` with both operands rounded."""
+    _check(input, other, numerics.operand_dtypes)
+    if other.dim() <= 2 and not isinstance(numerics.recipe, BlockScaling):
+        return linear(input, other.t(), None, numerics, out_dtype, None, input_scale, other_scale)
+    left = input.unsqueeze(0) if input.dim() == 1 else input
+    right = other.unsqueeze(1) if other.dim() == 1 else other
+    call = Call(_MATMUL, numerics.settings(False), tuple(left.shape), out_dtype)
+    output = run((left, right, None, input_scale, other_scale, None), call)
+    output = output.squeeze(-2) if input.dim() == 1 else output
+    return output.squeeze(-1) if other.dim() == 1 else output
+
+
+def _fp8_matmul(
+    input: Tensor,
+    other: Tensor,
+    input_scale: Tensor | None = None,
+    other_scale: Tensor | None = None,
+    fp8_format: str = "hybrid",
+) -> Tensor:
+    input_scale = prepare_scale("input_scale", input_scale, input)
+    other_scale = prepare_scale("other_scale", other_scale, input)
+    numerics = fp8_numerics(fp8_format)
+    return matmul(input, other, numerics, float_dtype(input.dtype), input_scale, other_scale)
+
+
+def _define_16_bit(numerics: Numerics) -> None:
+    define_composite(
+        f"{numerics.precision}_matmul(Tensor input, Tensor other) -> Tensor",
+        lambda input, other: matmul(input, other, numerics, input.dtype),
+    )
+
+
+define_composite(
+    "fp8_matmul(Tensor input, Tensor other, Tensor? input_scale=None, Tensor? other_scale=None,"
+    ' str fp8_format="hybrid") -> Tensor',
+    _fp8_matmul,
+)
+_define_16_bit(BF16)
+_define_16_bit(FP16)
