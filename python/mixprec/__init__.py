@@ -10,7 +10,7 @@ from ._autocast import autocast
 from ._backends import backends, set_backend
 from ._convert import convert, revert
 from ._ops import exact
-from ._recipes import CurrentScaling, DelayedScaling, Format
+from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
 from ._report import report
 from ._scale_updates import update_scales
 
@@ -20,6 +20,7 @@ except _metadata.PackageNotFoundError:  # A source tree that was built in place.
     __version__ = "unknown"
 
 __all__ = [
+    "BlockScaling",
     "CurrentScaling",
     "DelayedScaling",
     "Format",

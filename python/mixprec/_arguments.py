@@ -3,7 +3,7 @@
 import torch
 
 from ._ops import Numerics
-from ._recipes import CurrentScaling, DelayedScaling, Format, Recipe
+from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format, Recipe
 
 Precision = str | torch.dtype
 
@@ -27,8 +27,11 @@ def parse_numerics(precision: Precision, recipe: Recipe | None) -> Numerics:
         raise ValueError(
             f"precision must be 'bf16', 'fp16', 'fp8' or a matching torch dtype, got {precision!r}"
         )
-    if recipe is not None and not isinstance(recipe, (CurrentScaling, DelayedScaling)):
-        raise TypeError(f"recipe must be a CurrentScaling or DelayedScaling object, got {recipe!r}")
+    if not isinstance(recipe, (CurrentScaling, DelayedScaling, BlockScaling, type(None))):
+        raise TypeError(
+            "recipe must be a CurrentScaling, DelayedScaling or BlockScaling object, "
+            f"got {recipe!r}"
+        )
     if name != "fp8":
         if recipe is not None:
             raise ValueError(f"recipe applies only to precision 'fp8', got {precision!r}")

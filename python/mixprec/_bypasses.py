@@ -1,5 +1,7 @@
 """Stock modules that use a child's weight without calling the child."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from .nn._layer import ConvertedLayer
@@ -14,11 +16,16 @@ _FAST_PATH_SWITCHES = {
 _SAVED_SWITCH = "_mixprec_fast_path"
 
 
-def never_called(model: nn.Module) -> dict[int, str]:
-    """The id of each layer that its parent never calls, with the reason."""
+def never_called(model: nn.Module, converting: Iterable[nn.Module] = ()) -> dict[int, str]:
+    """The id of each layer that its parent never calls, with the reason.
+
+    A parent that is converted, or is among ``converting``, does call its child.
+    """
+    callers = set(map(id, converting))
     return {
         id(getattr(parent, child, None)): f"{name} reads its weight and never calls it"
         for parent in model.modules()
+        if not isinstance(parent, ConvertedLayer) and id(parent) not in callers
         for name, child in _NEVER_CALLED.items()
         if isinstance(parent, getattr(nn, name, ()))
     }
@@ -32,7 +39,7 @@ def behind_open_fast_path(model: nn.Module) -> set[int]:
         if isinstance(parent, nn.TransformerEncoderLayer)
         and parent.activation_relu_or_gelu
         and parent.self_attn.batch_first
-        for child in (parent.linear1, parent.linear2)
+        for child in (parent.linear1, parent.linear2, *parent.self_attn.modules())
     }
 
 

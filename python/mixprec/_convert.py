@@ -11,7 +11,7 @@ from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._recipes import Recipe
 from ._selection import Patterns, select
-from .nn._classes import class_after_convert, class_after_revert, supported_base
+from .nn._classes import class_after_convert, class_after_revert, replaced_methods, supported_base
 from .nn._layer import PARAMETER_DTYPES, ConvertedLayer
 
 _Model = TypeVar("_Model", bound=Module)
@@ -32,12 +32,10 @@ def convert(
     """
     check_model(model)
     numerics = parse_numerics(precision, recipe)
-    bypassed = never_called(model)
-    changes = [
-        (layer, class_after_convert(layer))
-        for layer in select(model, is_supported, include, exclude)
-        if id(layer) not in bypassed and obstacle(layer) is None
-    ]
+    chosen = select(model, is_supported, include, exclude)
+    layers = [layer for layer in chosen if obstacle(layer) is None]
+    bypassed = never_called(model, converting=layers)
+    changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
     if not changes:
         warnings.warn(
             "mixprec.convert found no layer to convert; print(mixprec.report(model)) says why",
@@ -48,6 +46,14 @@ def convert(
         assert isinstance(layer, ConvertedLayer)
         layer._configure(numerics)
     update_fast_paths(model)
+    return model
+
+
+def convert_for_regions(model: _Model) -> _Model:
+    """Convert the layers, but leave them stock maths outside ``autocast`` regions."""
+    for layer in convert(model).modules():
+        if isinstance(layer, ConvertedLayer):
+            layer._unconfigure()
     return model
 
 
@@ -72,11 +78,13 @@ def is_supported(module: Module) -> bool:
 
 def obstacle(layer: Module) -> str | None:
     """Why a layer of a supported kind cannot be converted, or None if it can."""
-    if not isinstance(layer, ConvertedLayer):
-        if "forward" in vars(layer):
-            return "forward is replaced on the instance"
-        if type(layer).forward is not supported_base(type(layer)).forward:
-            return f"{type(layer).__name__} overrides forward"
+    if override := _override(layer):
+        return override
+    # Stock attention never calls out_proj, so calling an unusual one would change the model.
+    if isinstance(layer, torch.nn.MultiheadAttention) and (
+        not isinstance(layer.out_proj, torch.nn.Linear) or _override(layer.out_proj)
+    ):
+        return "its out_proj is not an ordinary Linear"
     # Reading a parametrized weight would run the parametrization, which may have state.
     weight = layer._parameters.get("weight")
     for tensor in layer.parameters() if weight is None else [weight]:
@@ -86,6 +94,18 @@ def obstacle(layer: Module) -> str | None:
             return f"its weight is on {tensor.device}"
         if tensor.layout != torch.strided or _has_own_kernels(tensor):
             return "its weight is not a plain dense tensor"
+    return None
+
+
+def _override(layer: Module) -> str | None:
+    if isinstance(layer, ConvertedLayer):
+        return None
+    cls = type(layer)
+    for method in replaced_methods(cls):
+        if method in vars(layer):
+            return f"{method} is replaced on the instance"
+        if getattr(cls, method) is not getattr(supported_base(cls), method):
+            return f"{cls.__name__} overrides {method}"
     return None
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from . import _history
+
 
 @contextlib.contextmanager
 def dry_run(model: nn.Module) -> Iterator[None]:
@@ -46,8 +48,8 @@ def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
 
     for name, _ in list(module._buffers.items()):
         lend(module._buffers, name)
-    if "_amax_history" in vars(module):
-        lend(vars(module), "_amax_history")
+    for name in _history.held_by(module):
+        lend(vars(module), "_" + name)
     renormalises = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm
     if renormalises and "weight" in module._parameters:
         lend(module._parameters, "weight")

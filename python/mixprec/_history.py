@@ -9,8 +9,22 @@ from torch import Tensor
 from ._ops import new_history
 from ._recipes import MAX_HISTORY_LENGTH
 
-KEY_STEM = "amax_history_v"
-KEY = KEY_STEM + "1"
+NAME = "amax_history"
+# A checkpoint key is a history's name, this mark and the version of the format.
+VERSION_MARK = "_v"
+
+
+def key_for(name: str) -> str:
+    return f"{name}{VERSION_MARK}1"
+
+
+def held_by(module: torch.nn.Module) -> dict[str, Tensor]:
+    """The histories that a module has now, by name. Each is the attribute ``_<name>``."""
+    return {
+        name: history
+        for name in getattr(type(module), "_history_names", ())
+        if (history := vars(module).get("_" + name)) is not None
+    }
 
 
 def length_of(history: Tensor) -> int:
@@ -34,10 +48,10 @@ def _copy(history: Tensor | None, length: int) -> Tensor:
     return result
 
 
-def checkpoint_fault(name: str, value: object) -> str | None:
-    """Why the checkpoint entry ``name`` cannot be loaded as a history, or None if it can."""
-    if name != KEY:
-        return f"this version of mixprec reads only the format '{KEY}'"
+def checkpoint_fault(name: str, key: str, value: object) -> str | None:
+    """Why a checkpoint's entry cannot be loaded as the history ``name``, or None if it can."""
+    if key != key_for(name):
+        return f"this version of mixprec reads only the format '{key_for(name)}'"
     if not isinstance(value, Tensor):
         return f"expected a tensor, got {type(value).__name__}"
     if value.dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):

@@ -1,6 +1,5 @@
 """``report``: what each layer of a model really does."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,23 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import check_model
+from ._autocast.regions import Setting
 from ._bypasses import behind_open_fast_path, never_called
 from ._convert import is_supported, obstacle
 from ._dry_run import dry_run
-from ._ops import recording
+from ._ops import Numerics, Product, recording
 from ._recipes import Recipe
 from .nn._layer import ConvertedLayer
 
 _STOCK = "stock"
-_BYTES_PER_ELEMENT = {"bf16": 2, "fp16": 2, "fp8": 1}
+_FUSED_PARENT = "its parent's fused path bypasses it in eval mode: convert the parent"
 # Listed so that nobody takes them for accelerated.
-_UNSUPPORTED = (
-    nn.modules.conv._ConvNd,
-    nn.MultiheadAttention,
-    nn.RNNBase,
-    nn.RNNCellBase,
-    nn.Bilinear,
-)
+_UNSUPPORTED = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
 
 
 @dataclass
@@ -122,10 +116,9 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
         row = Row(name, type(module).__name__, _parameter_bytes(module))
         row.skipped = bypassed.get(id(module)) or _why_skipped(module)
         if row.skipped is None and isinstance(module, ConvertedLayer):
-            _note_setting(row, module)
+            remark = _note_setting(row, module, module._current_setting())
+            row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
-            if id(module) in fused:
-                row.note = "its parent's fused path bypasses it in eval mode: convert the parent"
         result.rows.append(row)
     if example_inputs or kwargs:
         _measure(model, converted, example_inputs, kwargs)
@@ -141,17 +134,20 @@ def _why_skipped(module: nn.Module) -> str | None:
 
 
 def _parameter_bytes(module: nn.Module) -> int:
-    # A supported layer's children are its parametrizations. Others' have rows of their own.
-    parameters = module.parameters(recurse=is_supported(module))
+    parameters = list(module.parameters(recurse=False))
+    if nn.utils.parametrize.is_parametrized(module):
+        parameters += module.get_submodule("parametrizations").parameters()
     return sum(p.numel() * p.element_size() for p in parameters if not nn.parameter.is_lazy(p))
 
 
-def _note_setting(row: Row, layer: ConvertedLayer) -> None:
-    numerics, calibrating = layer._current_setting()
+def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments: Any) -> str | None:
+    """Fill in the row's precision, and return the layer's remark on it."""
+    numerics, calibrating = setting
     if numerics is None or calibrating:
         row.precision, row.recipe = _STOCK, None
-    else:
-        row.precision, row.recipe = numerics.precision, numerics.recipe
+        return "calibrating" if calibrating else "stock maths until a region sets a precision"
+    row.precision, row.recipe = numerics.precision, numerics.recipe
+    return layer._remark(numerics, *arguments)
 
 
 def _measure(
@@ -160,58 +156,69 @@ def _measure(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
-    with dry_run(model), contextlib.ExitStack() as hooks:
+    with dry_run(model):
+        # Hooks would close fused paths that ordinary calls take. The dry run removes the meters.
         for layer, row in converted:
-            meter = _Meter(row)
-            hooks.enter_context(meter.recordings)
-            hooks.enter_context(layer.register_forward_pre_hook(meter.before))
-            # First in line, since other hooks may replace the output.
-            hooks.enter_context(
-                layer.register_forward_hook(meter.after, prepend=True, with_kwargs=True)
-            )
+            vars(layer)["_run"] = _Meter(layer, row)
         model(*args, **kwargs)
     for _, row in converted:
         if row.calls == 0:
             row.precision, row.recipe = _STOCK, None
             row.skipped = "never called for these inputs"
+            row.note = _FUSED_PARENT if row.note == _FUSED_PARENT else None
 
 
 class _Meter:
-    """The hooks that fill one row. Over several calls, bytes add up and the worst error stays."""
+    """Runs a layer and fills its row. Over calls, bytes add up and the worst error stays."""
 
-    def __init__(self, row: Row) -> None:
-        self._row = row
-        self.recordings = contextlib.ExitStack()
-        self._latest_products: list[Any] = []
-        self._products: list[Any] = []
+    def __init__(self, layer: ConvertedLayer, row: Row) -> None:
+        self._layer, self._run, self._row = layer, layer._run, row
+        self._products: list[Product] = []
         self._precisions: list[str] = []
+        self._notes = [_FUSED_PARENT] if row.note == _FUSED_PARENT else []
 
-    def before(self, layer: nn.Module, args: object) -> None:
-        self._latest_products = self.recordings.enter_context(recording())
+    def __call__(self, setting: Setting, *arguments: Any) -> Any:
+        random_state = torch.get_rng_state()
+        with recording() as products:
+            result = self._run(setting, *arguments)
+        self._count(setting, arguments)
+        self._note_products(products)
+        output = result[0] if isinstance(result, tuple) else result
+        if not output.is_meta:
+            with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(random_state)  # For the same dropout.
+                self._note_error(output, self._layer._multiply_in_fp32(*arguments))
+        return result
 
-    def after(self, layer: Any, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
+    def _count(self, setting: Setting, arguments: tuple[Any, ...]) -> None:
         row = self._row
-        input = (*args, *kwargs.values())[0]
         row.calls += 1
-        _note_setting(row, layer)
-        if row.precision != _STOCK:
-            saved = input.numel() * _BYTES_PER_ELEMENT[row.precision]
+        if remark := _note_setting(row, self._layer, setting, *arguments):
+            self._notes.append(remark)
+        row.note = "; ".join(dict.fromkeys(self._notes)) or None
+        if setting.numerics is not None and not setting.calibrating:
+            inputs = self._layer._rounded_inputs(setting.numerics, *arguments)
+            saved = sum(x.numel() for x in inputs) * _saved_element_size(setting.numerics)
             row.saved_input_bytes = (row.saved_input_bytes or 0) + saved
         self._precisions.append(row.precision)
         row.precision = _distinct(self._precisions)
 
-        self.recordings.close()
-        self._products += self._latest_products
+    def _note_products(self, latest: list[Product]) -> None:
+        self._products += latest
         if products := self._products:
-            row.kernel = _distinct([p.kernel for p in products])
-            row.backend = _distinct([p.backend for p in products])
-            row.reason = _distinct([p.reason for p in products])
-            row.redone = max(p.redone for p in products)
-        if not output.is_meta:
-            with torch.autocast("cpu", enabled=False):
-                error = _relative_error(output, layer._multiply_in_fp32(input))
-            if row.error is None or error > row.error or math.isnan(error):
-                row.error = error
+            self._row.kernel = _distinct([p.kernel for p in products])
+            self._row.backend = _distinct([p.backend for p in products])
+            self._row.reason = _distinct([p.reason for p in products])
+            self._row.redone = max(p.redone for p in products)
+
+    def _note_error(self, output: Tensor, reference: Tensor) -> None:
+        error = _relative_error(output, reference)
+        if self._row.error is None or error > self._row.error or math.isnan(error):
+            self._row.error = error
+
+
+def _saved_element_size(numerics: Numerics) -> int:
+    return 1 if numerics.recipe is not None and not numerics.recipe.bf16_weight_gradient else 2
 
 
 def _distinct(values: list[str]) -> str:

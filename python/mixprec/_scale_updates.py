@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from . import _history
 from ._arguments import check_model
 from ._ops import roll_history
 
@@ -37,7 +38,8 @@ def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Ten
     return [
         (module, history)
         for module in modules
-        if module is not None and (history := vars(module).get("_amax_history")) is not None
+        if module is not None
+        for history in _history.held_by(module).values()
     ]
 
 

@@ -226,7 +226,8 @@ def test_encoder_fast_paths_do_not_bypass_layers(padded):
     with torch.no_grad():
         inference = model(x, src_key_padding_mask=mask)
     assert distance(inference, ordinary) < 0.1 * distance(ordinary, stock)
-    assert "never calls it" in mixprec.report(model)["layers.0.self_attn.out_proj"].skipped
+    rows = mixprec.report(model, x, src_key_padding_mask=mask)
+    assert [(row.precision, row.calls) for row in rows] == [("fp8", 1)] * 8
     mixprec.revert(model)
     assert model.use_nested_tensor is True
     assert model.layers[0].activation_relu_or_gelu == 1

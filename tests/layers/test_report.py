@@ -21,10 +21,10 @@ def test_measures_kernel_bytes_and_error():
 
 
 def test_without_inputs_nothing_is_measured():
-    model = mixprec.convert(nn.Sequential(dense(), nn.Conv1d(1, 1, 1)), "bf16")
-    linear, convolution = mixprec.report(model)
+    model = mixprec.convert(nn.Sequential(dense(), nn.GRU(1, 1)), "bf16")
+    linear, recurrent = mixprec.report(model)
     assert (linear.precision, linear.kernel, linear.error) == ("bf16", None, None)
-    assert "not supported" in convolution.skipped
+    assert "not supported" in recurrent.skipped
 
 
 def test_shows_regions_and_layers_that_never_ran():

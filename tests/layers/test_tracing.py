@@ -103,8 +103,10 @@ def test_export(recipe):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_jit_traces_but_does_not_script():
     model = mixprec.convert(mlp(), "fp8")
-    with torch.no_grad():
-        assert_same(torch.jit.trace(model, batch())(batch(2)), model(batch(2)))
+    traced = torch.jit.trace(model, batch())
+    outputs = [function(batch(2)) for function in (traced, model)]
+    assert_same(*outputs)
+    assert_same(*(torch.autograd.grad(y.sum(), model[0].weight) for y in outputs))
     with pytest.raises(RuntimeError, match="cannot compile mixprec layers"):
         torch.jit.script(model)
 

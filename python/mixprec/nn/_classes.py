@@ -6,6 +6,8 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
+from . import _convolution
+from ._attention import MultiheadAttention
 from ._layer import ConvertedLayer
 from ._linear import Linear, TransposedLinear
 
@@ -13,6 +15,8 @@ from ._linear import Linear, TransposedLinear
 _CONVERTED: dict[str, type[ConvertedLayer]] = {
     "torch.nn.modules.linear.Linear": Linear,
     "transformers.pytorch_utils.Conv1D": TransposedLinear,
+    "torch.nn.modules.activation.MultiheadAttention": MultiheadAttention,
+    **{f"torch.nn.modules.conv.{cls.__name__}": cls for cls in _convolution.LAYERS},
 }
 
 _generated: dict[type, type] = {}
@@ -25,6 +29,11 @@ def _full_name(cls: type) -> str:
 def supported_base(cls: type) -> Any:
     """The stock class in the table that ``cls`` is or derives from, or None."""
     return next((base for base in cls.__mro__ if _full_name(base) in _CONVERTED), None)
+
+
+def replaced_methods(cls: type) -> tuple[str, ...]:
+    """The methods of a supported class that no longer run once it is converted."""
+    return _CONVERTED[_full_name(supported_base(cls))]._replaced_methods
 
 
 def class_after_convert(layer: Module) -> type:

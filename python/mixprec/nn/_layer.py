@@ -1,5 +1,7 @@
 """What all converted layers share: choosing a call's numerics, and DelayedScaling's state."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,16 +19,49 @@ from .._scale_updates import follow_optimizer_steps
 PARAMETER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _STOCK = Setting(None)
-# Checkpoint keys that make the history in memory out of date.
-_REPLACES_HISTORY = ("weight", "parametrizations.weight", _history.KEY)
+
+
+def check_parameter_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in PARAMETER_DTYPES:
+        raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """What a stock layer would return."""
+    if torch.is_autocast_enabled("cpu") and input.is_cpu:
+        return torch.get_autocast_dtype("cpu")
+    return input.dtype
+
+
+def note_calibration(history: Tensor, input: Tensor, weight: Tensor) -> None:
+    """Add one step to a history, unless activation checkpointing is repeating the call."""
+    if is_compiling() or torch._C._current_graph_task_id() == NOT_IN_BACKWARD:
+        observe(history, input.detach(), weight.detach())
+        roll_history(history)
+
+
+def widened(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.float()
 
 
 class ConvertedLayer(torch.nn.Module):
-    """A mixin that goes before a stock layer's class. Its subclasses supply the product."""
+    """A mixin that goes before a stock layer's class. Its subclasses supply the product.
+
+    Methods that take ``*rest`` get the stock forward's further arguments, by position.
+    """
+
+    # Stock methods that a conversion replaces, so that a subclass's own would be lost.
+    _replaced_methods: tuple[str, ...] = ("forward",)
+    # Loading one of these makes the histories in memory out of date.
+    _weight_names: tuple[str, ...] = ("weight",)
+    _history_names: tuple[str, ...] = (_history.NAME,)
+
+    # (input, numerics, output dtype, history, *rest) -> output
+    _multiply: Callable[..., Tensor]
+    # (input, *rest) -> the stock result for float32 operands, which errors are measured against
+    _multiply_in_fp32: Callable[..., Tensor]
 
     _own_setting = _STOCK
-    # Not a buffer: .to(dtype) would cast a buffer, and DistributedDataParallel broadcast it.
-    _amax_history: Tensor | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # The one step that construction, unpickling and every kind of copy have in common.
@@ -41,26 +76,37 @@ class ConvertedLayer(torch.nn.Module):
         super().__init__(*args, **kwargs)
         self._configure(numerics)
 
-    def _multiply(
-        self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
-    ) -> Tensor:
-        raise NotImplementedError
+    def _remark(self, numerics: Numerics, *arguments: Any) -> str | None:
+        """What ``report`` must add to the precision, given a call's arguments if it has any."""
+        return None
 
-    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
-        """The stock result for float32 operands, which errors are measured against."""
-        raise NotImplementedError
+    def _rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
+        """The inputs of which a call keeps a rounded copy for its backward pass."""
+        return [input]
 
     def _configure(self, numerics: Numerics) -> None:
-        history = None
-        if isinstance(numerics.recipe, DelayedScaling):
-            history = _history.resized(self._amax_history, numerics.recipe.amax_history_len)
         self._own_setting = Setting(numerics)
-        self._amax_history = history
+        delayed = isinstance(numerics.recipe, DelayedScaling)
+        self._set_histories(_history.held_by(self) if delayed else {})
         follow_optimizer_steps(self)
 
     def _unconfigure(self) -> None:
         vars(self).pop("_own_setting", None)
-        vars(self).pop("_amax_history", None)
+        self._set_histories({})
+
+    def _set_histories(self, sources: dict[str, Tensor]) -> None:
+        """Hold copies of ``sources``, at the length of the layer's own recipe if it has one."""
+        numerics = self._own_setting.numerics
+        recipe = None if numerics is None else numerics.recipe
+        # Not buffers: .to(dtype) would cast those, and DistributedDataParallel broadcast them.
+        for name in self._history_names:
+            source = sources.get(name)
+            if isinstance(recipe, DelayedScaling):
+                vars(self)["_" + name] = _history.resized(source, recipe.amax_history_len)
+            elif source is not None:
+                vars(self)["_" + name] = _history.resized(source, _history.length_of(source))
+            else:
+                vars(self).pop("_" + name, None)
 
     def _setting_under(self, overrides: Overrides) -> Setting:
         if torch.is_autocast_enabled("cpu"):
@@ -73,53 +119,50 @@ class ConvertedLayer(torch.nn.Module):
         region = regions.innermost
         return self._own_setting if region is None else self._setting_under(region.overrides)
 
-    def _forward(self, input: Tensor) -> Tensor:
+    def _forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
-            return self._trace_as_leaf(input)
+            return self._trace_as_leaf(input, *rest)
         if is_compiling() or not may_involve_checkpoint():
-            return self._run(input, self._current_setting())
+            return self._run(self._current_setting(), input, *rest)
         overrides, exact = surroundings_for(self)
         exact_before, thread_state.exact = thread_state.exact, exact
         try:
-            return self._run(input, self._setting_under(overrides))
+            return self._run(self._setting_under(overrides), input, *rest)
         finally:
             thread_state.exact = exact_before
 
-    def _run(self, input: Tensor, setting: Setting) -> Tensor:
+    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics
         if numerics is None:
-            return super().forward(input)
+            return self._run_stock(input, *rest)
         history = None
-        if isinstance(numerics.recipe, DelayedScaling):
-            if setting.calibrating:
-                return self._calibrate(input, numerics.recipe)
-            if not input.is_meta:
-                history = self._history_for(numerics.recipe, torch.is_grad_enabled())
-        if torch.is_autocast_enabled("cpu") and input.is_cpu:
-            return self._multiply(input, numerics, torch.get_autocast_dtype("cpu"), history)
-        return self._multiply(input, numerics, input.dtype, history)
-
-    def _calibrate(self, input: Tensor, recipe: DelayedScaling) -> Tensor:
-        output = super().forward(input)
-        if is_compiling() or torch._C._current_graph_task_id() == NOT_IN_BACKWARD:
-            history = self._history_for(recipe, recording=True)
-            assert history is not None
-            observe(history, input.detach(), self.weight.detach())  # type: ignore[operator]
-            roll_history(history)
+        if isinstance(numerics.recipe, DelayedScaling) and not input.is_meta:
+            history = self._history_for(numerics.recipe, setting.calibrating)
+        if not setting.calibrating:
+            return self._multiply(input, numerics, output_dtype(input), history, *rest)
+        output = self._run_stock(input, *rest)
+        if history is not None:
+            note_calibration(history, input, self.weight)  # type: ignore[arg-type]
         return output
 
-    def _history_for(self, recipe: DelayedScaling, recording: bool) -> Tensor | None:
+    def _run_stock(self, *arguments: Any) -> Any:
+        return super().forward(*arguments)
+
+    def _history_for(
+        self, recipe: DelayedScaling, calibrating: bool, name: str = _history.NAME
+    ) -> Tensor | None:
         """The history at the recipe's length. Only a call that records may change the layer."""
-        history = self._amax_history
+        recording = calibrating or torch.is_grad_enabled()
+        history = getattr(self, "_" + name, None)
         if history is None and not recording:
             return None
         if history is None or _history.length_of(history) != recipe.amax_history_len:
             history = _history.resized(history, recipe.amax_history_len)
             if recording:
-                self._amax_history = history
+                setattr(self, "_" + name, history)
         return history
 
-    def _trace_as_leaf(self, input: object) -> Any:
+    def _trace_as_leaf(self, input: object, *rest: Any) -> Any:
         """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
         if not isinstance(input, torch.fx.Proxy):
             raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
@@ -129,7 +172,7 @@ class ConvertedLayer(torch.nn.Module):
             raise RuntimeError(
                 "torch.fx cannot trace a lone mixprec layer; wrap it in torch.nn.Sequential"
             )
-        return tracer.create_proxy("call_module", path, (input,), {})
+        return tracer.create_proxy("call_module", path, (input, *rest), {})
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError(
@@ -140,7 +183,7 @@ class ConvertedLayer(torch.nn.Module):
     def _describe_setting(self) -> str:
         numerics = self._own_setting.numerics
         if numerics is None:
-            return "precision=stock"
+            return "precision=stock outside regions"
         recipe = "" if numerics.recipe is None else f", recipe={type(numerics.recipe).__name__}"
         return f"precision={numerics.precision}{recipe}"
 
@@ -149,8 +192,8 @@ class ConvertedLayer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._amax_history is not None:
-            destination[prefix + _history.KEY] = self._amax_history
+        for name, history in _history.held_by(self).items():
+            destination[prefix + _history.key_for(name)] = history
 
     def _load_from_state_dict(
         self,
@@ -165,24 +208,21 @@ class ConvertedLayer(torch.nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        own_keys = [key for key in state_dict if key.startswith(prefix)]
-        for key in own_keys:
-            if key.startswith(prefix + _history.KEY_STEM):
-                if key in unexpected_keys:
-                    unexpected_keys.remove(key)
-                fault = _history.checkpoint_fault(key[len(prefix) :], state_dict[key])
-                if fault is not None:
-                    error_msgs.append(f'cannot load "{key}": {fault}')
-                    return
-        # A partial load that has nothing for this layer must leave it alone.
-        if any(key[len(prefix) :].startswith(_REPLACES_HISTORY) for key in own_keys):
-            self._load_history(state_dict.get(prefix + _history.KEY))
-
-    def _load_history(self, saved: Tensor | None) -> None:
-        numerics = self._own_setting.numerics
-        if numerics is not None and isinstance(numerics.recipe, DelayedScaling):
-            self._amax_history = _history.resized(saved, numerics.recipe.amax_history_len)
-        elif saved is not None:
-            self._amax_history = _history.resized(saved, _history.length_of(saved))
-        else:
-            self._amax_history = None
+        own_keys = [key[len(prefix) :] for key in state_dict if key.startswith(prefix)]
+        saved: dict[str, Tensor] = {}
+        faults = []
+        for name, key in itertools.product(self._history_names, own_keys):
+            if key.startswith(name + _history.VERSION_MARK):
+                if prefix + key in unexpected_keys:
+                    unexpected_keys.remove(prefix + key)
+                saved[name] = state_dict[prefix + key]
+                if fault := _history.checkpoint_fault(name, key, saved[name]):
+                    faults.append(f'cannot load "{prefix}{key}": {fault}')
+        if faults:
+            error_msgs.extend(faults)
+        elif any(
+            k.removeprefix("parametrizations.").startswith(self._weight_names) for k in own_keys
+        ):
+            self._set_histories(saved)
+        elif saved:  # A partial load must leave alone what it has nothing for.
+            self._set_histories(_history.held_by(self) | saved)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._arguments import Precision
 from .._ops import Numerics, linear
 from .._recipes import Recipe
-from ._layer import PARAMETER_DTYPES, ConvertedLayer
+from ._layer import ConvertedLayer, check_parameter_dtype, widened
 
 
 class Linear(ConvertedLayer, torch.nn.Linear):
@@ -26,8 +26,7 @@ class Linear(ConvertedLayer, torch.nn.Linear):
         precision: Precision = "bf16",
         recipe: Recipe | None = None,
     ) -> None:
-        if dtype is not None and dtype not in PARAMETER_DTYPES:
-            raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
+        check_parameter_dtype(dtype)
         super().__init__(
             in_features, out_features, bias, device, dtype, precision=precision, recipe=recipe
         )
@@ -43,7 +42,7 @@ class Linear(ConvertedLayer, torch.nn.Linear):
         return linear(input, self.weight, self.bias, numerics, out_dtype, history)
 
     def _multiply_in_fp32(self, input: Tensor) -> Tensor:
-        return _fp32_linear(input, self.weight, self.bias)
+        return fp32_linear(input, self.weight, self.bias)
 
 
 class TransposedLinear(ConvertedLayer):
@@ -61,15 +60,14 @@ class TransposedLinear(ConvertedLayer):
         return linear(input, self.weight.t(), self.bias, numerics, out_dtype, history)
 
     def _multiply_in_fp32(self, input: Tensor) -> Tensor:
-        return _fp32_linear(input, self.weight.t(), self.bias)
+        return fp32_linear(input, self.weight.t(), self.bias)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"
 
 
-def _fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    bias = None if bias is None else bias.float()
-    return torch.nn.functional.linear(input.float(), weight.float(), bias)
+def fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(input.float(), weight.float(), widened(bias))
 
 
 def _map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

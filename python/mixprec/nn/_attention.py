@@ -1,0 +1,232 @@
+"""Converted multi-head attention."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _history
+from .._arguments import Precision
+from .._autocast.regions import Setting
+from .._ops import Numerics, linear
+from .._recipes import DelayedScaling, Recipe
+from ._attention_call import AttentionCall, additive_mask, find_fault, sizes
+from ._attention_products import FUSED_FROM_SCORES, attend, attend_fused
+from ._layer import ConvertedLayer, check_parameter_dtype, note_calibration, output_dtype
+from ._linear import fp32_linear
+
+_Result = tuple[Tensor, Tensor | None]
+
+_BF16 = Numerics("bf16")
+_FP32 = Setting(None)
+
+
+class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
+    """A ``torch.nn.MultiheadAttention`` whose projections multiply in ``precision``.
+
+    The two attention products are bf16 in an fp8 layer, and softmax is always float32.
+    """
+
+    _weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+    # The three inputs, and even more their gradients, may differ greatly in size.
+    _history_names = tuple(f"{name}_proj_{_history.NAME}" for name in "qkv")
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision = "bf16",
+        recipe: Recipe | None = None,
+    ) -> None:
+        from ._classes import class_after_convert  # That module lists this class.
+
+        check_parameter_dtype(dtype)
+        options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)
+        super().__init__(
+            embed_dim, num_heads, *options, device, dtype, precision=precision, recipe=recipe
+        )
+        out_proj: Any = self.out_proj
+        out_proj.__class__ = class_after_convert(out_proj)
+        out_proj._configure(self._own_setting.numerics)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> _Result:
+        options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        return self._forward(query, key, value, *options)
+
+    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> _Result:
+        if setting.numerics is None:
+            return self._run_stock(input, *rest)
+        return self._attend(
+            AttentionCall(input, *rest), setting, output_dtype(input), self.out_proj
+        )
+
+    def _multiply_in_fp32(self, *arguments: Any) -> Tensor:
+        weight, bias = self.out_proj.weight, self.out_proj.bias
+        out_proj = functools.partial(fp32_linear, weight=weight, bias=bias)
+        return self._attend(AttentionCall(*arguments), _FP32, torch.float32, out_proj)[0]
+
+    def _attend(
+        self,
+        call: AttentionCall,
+        setting: Setting,
+        dtype: torch.dtype,
+        out_proj: Callable[[Tensor], Tensor],
+    ) -> _Result:
+        if self._takes_nested(call):
+            return _unpadded(call, *self._attend(_padded(call), setting, dtype, out_proj))
+        if fault := find_fault(self, call):
+            self._run_stock(*call)  # For stock's own error, though its fused path checks less.
+            raise RuntimeError(fault)
+
+        heads = self._heads(call, setting)
+        batch, _, keys, _ = heads[1].shape
+        mask, causal = additive_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
+        if self._fuses(call):
+            attended, weights = attend_fused(heads, mask, causal), None
+        else:
+            numerics = None if setting.calibrating else _product_numerics(setting.numerics)
+            dropout = self.dropout if self.training else 0.0
+            attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
+
+        output = self._project_out(call, attended.to(dtype), out_proj)
+        if weights is None or not call.need_weights:
+            return output, None
+        weights = weights.mean(1) if call.average_attn_weights else weights
+        return output, (weights if call.query.dim() == 3 else weights.squeeze(0)).to(dtype)
+
+    def _heads(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+        """Queries, keys and values, in float32, as [batch, heads, length, features]."""
+        projected = self._project_in(call, setting)
+        if call.query.dim() == 2:
+            projected = [x.unsqueeze(0) for x in projected]
+        elif not self.batch_first:
+            projected = [x.transpose(0, 1) for x in projected]
+        for index, bias in ((1, self.bias_k), (2, self.bias_v)):
+            x = projected[index]
+            if bias is not None:
+                x = torch.cat([x, bias.float().expand(x.shape[0], 1, -1)], dim=1)
+            projected[index] = F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+        return [x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in projected]
+
+    def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+        numerics, bias = setting.numerics, self.in_proj_bias
+        if numerics is not None and self._projects_once(call, numerics):
+            packed = linear(call.query, self.in_proj_weight, bias, numerics, torch.float32)
+            return list(packed.chunk(3, dim=-1))
+        if self._qkv_same_embed_dim:
+            weights = self.in_proj_weight.chunk(3)
+        else:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        biases = (None, None, None) if bias is None else bias.chunk(3)
+        operands = zip(call[:3], weights, biases, self._history_names, strict=True)
+        return [self._project(*each, setting) for each in operands]
+
+    def _projects_once(self, call: AttentionCall, numerics: Numerics) -> bool:
+        # In fp8 the three would share their scales, and results would depend on `query is key`.
+        return numerics.precision != "fp8" and self._qkv_same_embed_dim and call.is_self_attention()
+
+    def _project(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, name: str, setting: Setting
+    ) -> Tensor:
+        numerics, history = setting.numerics, None
+        recipe = None if numerics is None else numerics.recipe
+        if isinstance(recipe, DelayedScaling) and not input.is_meta:
+            history = self._history_for(recipe, setting.calibrating, name)
+        if numerics is not None and not setting.calibrating:
+            return linear(input, weight, bias, numerics, torch.float32, history)
+        if history is not None:
+            note_calibration(history, input, weight)
+        with torch.autocast("cpu", enabled=False):
+            return fp32_linear(input, weight, bias)
+
+    def _project_out(
+        self, call: AttentionCall, attended: Tensor, out_proj: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The output has stock's strides, on which ``view`` and a later dropout's mask depend."""
+        if call.query.dim() == 2:
+            return out_proj(attended.squeeze(0).transpose(0, 1).flatten(1))
+        inference = not self.training and not attended.requires_grad
+        if self.batch_first and inference and call.is_self_attention():
+            return out_proj(attended.transpose(1, 2).flatten(2))
+        output = out_proj(attended.permute(2, 0, 1, 3).flatten(2))
+        return output.transpose(0, 1) if self.batch_first else output
+
+    def _fuses(self, call: AttentionCall) -> bool:
+        """Whether torch's fused kernel applies, and the sequences are long enough to need it."""
+        masks = (call.attn_mask, call.key_padding_mask)
+        if call.need_weights or (self.training and self.dropout > 0):
+            return False
+        if any(mask is not None and mask.requires_grad for mask in masks):
+            return False
+        queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
+        return bool(queries * keys >= FUSED_FROM_SCORES)
+
+    def _takes_nested(self, call: AttentionCall) -> bool:
+        """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
+        return (
+            call.query.is_nested
+            and call.query.layout == torch.strided
+            and self.batch_first
+            and call.is_self_attention()
+            and call.key_padding_mask is None
+            and call.attn_mask is None
+        )
+
+    def _remark(self, numerics: Numerics, *arguments: Any) -> str:
+        ours = f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
+        if not arguments:
+            return f"{ours}, or in fp32 for long sequences"
+        call = AttentionCall(*arguments)
+        if self._fuses(_padded(call) if call.query.is_nested else call):
+            return "attention products in fp32, by torch's fused kernel: the sequences are long"
+        return ours
+
+    def _rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
+        call = AttentionCall(input, *rest)
+        return [input] if self._projects_once(call, numerics) else list(call[:3])
+
+
+def _product_numerics(numerics: Numerics | None) -> Numerics | None:
+    return _BF16 if numerics is not None and numerics.precision == "fp8" else numerics
+
+
+def _padding_of(nested: Tensor) -> Tensor:
+    lengths = torch.tensor([len(part) for part in nested.unbind()])
+    return torch.arange(int(lengths.max())) >= lengths.unsqueeze(1)
+
+
+def _padded(call: AttentionCall) -> AttentionCall:
+    x = call.query.to_padded_tensor(0.0)
+    return call._replace(query=x, key=x, value=x, key_padding_mask=_padding_of(call.query))
+
+
+def _unpadded(call: AttentionCall, output: Tensor, weights: Tensor | None) -> _Result:
+    padding = _padding_of(call.query)
+    parts = [rows[~padded] for rows, padded in zip(output, padding, strict=True)]
+    if weights is not None:
+        queries = padding[:, :, None] if weights.dim() == 3 else padding[:, None, :, None]
+        weights = weights.masked_fill(queries, 0.0)
+    return torch.nested.as_nested_tensor(parts), weights

@@ -1,0 +1,53 @@
+"""softmax(Q K^T) V, on float32 heads of shape [batch, heads, length, features]."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._ops import Numerics, matmul
+
+# Scores per head from which torch's fused kernel wins, as it never stores them.
+FUSED_FROM_SCORES = 512 * 512
+
+
+def attend(
+    heads: list[Tensor],
+    mask: Tensor | None,
+    causal: bool,
+    dropout: float,
+    need_weights: bool,
+    numerics: Numerics | None,
+) -> tuple[Tensor, Tensor]:
+    """The attended values and the weights. Without numerics, the products are stock's.
+
+    As in stock, a fully masked query gives NaN with ``need_weights`` and zeros without.
+    """
+    query, key, value = heads
+    visible = None
+    if causal:
+        mask = query.new_full((query.shape[-2], key.shape[-2]), -math.inf).triu(1)
+    elif mask is not None and not need_weights:
+        visible = (mask != -math.inf).any(-1, keepdim=True)
+        mask = torch.where(visible, mask, 0.0)
+    scores = _product(query * query.shape[-1] ** -0.5, key.transpose(-2, -1), numerics)
+    weights = (scores if mask is None else scores + mask).softmax(-1)
+    if dropout > 0:
+        weights = F.dropout(weights, dropout)
+    attended = _product(weights, value, numerics)
+    return (attended if visible is None else attended * visible), weights
+
+
+def attend_fused(heads: list[Tensor], mask: Tensor | None, causal: bool) -> Tensor:
+    query, key, value = heads
+    # Autocast would pick stock's 16-bit kernels, which crawl without 16-bit hardware.
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+
+
+def _product(left: Tensor, right: Tensor, numerics: Numerics | None) -> Tensor:
+    if numerics is not None:
+        return matmul(left, right, numerics, torch.float32)
+    with torch.autocast("cpu", enabled=False):
+        return left @ right

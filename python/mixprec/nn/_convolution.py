@@ -1,0 +1,166 @@
+"""Converted convolutions and transposed convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._arguments import Precision
+from .._ops import Numerics, convolution
+from .._recipes import BlockScaling, Recipe
+from ._layer import ConvertedLayer, check_parameter_dtype, widened
+
+_Size = int | Sequence[int]
+
+
+class _AnyConvolution(ConvertedLayer, torch.nn.modules.conv._ConvNd):
+    def _remark(self, numerics: Numerics, *arguments: Any) -> str | None:
+        if isinstance(numerics.recipe, BlockScaling):
+            return "one scale per tensor: only Linear layers use blocks"
+        return None
+
+
+class _Convolution(_AnyConvolution):
+    _replaced_methods = ("forward", "_conv_forward")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: _Size,
+        stride: _Size = 1,
+        padding: _Size | str = 0,
+        dilation: _Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision = "bf16",
+        recipe: Recipe | None = None,
+    ) -> None:
+        check_parameter_dtype(dtype)
+        shape = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
+        super().__init__(
+            *shape, bias, padding_mode, device, dtype, precision=precision, recipe=recipe
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    def _multiply(
+        self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
+    ) -> Tensor:
+        padding: _Size | str = self.padding
+        if self.padding_mode != "zeros":
+            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            padding = 0
+        return convolution(
+            input,
+            self.weight,
+            self.bias,
+            numerics,
+            out_dtype,
+            history,
+            stride=self.stride,
+            padding=padding,
+            dilation=self.dilation,
+            groups=self.groups,
+        )
+
+    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input.float(), self.weight.float(), widened(self.bias))
+
+
+class _TransposedConvolution(_AnyConvolution):
+    _output_padding: Any
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: _Size,
+        stride: _Size = 1,
+        padding: _Size = 0,
+        output_padding: _Size = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: _Size = 1,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: Precision = "bf16",
+        recipe: Recipe | None = None,
+    ) -> None:
+        check_parameter_dtype(dtype)
+        shape = (in_channels, out_channels, kernel_size, stride, padding, output_padding, groups)
+        super().__init__(
+            *shape, bias, dilation, padding_mode, device, dtype, precision=precision, recipe=recipe
+        )
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return self._forward(input, output_size)
+
+    def _geometry(self, input: Tensor, output_size: list[int] | None) -> dict[str, Any]:
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode must be 'zeros', got {self.padding_mode!r}")
+        kernel = self.kernel_size
+        output_padding = self._output_padding(
+            input, output_size, self.stride, self.padding, kernel, len(kernel), self.dilation
+        )
+        return {
+            "stride": self.stride,
+            "padding": self.padding,
+            "output_padding": tuple(output_padding),
+            "dilation": self.dilation,
+            "groups": self.groups,
+        }
+
+    def _multiply(
+        self,
+        input: Tensor,
+        numerics: Numerics,
+        out_dtype: torch.dtype,
+        history: Tensor | None,
+        output_size: list[int] | None,
+    ) -> Tensor:
+        geometry = self._geometry(input, output_size)
+        return convolution(
+            input, self.weight, self.bias, numerics, out_dtype, history, transposed=True, **geometry
+        )
+
+    def _multiply_in_fp32(self, input: Tensor, output_size: list[int] | None) -> Tensor:
+        stock = getattr(F, f"conv_transpose{len(self.kernel_size)}d")
+        geometry = self._geometry(input, output_size)
+        return stock(input.float(), self.weight.float(), widened(self.bias), **geometry)
+
+
+class Conv1d(_Convolution, torch.nn.Conv1d):
+    """A ``torch.nn.Conv1d`` that multiplies in ``precision``."""
+
+
+class Conv2d(_Convolution, torch.nn.Conv2d):
+    """A ``torch.nn.Conv2d`` that multiplies in ``precision``."""
+
+
+class Conv3d(_Convolution, torch.nn.Conv3d):
+    """A ``torch.nn.Conv3d`` that multiplies in ``precision``."""
+
+
+class ConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
+    """A ``torch.nn.ConvTranspose1d`` that multiplies in ``precision``."""
+
+
+class ConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
+    """A ``torch.nn.ConvTranspose2d`` that multiplies in ``precision``."""
+
+
+class ConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
+    """A ``torch.nn.ConvTranspose3d`` that multiplies in ``precision``."""
+
+
+LAYERS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
