@@ -1,0 +1,5 @@
+"""Stands in for ``intel_extension_for_pytorch.quantization``."""
+
+from . import fp8
+
+__all__ = ["fp8"]
