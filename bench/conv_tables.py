@@ -9,7 +9,7 @@ from torch import nn
 
 from bench.conv_layers import NETWORKS, Layer
 from bench.linear_calls import convert
-from bench.session import each_thread_count
+from bench.setup import each_thread_count
 from mixprec._cli import timing
 from mixprec._cli.markdown import format_speedup, print_header, print_row
 

@@ -44,6 +44,8 @@ class Workload:
 def convert(layer: torch.nn.Module, precision: str) -> torch.nn.Module:
     if precision == "fp8-delayed":
         return mixprec.convert(layer, "fp8", recipe=mixprec.DelayedScaling())
+    if precision == "fp8-block":
+        return mixprec.convert(layer, "fp8", recipe=mixprec.BlockScaling())
     return mixprec.convert(layer, precision)
 
 

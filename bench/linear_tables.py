@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import torch
 
-import mixprec
 from bench import linear_calls as calls
 from bench.linear_calls import Workload
+from bench.setup import each_thread_count
 from mixprec._cli import timing
-from mixprec._cli.info import cpu_name
 from mixprec._cli.markdown import format_speedup, print_header, print_row
 
 # Each peer's column title, its call, and the dtype of both sides' tensors.
@@ -103,20 +102,8 @@ def print_memory(options: argparse.Namespace) -> None:
         print_row(precision, f"{saved:,}", f"{saved / stock:.3f}")
 
 
-def _backend_in_use() -> str:
-    with mixprec._ops.recording() as products:
-        torch.ops.mp.bf16_linear(torch.randn(256, 256), torch.randn(256, 256))
-    return products[0].backend
-
-
 def print_all(options: argparse.Namespace) -> None:
-    if options.backend:
-        mixprec.set_backend(options.backend)
-    print(f"CPU: {cpu_name()}. Instruction set: {options.isa}.")
-    print(f"Backend: {_backend_in_use()}. torch {torch.__version__}.")
-    print("A speed-up is the median of paired ratios, with its quartiles in brackets.")
-    for threads in options.threads or sorted({1, torch.get_num_threads()}):
-        torch.set_num_threads(threads)
+    for _ in each_thread_count(options):
         if "speed" in options.tables:
             for name, precision in itertools.product(options.passes, options.precision):
                 print_speed(precision, name == "training", options)

@@ -42,7 +42,7 @@ float choose_scale(py::handle object, uint8_t role, const Settings::Fields& fiel
   if (const auto tensor = optional_tensor(copy_object, "copy")) {
     tensor->require(tensor->type == rounding.format && tensor->count == values.count,
                     "match the operand and its format");
-    copy = tensor->dense().data;
+    copy = tensor->result().data;
   }
   const Context context = make_context(threads);
   const ReleaseGil release(values.count);

@@ -70,6 +70,7 @@ void run(const Operand::Fields& first_fields, const Operand::Fields& second_fiel
   std::optional<Array> bias;
   if (Which != Pass::kWeightGradient) bias = read_bias(bias_object, result.size(1));
   if (result.count == 0) return;
+  void* const target = result.result().data;
   const Context context = make_context(threads, exact);
 
   const ReleaseGil release(first.tensor.count + second.tensor.count + result.count);
@@ -78,7 +79,7 @@ void run(const Operand::Fields& first_fields, const Operand::Fields& second_fiel
                          : Which == Pass::kInputGradient ? conv_input_gradient
                                                          : conv_weight_gradient;
   kPass(context, shape, first.values, second.values,
-        {result.data, result.type, 1.0, widen_bias(context, bias, scratch)});
+        {target, result.type, 1.0, widen_bias(context, bias, scratch)});
 }
 
 }  // namespace

@@ -78,13 +78,14 @@ void backward(py::handle gradient_object, py::handle input_object, py::handle we
   std::optional<Array> input_gradient;
   if (const auto tensor = optional_tensor(input_gradient_object, "the input's gradient")) {
     tensor->require(!is_fp8(tensor->type), "not be fp8");
-    input_gradient = inputs_of(*tensor, shape);
+    inputs_of(*tensor, shape);
+    input_gradient = tensor->result();
   }
   std::optional<Array> weight_gradient;
   Array inputs{};
   if (const auto tensor = optional_tensor(weight_gradient_object, "the weight's gradient")) {
     tensor->require(tensor->count == weight.count && !is_fp8(tensor->type), "match the weight");
-    weight_gradient = tensor->dense();
+    weight_gradient = tensor->result();
     inputs = inputs_of(Tensor(input_object, "input"), shape);
   }
   const Context context = make_context(threads, settings.exact);

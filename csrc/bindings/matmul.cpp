@@ -44,8 +44,8 @@ void matmul(const Operand::Fields& a_fields, const Operand::Fields& b_fields,
   for (int dim = 0; matches && dim + 2 < output.dims; ++dim) {
     matches = a.tensor.size(dim) == output.size(dim) && b.tensor.size(dim) == output.size(dim);
   }
-  output.require(matches, "match the operands");
-  const Array outputs = output.contiguous();
+  output.require(matches && output.is_contiguous(), "be contiguous and match the operands");
+  const Array outputs = output.result();
   if (outputs.count == 0) return;
   const int64_t m = output.size(-2);
   const int64_t n = output.size(-1);

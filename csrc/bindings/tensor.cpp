@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "formats/formats.h"
+#include "runtime/pages.h"
 
 namespace mp {
 namespace {
@@ -35,6 +36,12 @@ int64_t integer(py::handle object) {
   const int64_t value = PyLong_AsLongLong(object.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
   return value;
+}
+
+Array about_to_be_filled(const Array& array) {
+  const int64_t bytes = array.count * size_of(array.type);
+  if (bytes >= int64_t{4} << 20) prefer_huge_pages(array.data, bytes);
+  return array;
 }
 
 }  // namespace
@@ -82,6 +89,7 @@ NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtyp
                    ? PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr())
                    : Tensor(object, "output").contiguous().data;
   if (array.data == nullptr && array.count > 0) throw std::runtime_error("output has no storage");
+  about_to_be_filled(array);
 }
 
 Tensor::Tensor(py::handle object, const char* name) : name_(name) {
@@ -154,6 +162,8 @@ Array Tensor::dense() const {
   require(is_dense(), "be dense");
   return {data, type, count};
 }
+
+Array Tensor::result() const { return about_to_be_filled(dense()); }
 
 Array Tensor::contiguous() const {
   require(is_contiguous(), "be contiguous");

@@ -31,6 +31,8 @@ class Tensor {
   [[nodiscard]] bool is_dense() const;
   [[nodiscard]] Array dense() const;
   [[nodiscard]] Array contiguous() const;
+  // A dense tensor that is about to be filled.
+  [[nodiscard]] Array result() const;
 
   // Throws "<name> must <rule>" unless `holds`.
   void require(bool holds, const char* rule) const;

@@ -7,6 +7,7 @@
 #include "conv/filters.h"
 #include "conv/image_sink.h"
 #include "conv/patches.h"
+#include "conv/scatter.h"
 #include "formats/formats.h"
 #include "runtime/arithmetic.h"
 #include "runtime/threads.h"
@@ -59,6 +60,7 @@ void conv_forward(const Context& context, const ConvShape& shape, const Values& 
 void conv_input_gradient(const Context& context, const ConvShape& shape, const Values& gradient,
                          const Values& weight, Output out) {
   out.scale *= double{gradient.scale} * weight.scale;
+  if (prefers_scatter(shape)) return scatter_input_gradient(context, shape, gradient, weight, out);
   const std::vector<Walks> phases = backward_phases(shape);
   if (is_depthwise(shape)) return depthwise(context, shape, phases, gradient, weight, out);
   // Positions that no tap reaches are cheaper to clear with all the rest than one by one.

@@ -107,7 +107,7 @@ mp_block Gather::finish() const {
     mp_convert_args args = conversion_;
     args.src = target_;
     args.rows = lines_;
-    args.cols = length_;
+    args.cols = round_up(length_, 16);  // what lies beyond is converted too, and never read
     args.src_stride = args.dst_stride = block_.stride;
     backend_.convert(&args);
   }

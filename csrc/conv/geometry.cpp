@@ -29,6 +29,11 @@ Walk backward_walk(const Axis& axis, int64_t phase) {
   return walk;
 }
 
+Walks identity_walks(ConvShape shape, int64_t Axis::* size) {
+  for (Axis& axis : shape.axes) axis = {axis.*size, axis.*size};
+  return forward_walks(shape);
+}
+
 }  // namespace
 
 std::vector<int64_t> Walks::weight_indices(const ConvShape& shape) const {
@@ -56,11 +61,9 @@ Walks forward_walks(const ConvShape& shape) {
   return walks;
 }
 
-Walks output_walks(const ConvShape& shape) {
-  ConvShape pointwise = shape;
-  for (Axis& axis : pointwise.axes) axis = {axis.out, axis.out};
-  return forward_walks(pointwise);
-}
+Walks input_walks(const ConvShape& shape) { return identity_walks(shape, &Axis::in); }
+
+Walks output_walks(const ConvShape& shape) { return identity_walks(shape, &Axis::out); }
 
 std::vector<Walks> backward_phases(const ConvShape& shape) {
   std::vector<Walks> phases(1);

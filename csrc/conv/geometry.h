@@ -34,7 +34,7 @@ struct Walk {
   [[nodiscard]] bool is_identity() const {
     return taps == 1 && first == 0 && count == extent && (step == 1 || count == 1);
   }
-  [[nodiscard]] bool fills_target() const { return count == target_extent; }
+  [[nodiscard]] bool reaches(int64_t source) const { return source >= 0 && source < extent; }
 };
 
 struct Walks : std::array<Walk, 3> {
@@ -51,7 +51,8 @@ struct Walks : std::array<Walk, 3> {
 // Outputs reading the input.
 Walks forward_walks(const ConvShape& shape);
 
-// Outputs reading themselves.
+// Inputs or outputs reading themselves.
+Walks input_walks(const ConvShape& shape);
 Walks output_walks(const ConvShape& shape);
 
 // Inputs reading the output's gradient. The positions that are equal modulo the stride meet the

@@ -19,8 +19,6 @@ Walks fold_identities(Walks walks) {
   return walks;
 }
 
-bool is_inside(const Walk& walk, int64_t index) { return index >= 0 && index < walk.extent; }
-
 }  // namespace
 
 PatchSource::PatchSource(const Values& images, const Channels& channels, const Walks& walks,
@@ -56,6 +54,15 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
 
 mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                            void* staging) const {
+  if (channels_.last && walks_[2].is_identity() && walks_[1].is_identity() &&
+      walks_[0].is_identity() && (!transposed || channels_.count > 1)) {
+    // Pointwise: the images are the matrix already.
+    const int64_t offset = window.batch * channels_.per_group;
+    const MatrixSource matrix(images_, transposed ? 1 : channels_.count,
+                              transposed ? channels_.count : 1, &offset);
+    return matrix.read(backend, {0, window.row, window.rows, window.k, window.depth}, type,
+                       staging);
+  }
   const Range rows{window.row, window.row + window.rows};
   const Range depth{window.k, window.k + window.depth};
   const Part part =
@@ -106,7 +113,7 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
     for (const Run* run = runs; run != runs + run_count; ++run) {
       const int64_t from_slice = slice * depth.step + run->slice;
       const int64_t from_row = row * height.step + run->row;
-      if (!is_inside(depth, from_slice) || !is_inside(height, from_row)) continue;
+      if (!depth.reaches(from_slice) || !height.reaches(from_row)) continue;
       const int64_t row_start =
           ((image * depth.extent + from_slice) * height.extent + from_row) * row_values;
       const auto start_of = [&](int64_t i) { return (col + i) * stride + run->offset; };
@@ -143,7 +150,7 @@ void PatchSource::gather_channels_first(const Gather& gather, const Part& part) 
       const int64_t channel = part.group * channels_.per_group + (part.entries.begin + line) / taps;
       const int64_t from_slice =
           slice * depth.step + depth.first + tap / width.taps / height.taps * depth.spacing;
-      if (!is_inside(depth, from_slice)) continue;
+      if (!depth.reaches(from_slice)) continue;
       const int64_t source = ((image * channels_.count + channel) * depth.extent + from_slice) *
                              height.extent * width.extent;
       gather_plane(gather, {line, ceil_div(entries - line, taps), taps},

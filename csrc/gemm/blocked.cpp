@@ -71,11 +71,13 @@ class TileMultiplier {
         b_packer_(backend, route, product.b, Side::kB, blocking.block_cols, blocking.depth,
                   scratch),
         b_(b_packer_.allocate(blocking.block_cols, blocking.block_cols, scratch)),
-        run_cols_(round_up(kRunCols, kernel_.nr)),
+        run_cols_(lesser(round_up(kRunCols, kernel_.nr), blocking.block_cols)),
+        run_rows_(kernel_.mr * greater(1, kRunCols / greater(run_cols_, 32))),
         keeps_sums_(product.k > blocking.depth) {
     // Rows of A that are used once are packed just before, and never leave the near caches.
     const bool reuses_a = blocking.keeps_strip || blocking.cols > blocking.block_cols;
-    group_rows_ = reuses_a ? blocking.rows : round_up(product.a.transposed ? 96 : 24, kernel_.mr);
+    const int64_t near_rows = greater(product.a.transposed ? 96 : 24, 4096 / blocking.depth);
+    group_rows_ = reuses_a ? blocking.rows : round_up(near_rows, run_rows_);
     const int64_t blocks = blocking.keeps_strip ? ceil_div(product.k, blocking.depth) : 1;
     a_ = scratch.take<Panels>(blocks);
     for (int64_t i = 0; i < blocks; ++i) {
@@ -83,7 +85,7 @@ class TileMultiplier {
     }
     // An odd number of cache lines, so that rows do not compete for the same sets.
     sums_stride_ = round_up(keeps_sums_ ? blocking.cols : run_cols_, 32) + 16;
-    sums_ = scratch.take<float>((keeps_sums_ ? blocking.rows : kernel_.mr) * sums_stride_);
+    sums_ = scratch.take<float>((keeps_sums_ ? blocking.rows : run_rows_) * sums_stride_);
   }
 
   // `strip_is_packed`: the tile before this one had the same rows.
@@ -124,42 +126,48 @@ class TileMultiplier {
         b_packer_.pack({tile.batch, tile.col + step.col, step.cols, step.k, step.depth}, b_, 0,
                        b_.data);
       }
-      const char* panel = a.data;
-      for (int64_t row = group; row < group + rows; row += kernel_.mr, panel += a.panel_bytes) {
-        run_panel(tile, step, row, panel, a.stats.step, guard);
+      const char* panels = a.data;
+      for (int64_t row = group; row < group + rows; row += run_rows_) {
+        for (int64_t col = 0; col < step.cols; col += run_cols_) {
+          const Tile run{tile.batch, row, lesser(run_rows_, group + rows - row), col,
+                         lesser(run_cols_, step.cols - col)};
+          multiply_run(tile, step, run, a, panels, guard);
+        }
+        panels += run_rows_ / kernel_.mr * a.panel_bytes;
       }
     }
   }
 
-  void run_panel(const Tile& tile, const Step& step, int64_t row, const char* panel,
-                 const float* a_steps, Guard& guard) {
+  // `run` counts rows from the tile's first, and columns from the block's.
+  void multiply_run(const Tile& tile, const Step& step, const Tile& run, const Panels& a,
+                    const char* panels, Guard& guard) {
+    const Tile part{tile.batch, tile.row + run.row, run.rows, tile.col + step.col + run.col,
+                    run.cols};
+    float* const sums = keeps_sums_ ? sums_ + run.row * sums_stride_ + step.col + run.col : sums_;
+    const Sink::Hint hint = step.last ? product_.out.hint(part) : Sink::Hint{};
     mp_multiply_args args{};
-    args.a = panel;
-    args.rows = lesser(kernel_.mr, tile.rows - row);
+    args.b = b_.data + run.col / kernel_.nr * b_.panel_bytes;
+    args.cols = run.cols;
     args.depth = step.depth;
     args.b_panel_bytes = b_.panel_bytes;
     args.c_stride = sums_stride_;
     args.accumulate = step.first ? 0 : 1;
-    for (int64_t col = 0; col < step.cols; col += run_cols_) {
-      args.cols = lesser(run_cols_, step.cols - col);
-      args.b = b_.data + col / kernel_.nr * b_.panel_bytes;
-      args.c = keeps_sums_ ? sums_ + row * sums_stride_ + step.col + col : sums_;
-      if (a_steps != nullptr) {
-        args.a_scale = a_steps + row;
-        args.b_scale = b_.stats.step + col;
+    args.hint_row_bytes = hint.row_bytes;
+    args.hint_col_bytes = hint.col_bytes;
+    for (int64_t row = 0; row < run.rows; row += kernel_.mr, panels += a.panel_bytes) {
+      args.a = panels;
+      args.rows = lesser(kernel_.mr, run.rows - row);
+      args.c = sums + row * sums_stride_;
+      if (a.stats.step != nullptr) {
+        args.a_scale = a.stats.step + run.row + row;
+        args.b_scale = b_.stats.step + run.col;
       }
-      const Tile part{tile.batch, tile.row + row, args.rows, tile.col + step.col + col, args.cols};
-      if (step.last) {
-        const Sink::Hint hint = product_.out.hint(part);
-        args.hint = hint.address;
-        args.hint_row_bytes = hint.row_bytes;
-        args.hint_col_bytes = hint.col_bytes;
-      }
+      if (hint.address != nullptr) args.hint = hint.address + row * hint.row_bytes;
       kernel_.multiply(&args);
-      if (step.last) {
-        guard.measure(backend_, part, args.c, sums_stride_);
-        product_.out.store(backend_, part, args.c, sums_stride_);
-      }
+    }
+    if (step.last) {
+      guard.measure(backend_, part, sums, sums_stride_);
+      product_.out.store(backend_, part, sums, sums_stride_);
     }
   }
 
@@ -170,7 +178,7 @@ class TileMultiplier {
   const Packer a_packer_, b_packer_;
   Panels b_;
   Panels* a_;
-  const int64_t run_cols_;
+  const int64_t run_cols_, run_rows_;
   const bool keeps_sums_;
   int64_t group_rows_, sums_stride_;
   float* sums_;

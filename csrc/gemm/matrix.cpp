@@ -48,6 +48,11 @@ mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_
   args.cols = transposed ? window.rows : window.depth;
   args.src_stride = stride;
   args.dst_stride = staging_stride(args.cols);
+  if (stride == args.cols && args.cols <= 256) {  // short lines that touch are one long run
+    args.dst_stride = stride;
+    args.cols *= args.rows;
+    args.rows = 1;
+  }
   backend.convert(&args);
   return {staging, window.rows, window.depth, args.dst_stride, type, transposed ? 1 : 0};
 }

@@ -21,7 +21,8 @@ Packer::Packer(const Backend& backend, const Route& route, const Source& source,
   const bool integer = route.unit == Unit::kBlockInteger;
   const int64_t rows = source.transposed ? (integer ? 96 : 384) : 8192 / most_depth;
   piece_rows_ = round_up(lesser(rows, most_rows), width_);
-  piece_depth_ = source.transposed ? 32 : most_depth;
+  piece_depth_ =
+      source.transposed ? lesser(round_up(6144 / piece_rows_, 32), most_depth) : most_depth;
   staging_ = scratch.take<char>(source.transposed ? staging_bytes(piece_depth_, piece_rows_)
                                                   : staging_bytes(piece_rows_, piece_depth_));
   if (integer) integers_ = scratch.take<int16_t>(piece_rows_ * staging_stride(most_depth));

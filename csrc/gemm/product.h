@@ -35,8 +35,10 @@ class Source {
   const bool transposed;  // of the blocks that `read` returns
 };
 
-// Lines of a staged block start at whole cache lines, and have slack for wide copies.
-constexpr int64_t staging_stride(int64_t line_length) { return (line_length + 63) / 32 * 32; }
+// Lines of a staged block start at whole cache lines, and long ones not in the same set.
+constexpr int64_t staging_stride(int64_t line_length) {
+  return (line_length + 31) / 32 * 32 + (line_length > 96 ? 32 : 0);
+}
 
 constexpr int64_t staging_bytes(int64_t lines, int64_t line_length) {
   return lines * staging_stride(line_length) * 4;

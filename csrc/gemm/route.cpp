@@ -6,12 +6,26 @@
 namespace mp {
 namespace {
 
+// In AVX2 cycles for each multiply-add.
+bool integers_repay(const Product& product) {
+  constexpr double kSaving = 0.028;
+  constexpr double kPerValue = 0.4;  // of an operand, to round it to int16
+  constexpr double kPerBlock = 16;   // of a row, to choose its step and bound its error
+  constexpr double kPerSum = 0.2;    // to scale and measure it
+  const auto depth = static_cast<double>(lesser(product.k, MP_INTEGER_BLOCK));
+  const double reuse = 1 / static_cast<double>(product.m) + 1 / static_cast<double>(product.n);
+  return (kPerValue + kPerBlock / depth) * reuse + kPerSum / depth < kSaving;
+}
+
 Route fastest_route(const Backend& backend, const Product& product, bool fits_bf16, bool exact) {
   const bool has_bf16 = fits_bf16 && backend.gemm_bf16 != nullptr;
   const int64_t narrow = lesser(product.m, product.n);
   const int64_t wide = greater(product.m, product.n);
+  // Weights in place are bound by memory. Staged ones gain less from skipping the packing.
+  const Source& weights = product.m <= product.n ? product.b : product.a;
+  const int64_t few = !weights.in_place(weights.cheapest_type) ? 4 : has_bf16 ? 6 : 12;
   // Dot products end in a sum over lanes, which a short K cannot repay.
-  if (narrow <= (has_bf16 ? 6 : 12) && (product.k >= 128 || wide <= 16 || narrow <= 2)) {
+  if (wide <= 16 || (narrow <= few && (product.k >= 128 || narrow <= 2))) {
     return {Unit::kFewRows, nullptr, "too few rows or columns to repay packing"};
   }
   if (has_bf16) return {Unit::kBf16, backend.gemm_bf16, "the backend has a bf16 unit"};
@@ -19,7 +33,7 @@ Route fastest_route(const Backend& backend, const Product& product, bool fits_bf
     return fma_route(backend, "the operands have too many bits for the faster routes");
   if (backend.gemm_i16 == nullptr) return fma_route(backend, "the backend has no faster unit");
   if (exact) return fma_route(backend, "exact mode rules out the block-integer route");
-  if (product.k < 32 || narrow < 16 || wide < 48) {
+  if (!integers_repay(product)) {
     return fma_route(backend, "too small to repay the conversion to integers");
   }
   return {Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"};

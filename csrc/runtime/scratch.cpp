@@ -1,13 +1,13 @@
 #include "runtime/scratch.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
+
+#include "runtime/pages.h"
 
 namespace mp {
 namespace {
@@ -66,10 +66,8 @@ void* Scratch::take_bytes(size_t bytes) {
     const size_t capacity = aligned(wanted, kHugePage);
     arena_.block = allocate(capacity, kHugePage);
     arena_.capacity = capacity;
-#ifdef MADV_HUGEPAGE
     // A packed block then spreads evenly over the L2 cache, and needs one TLB entry.
-    madvise(arena_.block.get(), capacity, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(arena_.block.get(), static_cast<int64_t>(capacity));
   }
   bytes = aligned(std::max(bytes, kLine), kLine);
   const size_t start = arena_.used;

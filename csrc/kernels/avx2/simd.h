@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #define MP_VECTOR_BYTES 32
+#define MP_HAS_LOAD_PARTIAL
 #include "kernels/common/partial_by_copy.h"
 #include "kernels/common/vector.h"
 
@@ -13,6 +14,20 @@ namespace {
 constexpr int kRegisters = 16;
 
 MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+// The first `bytes` (which may be out of range either way), then zeros.
+MP_INLINE U32 load_partial(const void* from, int64_t bytes) {
+  if (bytes <= 0) return U32{};
+  if (bytes >= kVectorBytes) return load<U32>(from);
+  const I32 lane = {0, 1, 2, 3, 4, 5, 6, 7};
+  const auto words = static_cast<int32_t>(bytes / 4);
+  const U32 whole =
+      as<U32>(_mm256_maskload_epi32(static_cast<const int*>(from), as<__m256i>(lane < words)));
+  if (bytes % 4 == 0) return whole;
+  uint32_t rest = (bytes & 1) != 0 ? load<uint8_t>(advance(from, bytes - 1)) : 0;
+  if ((bytes & 2) != 0) rest = rest << 16 | load<uint16_t>(advance(from, 4 * words));
+  return whole | (as<U32>(lane == words) & rest);
+}
 
 MP_INLINE U32 load_widened_u16(const void* from) {
   return as<U32>(_mm256_cvtepu16_epi32(load<__m128i>(from)));

@@ -17,6 +17,7 @@ MP_INLINE void copy_short(void* to, const void* from, int64_t bytes) {
   }
 }
 
+#ifndef MP_HAS_LOAD_PARTIAL
 // The first `bytes` (which may be out of range either way), then zeros.
 inline U32 load_partial(const void* from, int64_t bytes) {
   if (bytes >= kVectorBytes) return load<U32>(from);
@@ -24,6 +25,7 @@ inline U32 load_partial(const void* from, int64_t bytes) {
   copy_short<kVectorBytes / 2>(&value, from, bytes);
   return value;
 }
+#endif
 
 inline void store_partial(void* to, U32 value, int64_t bytes) {
   if (bytes >= kVectorBytes) {

@@ -1,0 +1,133 @@
+#include "conv/scatter.h"
+
+#include <algorithm>
+
+#include "conv/image_sink.h"
+#include "conv/patches.h"
+#include "gemm/blocked.h"
+#include "gemm/trace.h"
+#include "runtime/arithmetic.h"
+#include "runtime/threads.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kMostImageValues = int64_t{2} << 20;
+constexpr int64_t kChunkValues = 65536;
+
+// Adds into fp32 images, channels first, that start at `first_image`. Rows are a filter's
+// entries and columns are positions. It does not overwrite, so its product must not be guarded.
+class AddingSink : public Sink {
+ public:
+  AddingSink(const ConvShape& shape, float* images, int64_t first_image)
+      : shape_(shape), walks_(forward_walks(shape)), images_(images), first_image_(first_image) {
+    const auto& [depth, height, width] = walks_.axes();
+    for (int64_t entry = 0; entry < shape.in_channels * shape.taps(); ++entry) {
+      const int64_t tap = shape.channels_last ? entry / shape.in_channels : entry % shape.taps();
+      const int64_t col = width.first + tap % width.taps * width.spacing;
+      entries_.push_back({shape.channels_last ? entry % shape.in_channels : entry / shape.taps(),
+                          depth.first + tap / width.taps / height.taps * depth.spacing,
+                          height.first + tap / width.taps % height.taps * height.spacing, col,
+                          ceil_div(greater(-col, 0), width.step),
+                          ceil_div(greater(width.extent - col, 0), width.step)});
+    }
+  }
+
+  void store(const mp_backend& /*backend*/, const Tile& tile, const float* sums,
+             int64_t stride) const override {
+    const auto& [depth, height, width] = walks_.axes();
+    int64_t col = tile.col % width.count;
+    int64_t row = tile.col / width.count % height.count;
+    int64_t slice = tile.col / width.count / height.count % depth.count;
+    int64_t image = tile.col / walks_.positions() - first_image_;
+    for (int64_t done = 0; done < tile.cols; col = 0) {
+      const int64_t count = lesser(width.count - col, tile.cols - done);
+      for (int64_t i = 0; i < tile.rows; ++i) {
+        const Entry& entry = entries_[tile.row + i];
+        const int64_t to_slice = slice * depth.step + entry.slice;
+        const int64_t to_row = row * height.step + entry.row;
+        if (!depth.reaches(to_slice) || !height.reaches(to_row)) continue;
+        const int64_t begin = greater(col, entry.begin);
+        const int64_t plane =
+            (image * shape_.in_channels + entry.channel) * depth.extent + to_slice;
+        add(sums + i * stride + done + begin - col, lesser(col + count, entry.end) - begin,
+            (plane * height.extent + to_row) * width.extent + begin * width.step + entry.col);
+      }
+      done += count;
+      row = row + 1 == height.count ? 0 : row + 1;
+      if (row == 0) slice = slice + 1 == depth.count ? 0 : slice + 1;
+      if (row == 0 && slice == 0) ++image;
+    }
+  }
+
+ private:
+  // Where an entry lands, and the positions along a row for which that is inside the image.
+  struct Entry {
+    int64_t channel, slice, row, col, begin, end;
+  };
+
+  void add(const float* __restrict from, int64_t count, int64_t target) const {
+    const int64_t step = walks_[2].step;
+    if (step == 1) {
+      for (int64_t i = 0; i < count; ++i) images_[target + i] += from[i];
+    } else {
+      for (int64_t i = 0; i < count; ++i) images_[target + i * step] += from[i];
+    }
+  }
+
+  const ConvShape& shape_;
+  const Walks walks_;
+  float* const images_;
+  const int64_t first_image_;
+  std::vector<Entry> entries_;
+};
+
+int64_t plane_of(const ConvShape& shape) { return forward_walks(shape).product(&Walk::extent); }
+
+}  // namespace
+
+bool prefers_scatter(const ConvShape& shape) {
+  return shape.groups == 1 && shape.taps() > 1 && shape.in_channels <= 16 &&
+         shape.in_channels < shape.out_channels && forward_walks(shape).positions() > 0 &&
+         shape.in_channels * plane_of(shape) <= kMostImageValues;
+}
+
+void scatter_input_gradient(const Context& context, const ConvShape& shape, const Values& gradient,
+                            const Values& weight, const Output& out) {
+  const Backend& backend = context.backend;
+  const Route route = fma_route(backend, "few input channels, whose shares are added in fp32");
+  const int64_t entries = shape.in_channels * shape.taps();
+  const int64_t positions = forward_walks(shape).positions();
+  const int64_t plane = plane_of(shape);
+  const MatrixSource filters(weight, 1, entries);
+  const PatchSource gradients(gradient, output_channels(shape), output_walks(shape),
+                              PatchSource::Rows::kPositions);
+  const ImageSink images(out, input_channels(shape), input_walks(shape));
+  const TransposingSink transposed_images(images);
+  const Sink& sink = shape.channels_last ? static_cast<const Sink&>(transposed_images) : images;
+  const auto product = [&](const Sink& shares) {
+    return Product{filters,           gradients, shares, 1, entries, shape.batch * positions,
+                   shape.out_channels};
+  };
+
+  const int64_t image_values = shape.in_channels * plane;
+  const int64_t chunk =
+      lesser(ceil_div(kChunkValues, image_values), ceil_div(shape.batch, context.threads));
+  parallel_for(ceil_div(shape.batch, chunk), context.threads, [&](int64_t index) {
+    const int64_t first = index * chunk;
+    const int64_t count = lesser(chunk, shape.batch - first);
+    Scratch scratch;
+    auto* sums = scratch.take_zeroed<float>(count * image_values);
+    multiply_region(backend, route, product(AddingSink(shape, sums, first)),
+                    {0, 0, entries, first * positions, count * positions});
+    for (int64_t image = 0; image < count; ++image) {
+      sink.store(backend, {0, 0, shape.in_channels, (first + image) * plane, plane},
+                 sums + image * image_values, plane);
+    }
+  });
+  if (context.traces != nullptr) {
+    context.traces->push_back(trace_product(backend, product(sink), route, 0));
+  }
+}
+
+}  // namespace mp
