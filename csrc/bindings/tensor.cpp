@@ -40,7 +40,8 @@ int64_t integer(py::handle object) {
 
 Array about_to_be_filled(const Array& array) {
   const int64_t bytes = array.count * size_of(array.type);
-  if (bytes >= int64_t{4} << 20) prefer_huge_pages(array.data, bytes);
+  // Smaller buffers are mostly recycled by the allocator, and then huge pages only cost.
+  if (bytes >= int64_t{32} << 20) prefer_huge_pages(array.data, bytes);
   return array;
 }
 

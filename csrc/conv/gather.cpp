@@ -90,6 +90,16 @@ void Gather::copy(const Lines& lines, int64_t column, int64_t length, int64_t so
   with_unsigned(bytes, [&](auto value) { copy_strided<decltype(value)>(runs, length, step); });
 }
 
+void Gather::pick(int64_t line, int64_t source, const int64_t* offsets) const {
+  with_unsigned(target_bytes_, [&](auto value) {
+    auto* __restrict to = static_cast<decltype(value)*>(target_) + line * block_.stride;
+    const auto* __restrict from = static_cast<const decltype(value)*>(values_.data) + source;
+    const int64_t length = length_;
+#pragma GCC unroll 4
+    for (int64_t column = 0; column < length; ++column) to[column] = from[offsets[column]];
+  });
+}
+
 void Gather::zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps,
                   int64_t period) const {
   with_unsigned(target_bytes_, [&](auto zero) {

@@ -25,6 +25,9 @@ class Gather {
   void copy(const Lines& lines, int64_t column, int64_t length, int64_t source, int64_t line_stride,
             int64_t step = 1) const;
 
+  // Fills a whole line with the values at source + offsets[column].
+  void pick(int64_t line, int64_t source, const int64_t* offsets) const;
+
   // Zeroes `gaps` runs of `length` values in each line, `period` apart.
   void zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps, int64_t period) const;
 

@@ -1,6 +1,7 @@
 // The index arithmetic of convolutions. All have three axes; missing ones have size 1.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -37,12 +38,36 @@ struct Walk {
   [[nodiscard]] bool reaches(int64_t source) const { return source >= 0 && source < extent; }
 };
 
+// Positions that follow each other in one row. `index` counts those that came before.
+struct PositionRun {
+  int64_t index, count, image, slice, row, col;
+};
+
 struct Walks : std::array<Walk, 3> {
   [[nodiscard]] const std::array<Walk, 3>& axes() const { return *this; }
   [[nodiscard]] int64_t positions() const { return product(&Walk::count); }
   [[nodiscard]] int64_t taps() const { return product(&Walk::taps); }
   [[nodiscard]] int64_t product(int64_t Walk::* field) const {
     return (*this)[0].*field * (*this)[1].*field * (*this)[2].*field;
+  }
+  // Visits `count` positions of a batch, from `first` on, a row at a time.
+  template <class Visit>
+  void for_each_row(int64_t first, int64_t count, Visit visit) const {
+    const auto& [depth, height, width] = axes();
+    const int64_t row = first / width.count;
+    PositionRun run{0,
+                    0,
+                    first / positions(),
+                    row / height.count % depth.count,
+                    row % height.count,
+                    first % width.count};
+    for (; run.index < count; run.index += run.count, run.col = 0) {
+      run.count = std::min(width.count - run.col, count - run.index);
+      visit(run);
+      run.row = run.row + 1 == height.count ? 0 : run.row + 1;
+      if (run.row == 0) run.slice = run.slice + 1 == depth.count ? 0 : run.slice + 1;
+      if (run.row == 0 && run.slice == 0) ++run.image;
+    }
   }
   // Where each tap lies in a filter.
   [[nodiscard]] std::vector<int64_t> weight_indices(const ConvShape& shape) const;

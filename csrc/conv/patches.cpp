@@ -19,13 +19,16 @@ Walks fold_identities(Walks walks) {
   return walks;
 }
 
+// One channel is both first and last, and first has the longer runs.
+bool is_last(const Channels& channels) { return channels.last && channels.count > 1; }
+
 }  // namespace
 
 PatchSource::PatchSource(const Values& images, const Channels& channels, const Walks& walks,
                          Rows rows)
-    : Source(images.format, MP_F32, channels.last != (rows == Rows::kPositions)),
+    : Source(images.format, MP_F32, is_last(channels) != (rows == Rows::kPositions)),
       images_(images),
-      channels_(channels),
+      channels_{channels.count, channels.per_group, is_last(channels)},
       walks_(fold_identities(walks)),
       rows_(rows) {
   for (const Walk& walk : walks_) {
@@ -35,7 +38,7 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
   const auto& [depth, height, width] = walks_.axes();
   joins_taps_ = width.spacing == 1 && channels.per_group == channels.count;
   joins_rows_ = width.step == 1 && height.step == 1 && width.count == width.extent;
-  if (channels.last) {
+  if (channels_.last) {
     long_runs_ = channels.per_group * (joins_taps_ ? width.taps : 1) >= kLongRun;
   } else {
     long_runs_ = width.step == 1 && width.count * (joins_rows_ ? height.count : 1) >= kLongRun;
@@ -55,7 +58,7 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
 mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                            void* staging) const {
   if (channels_.last && walks_[2].is_identity() && walks_[1].is_identity() &&
-      walks_[0].is_identity() && (!transposed || channels_.count > 1)) {
+      walks_[0].is_identity()) {
     // Pointwise: the images are the matrix already.
     const int64_t offset = window.batch * channels_.per_group;
     const MatrixSource matrix(images_, transposed ? 1 : channels_.count,
@@ -71,6 +74,8 @@ mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_d
   if (reads_padding_) gather.clear();
   if (channels_.last) {
     gather_channels_last(gather, part);
+  } else if (!long_runs_ && !reads_padding_ && walks_[2].count < kLongRun) {
+    gather_by_index(gather, part);
   } else {
     gather_channels_first(gather, part);
   }
@@ -80,7 +85,9 @@ mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_d
 // A line is one position. It is made of runs of channels, which are copied a row of positions at
 // a time.
 void PatchSource::gather_channels_last(const Gather& gather, const Part& part) const {
-  const auto& [depth, height, width] = walks_.axes();
+  const Walk& depth = walks_[0];
+  const Walk& height = walks_[1];
+  const Walk& width = walks_[2];
   const int64_t per_group = channels_.per_group;
   const int64_t row_values = width.extent * channels_.count;
   const int64_t stride = width.step * channels_.count;
@@ -103,20 +110,16 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
     entry += runs[run_count].length;
   }
 
-  for (int64_t position = part.positions.begin; position < part.positions.end;) {
-    const int64_t col = position % width.count;
-    const int64_t row = position / width.count % height.count;
-    const int64_t slice = position / width.count / height.count % depth.count;
-    const int64_t image = position / walks_.positions();
-    const int64_t count = lesser(width.count - col, part.positions.end - position);
-    const int64_t line = position - part.positions.begin;
+  const int64_t positions = part.positions.end - part.positions.begin;
+  walks_.for_each_row(part.positions.begin, positions, [&](const PositionRun& along) {
+    const int64_t line = along.index;
     for (const Run* run = runs; run != runs + run_count; ++run) {
-      const int64_t from_slice = slice * depth.step + run->slice;
-      const int64_t from_row = row * height.step + run->row;
+      const int64_t from_slice = along.slice * depth.step + run->slice;
+      const int64_t from_row = along.row * height.step + run->row;
       if (!depth.reaches(from_slice) || !height.reaches(from_row)) continue;
       const int64_t row_start =
-          ((image * depth.extent + from_slice) * height.extent + from_row) * row_values;
-      const auto start_of = [&](int64_t i) { return (col + i) * stride + run->offset; };
+          ((along.image * depth.extent + from_slice) * height.extent + from_row) * row_values;
+      const auto start_of = [&](int64_t i) { return (along.col + i) * stride + run->offset; };
       const auto copy_clipped = [&](int64_t i) {
         const int64_t skipped = greater(0, -start_of(i));
         gather.copy({line + i, 1}, run->column + skipped,
@@ -124,14 +127,13 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
                     row_start + start_of(i) + skipped, stride);
       };
       int64_t begin = 0;
-      int64_t end = count;
+      int64_t end = along.count;
       while (begin < end && start_of(begin) < 0) copy_clipped(begin++);
       while (begin < end && start_of(end - 1) + run->length > row_values) copy_clipped(--end);
       gather.copy({line + begin, end - begin}, run->column, run->length,
                   row_start + start_of(begin), stride);
     }
-    position += count;
-  }
+  });
 }
 
 // A line is one channel and tap. All the channels of a tap are copied together.
@@ -158,6 +160,34 @@ void PatchSource::gather_channels_first(const Gather& gather, const Part& part) 
                    tap / width.taps % height.taps, tap % width.taps);
     }
     position += end - begin;
+  }
+}
+
+// Channels first, where rows are so short that a table of offsets beats copying runs.
+void PatchSource::gather_by_index(const Gather& gather, const Part& part) const {
+  const Walk& depth = walks_[0];
+  const Walk& height = walks_[1];
+  const Walk& width = walks_[2];
+  const int64_t count = part.positions.end - part.positions.begin;
+  const int64_t channel_values = walks_.product(&Walk::extent);
+  Scratch scratch;
+  auto* offsets = scratch.take<int64_t>(count);
+  walks_.for_each_row(part.positions.begin, count, [&](const PositionRun& run) {
+    const int64_t from_row = run.slice * depth.step * height.extent + run.row * height.step;
+    const int64_t start = run.image * channels_.count * channel_values + from_row * width.extent;
+    for (int64_t i = 0; i < run.count; ++i) {
+      offsets[run.index + i] = start + (run.col + i) * width.step;
+    }
+  });
+  const auto place = [](const Walk& walk, int64_t tap) {
+    return walk.first + tap % walk.taps * walk.spacing;
+  };
+  for (int64_t entry = part.entries.begin; entry < part.entries.end; ++entry) {
+    const int64_t channel = part.group * channels_.per_group + entry / walks_.taps();
+    const int64_t from_row = place(depth, entry / width.taps / height.taps) * height.extent +
+                             place(height, entry / width.taps);
+    gather.pick(entry - part.entries.begin,
+                channel * channel_values + from_row * width.extent + place(width, entry), offsets);
   }
 }
 

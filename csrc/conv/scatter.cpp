@@ -35,29 +35,24 @@ class AddingSink : public Sink {
 
   void store(const mp_backend& /*backend*/, const Tile& tile, const float* sums,
              int64_t stride) const override {
-    const auto& [depth, height, width] = walks_.axes();
-    int64_t col = tile.col % width.count;
-    int64_t row = tile.col / width.count % height.count;
-    int64_t slice = tile.col / width.count / height.count % depth.count;
-    int64_t image = tile.col / walks_.positions() - first_image_;
-    for (int64_t done = 0; done < tile.cols; col = 0) {
-      const int64_t count = lesser(width.count - col, tile.cols - done);
+    const Walk& depth = walks_[0];
+    const Walk& height = walks_[1];
+    const Walk& width = walks_[2];
+    walks_.for_each_row(tile.col, tile.cols, [&](const PositionRun& run) {
       for (int64_t i = 0; i < tile.rows; ++i) {
         const Entry& entry = entries_[tile.row + i];
-        const int64_t to_slice = slice * depth.step + entry.slice;
-        const int64_t to_row = row * height.step + entry.row;
-        if (!depth.reaches(to_slice) || !height.reaches(to_row)) continue;
-        const int64_t begin = greater(col, entry.begin);
-        const int64_t plane =
-            (image * shape_.in_channels + entry.channel) * depth.extent + to_slice;
-        add(sums + i * stride + done + begin - col, lesser(col + count, entry.end) - begin,
-            (plane * height.extent + to_row) * width.extent + begin * width.step + entry.col);
+        const int64_t slice = run.slice * depth.step + entry.slice;
+        const int64_t row = run.row * height.step + entry.row;
+        if (!depth.reaches(slice) || !height.reaches(row)) continue;
+        const int64_t begin = greater(run.col, entry.begin);
+        const int64_t channel = (run.image - first_image_) * shape_.in_channels + entry.channel;
+        const int64_t row_start =
+            ((channel * depth.extent + slice) * height.extent + row) * width.extent;
+        add(sums + i * stride + run.index + begin - run.col,
+            lesser(run.col + run.count, entry.end) - begin,
+            row_start + begin * width.step + entry.col);
       }
-      done += count;
-      row = row + 1 == height.count ? 0 : row + 1;
-      if (row == 0) slice = slice + 1 == depth.count ? 0 : slice + 1;
-      if (row == 0 && slice == 0) ++image;
-    }
+    });
   }
 
  private:

@@ -56,7 +56,7 @@ Partition partition(const Shape& shape, int64_t row_unit, int64_t col_unit, int 
   }
 
   if (may_split_k && batch == 1 && greater(m, n) <= kMostSplitSide) {
-    const int64_t parts = std::min({workers, k / 1024, kMostSplitValues / (m * n)});
+    const int64_t parts = std::min({workers, k / 512, kMostSplitValues / (m * n)});
     if (parts > 1 &&
         tile_cost(m, n, ceil_div(k, parts)) + kReduceCost * static_cast<double>(m * n * parts) <
             least) {

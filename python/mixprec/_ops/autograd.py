@@ -8,7 +8,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
-from mixprec._ops.bilinear import Bilinear, Call
+from mixprec._ops.bilinear import Bilinear, Call, Scales
 from mixprec._ops.library import define_composite
 from mixprec._ops.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
 
@@ -33,6 +33,15 @@ def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             or forward_ad._current_level >= 0
             or profiler._is_profiler_enabled
         )
+    )
+
+
+def _is_plain_gradient(gradient: Tensor, input: Tensor | None, weight: Tensor) -> bool:
+    return (
+        is_plain(gradient, weight, input)
+        and not torch._C._functorch.is_legacy_batchedtensor(gradient)
+        and not gradient._is_zerotensor()
+        and not gradient.is_neg()
     )
 
 
@@ -117,7 +126,7 @@ def _run_backward(
     gradient: Tensor,
     input: Tensor | None,
     weight: Tensor,
-    scales: Tensor | None,
+    scales: Tensor | Scales | None,
     history: Tensor | None,
     call: Call,
     input_dtype: torch.dtype,
@@ -125,9 +134,8 @@ def _run_backward(
     for_weight: bool,
 ) -> Any:
     operands = (gradient, input, weight, scales, history)
-    return call.layer.backward_operator(
-        *operands, call.settings, call.geometry, input_dtype, for_input, for_weight
-    )
+    backward = call.layer.backward if isinstance(scales, tuple) else call.layer.backward_operator
+    return backward(*operands, call.settings, call.geometry, input_dtype, for_input, for_weight)
 
 
 class _Eager(torch.autograd.Function):
@@ -160,14 +168,16 @@ class _Eager(torch.autograd.Function):
             return detoured, None, *_NO_GRADIENTS
         input, weight, way_back = ctx.saved_tensors
         ctx.call, ctx.history, ctx.input_dtype, scales, copied, weight_layout = ctx.rest
-        scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
+        weight = weight_layout if weight is None else weight
+        differentiated = torch.is_grad_enabled()
+        if differentiated or not _is_plain_gradient(gradient, input, weight):
+            scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
         backward: Any = _run_backward
-        if torch.is_grad_enabled():
+        if differentiated:
             backward = _Backward.apply
             if copied:
                 way_back = input if way_back is None else way_back
                 input = _Restored.apply(way_back, input.detach(), scales[0], ctx)
-        weight = weight_layout if weight is None else weight
         for_input, *others = _gradients(ctx, backward, gradient, input, weight, scales)
         return _total(for_input, detoured), *others, None, None, None
 

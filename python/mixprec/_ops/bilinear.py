@@ -163,6 +163,11 @@ class Bilinear(ABC):
         )
 
     def _backward_kernel(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        scales = None if arguments[3] is None else tuple(arguments[3].tolist())
+        return self.backward(*arguments[:3], scales, *arguments[4:])
+
+    def backward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """The backward operator without the dispatcher, and with the scales as floats."""
         gradient, input, weight, scales, history, settings, geometry = arguments[:7]
         input_dtype, for_input, for_weight = arguments[7:]
         input_gradient, weight_gradient = self._backward_shapes(*arguments)
@@ -170,7 +175,7 @@ class Bilinear(ABC):
             gradient,
             input,
             weight,
-            None if scales is None else tuple(scales.tolist()),
+            scales,
             history,
             with_thread_exact(settings),
             geometry,

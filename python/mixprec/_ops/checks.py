@@ -7,10 +7,11 @@ from torch import Tensor
 def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    check_dtype(f"{name}'s dtype", tensor.dtype, dtypes)
+    if tensor.dtype not in dtypes:
+        check_dtype(f"{name}'s dtype", tensor.dtype, dtypes)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if tensor.device.type not in ("cpu", "meta"):
+    if not tensor.is_cpu and not tensor.is_meta:
         raise RuntimeError(f"{name} must be on the CPU, but its device is {tensor.device}")
 
 

@@ -30,17 +30,17 @@ class ConvGeometry(NamedTuple):
     @staticmethod
     def unflatten(values: Sequence[int]) -> "ConvGeometry":
         axes = (len(values) - 3) // 5
-        parts = [values[3 + axes * part : 3 + axes * (part + 1)] for part in range(5)]
+        parts = [values[start : start + axes] for start in range(3, len(values), axes)]
         return ConvGeometry(values[0], values[1], values[2], *parts)
-
-    @property
-    def memory_format(self) -> torch.memory_format:
-        if not self.channels_last:
-            return torch.contiguous_format
-        return torch.channels_last if len(self.stride) == 2 else torch.channels_last_3d
 
 
 def _per_axis(name: str, value: Steps, axes: int, least: int) -> tuple[int, ...]:
+    if type(value) is tuple and len(value) == axes:
+        for item in value:
+            if type(item) is not int or not least <= item <= MAX_STEP:
+                break
+        else:
+            return value
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, axes):
         raise RuntimeError(f"{name} must be one integer or {axes} of them, got {value}")
@@ -63,7 +63,7 @@ def _check_channels(input: Tensor, weight: Tensor, groups: int, transposed: bool
             f"weight of shape {shape} must have a positive multiple of groups={groups}"
             " at dimension 0"
         )
-    if any(size == 0 for size in shape[2:]):
+    if 0 in shape[2:]:
         raise RuntimeError(f"weight of shape {shape} has an empty kernel")
     channels = shape[0] if transposed else shape[1] * groups
     if input.shape[1] != channels:
@@ -73,6 +73,12 @@ def _check_channels(input: Tensor, weight: Tensor, groups: int, transposed: bool
         )
     if input.shape[0] != 0 and any(size == 0 for size in input.shape[2:]):
         raise RuntimeError(f"input of shape {tuple(input.shape)} has an empty image")
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    # The first test spares most tensors the slow second one.
+    strides = tensor.stride()
+    return strides[1] <= strides[-1] and suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def conv_geometry(
@@ -125,6 +131,6 @@ def conv_geometry(
         out = [(padded[i] - reach[i]) // strides[i] + 1 for i in range(axes)]
 
     # As in stock, either operand can ask for channels last.
-    last = any(suggest_memory_format(x) != torch.contiguous_format for x in (input, weight))
+    last = _is_channels_last(input) or _is_channels_last(weight)
     before = [both // 2 for both in total]
     return ConvGeometry(int(last), int(transposed), groups, sizes, out, strides, before, dilations)

@@ -17,8 +17,15 @@ from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numeri
 from mixprec._ops.products import Operand
 
 
-def _new(like: Tensor, shape: tuple[int, ...], conv: ConvGeometry, dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=conv.memory_format)
+def _memory_format(dims: int, geometry: Geometry) -> torch.memory_format:
+    if not geometry[0]:
+        return torch.contiguous_format
+    return torch.channels_last if dims == 4 else torch.channels_last_3d
+
+
+def _new(like: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.dtype) -> Tensor:
+    layout = _memory_format(len(shape), geometry)
+    return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
 
 
 def _run_pass(kernel: Any, *arguments: Any, conv: ConvGeometry, exact: bool) -> None:
@@ -30,27 +37,27 @@ class _ConvKernels(Composed):
     """A transposed convolution is the input's gradient of a plain one, and the reverse."""
 
     def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
-        return tensor.contiguous(memory_format=ConvGeometry.unflatten(geometry).memory_format)
+        return tensor.contiguous(memory_format=_memory_format(tensor.dim(), geometry))
 
     def new_output(
         self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     ) -> Tensor:
         conv = ConvGeometry.unflatten(geometry)
         channels = weight.shape[1] * conv.groups if conv.transposed else weight.shape[0]
-        return _new(input, (input.shape[0], channels, *conv.output_size), conv, dtype)
+        return _new(input, (input.shape[0], channels, *conv.output_size), geometry, dtype)
 
     def new_input(
         self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     ) -> Tensor:
         conv = ConvGeometry.unflatten(geometry)
         channels = weight.shape[0] if conv.transposed else weight.shape[1] * conv.groups
-        return _new(like, (like.shape[0], channels, *conv.input_size), conv, dtype)
+        return _new(like, (like.shape[0], channels, *conv.input_size), geometry, dtype)
 
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
-        return _new(input, input.shape, ConvGeometry.unflatten(geometry), dtype)
+        return _new(input, input.shape, geometry, dtype)
 
     def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
-        return _new(weight, weight.shape, ConvGeometry.unflatten(geometry), dtype)
+        return _new(weight, weight.shape, geometry, dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
         if geometry[0]:
