@@ -6,6 +6,7 @@ from importlib import metadata as _metadata
 import torch as _torch  # noqa: F401
 
 from . import nn
+from ._accelerate import accelerate
 from ._autocast import autocast
 from ._backends import backends, set_backend
 from ._convert import convert, revert
@@ -24,6 +25,7 @@ __all__ = [
     "CurrentScaling",
     "DelayedScaling",
     "Format",
+    "accelerate",
     "autocast",
     "backends",
     "convert",

@@ -2,13 +2,13 @@
 
 import argparse
 
-from mixprec._cli import bench, include_dir, info, selftest
+from mixprec._cli import bench, include_dir, info, run, selftest
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mixprec")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (info, selftest, bench, include_dir):
+    for command in (info, run, selftest, bench, include_dir):
         command.add_parser(commands)
     arguments = parser.parse_args()
     return int(arguments.run(arguments))

@@ -1,0 +1,74 @@
+"""Convolutions and their gradients, on the extension's kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.conv_geometry import ConvGeometry, conv_geometry
+from .._ops.convolution import CONV
+from .._ops.numerics import BF16, FP16, Settings
+from .routes import Route
+
+
+def _settings(dtype: torch.dtype) -> Settings:
+    return (BF16 if dtype is torch.bfloat16 else FP16).settings(False)
+
+
+def _geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:
+    stride, padding, dilation, transposed, output_padding, groups = options
+    if weight.dtype is not input.dtype or weight.dim() != input.dim() or not 3 <= input.dim() <= 5:
+        return None
+    if input.numel() == 0 or weight.numel() == 0 or (not transposed and any(output_padding)):
+        return None
+    try:
+        conv = conv_geometry(
+            input, weight, stride, padding, dilation, groups, transposed, output_padding
+        )
+    except RuntimeError:
+        return None
+    if conv.channels_last and input.dim() == 5:
+        # Only some of stock's 3-D kernels keep the format, and compiled graphs rely on its choice.
+        torch_c: Any = torch._C
+        backend = torch_c._select_conv_backend(input, weight, None, *options)
+        layout = torch_c._conv_determine_backend_memory_format(input, weight, backend)
+        return conv._replace(channels_last=int(layout != torch.contiguous_format))
+    return conv
+
+
+def _output_channels(weight: Tensor, conv: ConvGeometry) -> int:
+    return weight.shape[1] * conv.groups if conv.transposed else weight.shape[0]
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
+    conv, dtype = _geometry(input, weight, options[:6]), input.dtype
+    if conv is None:
+        return None
+    if bias is not None and (bias.dtype, bias.shape) != (dtype, (_output_channels(weight, conv),)):
+        return None
+    return CONV.run_forward(
+        input, weight, bias, None, None, None, _settings(dtype), conv.flatten(), dtype, False
+    )[0]
+
+
+def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
+    conv, dtype = _geometry(input, weight, options[:6]), input.dtype
+    if conv is None or gradient.dtype is not dtype:
+        return None
+    if gradient.shape != (input.shape[0], _output_channels(weight, conv), *conv.output_size):
+        return None
+    wants_input, wants_weight, wants_bias = options[6]
+    geometry = conv.flatten()
+    gradient = CONV.arrange(gradient, geometry)
+    for_input = CONV.new_input(gradient, weight, geometry, dtype) if wants_input else None
+    for_weight = CONV.new_weight(weight, geometry, dtype) if wants_weight else None
+    CONV.run_backward(
+        gradient, input, weight, None, None, _settings(dtype), geometry, for_input, for_weight
+    )
+    for_bias = CONV.bias_gradient(gradient, geometry).to(dtype) if wants_bias else None
+    return for_input, for_weight, for_bias
+
+
+# `convolution`, traced modules and the out forms all lead to these two.
+ROUTES: dict[str, Route] = {"_convolution": forward, "convolution_backward": backward}

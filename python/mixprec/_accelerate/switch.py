@@ -1,0 +1,76 @@
+"""``accelerate``: counts who wants the overrides, and for which dtypes."""
+
+import platform
+import threading
+
+import torch
+
+from . import overrides
+from .routes import accelerated
+
+_DTYPES = (torch.bfloat16, torch.float16)
+
+_lock = threading.RLock()
+_active: set["Acceleration"] = set()
+
+
+def stock_is_native(dtype: torch.dtype) -> bool:
+    """Whether stock has kernels for this dtype that use the CPU's own 16-bit instructions."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype is torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    # oneDNN also claims bf16 on older AVX-512 CPUs, where it emulates it.
+    emulates = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
+
+
+def is_accelerated(dtype: torch.dtype) -> bool:
+    return dtype in accelerated
+
+
+class Acceleration:
+    """One call of ``accelerate``. ``dtypes`` are those that it took over from stock."""
+
+    def __init__(self, dtypes: tuple[torch.dtype, ...]) -> None:
+        self.dtypes = dtypes
+
+    def undo(self) -> None:
+        """Withdraw this call. Stock returns once every call is withdrawn. Safe to repeat."""
+        with _lock:
+            _active.discard(self)
+            _apply()
+
+    def __enter__(self) -> "Acceleration":
+        with _lock:
+            _active.add(self)
+            _apply()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"Acceleration(dtypes={self.dtypes}, active={self in _active})"
+
+
+def _apply() -> None:
+    wanted = {dtype for acceleration in _active for dtype in acceleration.dtypes}
+    if wanted:
+        overrides.install()
+    accelerated.update(wanted)
+    accelerated.difference_update(accelerated - wanted)
+    if not wanted:
+        overrides.remove()
+
+
+def accelerate(*, force: bool = False) -> Acceleration:
+    """Send stock's bf16 and fp16 products and convolutions to our kernels, in every thread.
+
+    It takes effect at once, and lasts until the result's ``undo()`` or the end of its ``with``
+    block. A dtype for which stock has native kernels on this CPU is left alone, unless ``force``.
+    """
+    if not isinstance(force, bool):
+        raise TypeError(f"force must be True or False, got {force!r}")
+    dtypes = tuple(dtype for dtype in _DTYPES if force or not stock_is_native(dtype))
+    return Acceleration(dtypes).__enter__()

@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+import mixprec
+from mixprec._accelerate import switch
+from mixprec._ops import recording
+from support.process import run_python
+
+
+def is_ours(dtype=torch.bfloat16):
+    x = torch.ones(3, 3, dtype=dtype)
+    with recording() as products:
+        assert (x @ x == 3).all()
+    return bool(products)
+
+
+def test_calls_are_counted_and_undone_in_any_order():
+    assert not is_ours()
+    first, second = mixprec.accelerate(force=True), mixprec.accelerate(force=True)
+    first.undo()
+    first.undo()
+    assert is_ours()
+    second.undo()
+    assert not is_ours()
+
+
+def test_an_exception_undoes_a_with_block():
+    with pytest.raises(KeyError), mixprec.accelerate(force=True):
+        assert is_ours()
+        raise KeyError
+    assert not is_ours()
+
+
+def test_native_kernels_are_left_alone_unless_forced(monkeypatch):
+    monkeypatch.setattr(switch, "stock_is_native", lambda dtype: dtype is torch.bfloat16)
+    with mixprec.accelerate() as acceleration:
+        assert acceleration.dtypes == (torch.float16,)
+        with mixprec.accelerate(force=True):
+            assert is_ours()
+        assert is_ours(torch.float16)
+        assert not is_ours()
+
+
+def test_force_must_be_a_flag():
+    with pytest.raises(TypeError, match="force"):
+        mixprec.accelerate(force="yes")
+
+
+def test_no_warning_no_trace_and_no_crash_among_threads():
+    script = """
+import threading, torch, mixprec
+stock = torch._C._dispatch_dump("aten::mm")
+with mixprec.accelerate(force=True):
+    assert torch._C._dispatch_dump("aten::mm") != stock
+assert torch._C._dispatch_dump("aten::mm") == stock
+
+right = []
+def work(dtype):
+    x = torch.ones(64, 64, dtype=dtype)
+    right.append(all((x @ x == 64).all() for _ in range(300)))
+threads = [threading.Thread(target=work, args=(d,)) for d in [torch.float32, torch.bfloat16] * 2]
+with mixprec.accelerate(force=True):
+    for thread in threads:
+        thread.start()
+while any(thread.is_alive() for thread in threads):
+    with mixprec.accelerate(force=True):
+        threads[0].join(0.001)
+    threads[0].join(0.001)
+assert right == [True] * 4
+"""
+    result = run_python("-W", "error::UserWarning", "-c", script)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_run_treats_a_script_as_python_does(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("""
+import atexit, pickle, sys
+class Own: pass
+atexit.register(lambda: print(len(pickle.dumps(Own()))))
+print(__name__, __file__, __spec__, sys.argv, sys.path)
+raise ValueError("the script's own")
+""")
+    command = [str(script), "--", "--force", "-h", "two words"]
+    ours, python = run_python("-m", "mixprec", "run", *command), run_python(*command)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (1, python.stdout, python.stderr)
+
+
+def test_run_accelerates_and_passes_on_the_exit_code(tmp_path):
+    (tmp_path / "__main__.py").write_text("""
+import torch, mixprec
+with mixprec._ops.recording() as products:
+    torch.ones(2, 2).bfloat16() @ torch.ones(2, 2).bfloat16()
+raise SystemExit(40 + len(products))
+""")
+    assert run_python("-m", "mixprec", "run", "--force", str(tmp_path)).returncode == 41
+
+
+def test_run_names_a_missing_script():
+    result = run_python("-m", "mixprec", "run", "absent.py")
+    assert result.returncode == 2
+    assert "absent.py" in result.stderr
