@@ -9,7 +9,7 @@ namespace {
 // In AVX2 cycles for each multiply-add.
 bool integers_repay(const Product& product) {
   constexpr double kSaving = 0.028;
-  constexpr double kPerValue = 0.4;  // of an operand, to round it to int16
+  constexpr double kPerValue = 0.7;  // of an operand, to round it to int16
   constexpr double kPerBlock = 16;   // of a row, to choose its step and bound its error
   constexpr double kPerSum = 0.2;    // to scale and measure it
   const auto depth = static_cast<double>(lesser(product.k, MP_INTEGER_BLOCK));
