@@ -13,11 +13,12 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find csrc python $(wildcard third_party) -name __pycache__ -prune -o -print)
 NATIVE := $(shell find csrc tests examples bench \
 	-name '*.c' -o -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+WHEELS := $(VENV)/wheel
 TIDY_BUILD := build/lint
 ISA_BUILD := build/isa
 ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 
-.PHONY: test test-isa demo bench lint format check-wheel setup clean
+.PHONY: test test-isa demo bench lint format check-wheel clean
 
 test: $(VENV)/test.installed
 	$(BIN)/python -m pytest $(ARGS)
@@ -52,13 +53,8 @@ format: $(VENV)/lint.installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-check-wheel: $(VENV)/torch.ready
-	$(BIN)/python .ci/check_wheel.py
-
-# Every extra from one build, where the targets above would build once each.
-setup: $(VENV)/torch.ready
-	$(PIP_INSTALL) ".[examples,lint,test]"
-	touch $(foreach extra,examples lint test,$(VENV)/$(extra).installed)
+check-wheel: $(VENV)/wheel.ready
+	$(BIN)/python .ci/check_wheel.py $(WHEELS)/*.whl
 
 clean:
 	rm -rf .venv build dist
@@ -75,6 +71,13 @@ $(VENV)/cmake.ready: $(VENV)/torch.ready
 	$(PIP_INSTALL) cmake
 	touch $@
 
-$(VENV)/%.installed: $(VENV)/torch.ready $(SOURCES)
-	$(PIP_INSTALL) ".[$*]"
+# One build serves every extra. The version does not change with the sources, so it is forced in.
+$(VENV)/wheel.ready: $(VENV)/torch.ready $(SOURCES)
+	rm -rf $(WHEELS)
+	$(BIN)/python -m pip wheel --disable-pip-version-check --no-deps --wheel-dir $(WHEELS) .
+	$(PIP_INSTALL) --force-reinstall --no-deps $(WHEELS)/*.whl
+	touch $@
+
+$(VENV)/%.installed: $(VENV)/wheel.ready
+	$(PIP_INSTALL) "$$(echo $(WHEELS)/*.whl)[$*]"
 	touch $@

@@ -1,4 +1,4 @@
-"""Build a wheel in isolation, check that it links no torch library, and run it elsewhere."""
+"""Check that the given wheel links no torch library, and run it outside the checkout."""
 
 import os
 import re
@@ -6,8 +6,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-ROOT = Path(__file__).resolve().parents[1]
 
 PROGRAM = """
 import sys, torch, mixprec
@@ -35,12 +33,10 @@ def check_libraries(site: Path) -> None:
             sys.exit(f"{extension.name} must link the system's libraries and none of torch's.")
 
 
-def main() -> None:
+def main(wheel: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name).resolve()
         site = directory / "site"
-        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", directory, ROOT)
-        (wheel,) = directory.glob("*.whl")
         python("-m", "pip", "install", "--no-deps", "--target", site, wheel)
         check_libraries(site)
         outside = {"cwd": directory, "env": os.environ | {"PYTHONPATH": str(site)}}
@@ -51,4 +47,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -19,7 +19,7 @@ Values round_operand(const Context& context, const Array& tensor, const Rounding
     values.scale = scale_for(amax.value_or(past), rounding.format, rounding.rule);
   }
 
-  const bool records = rounding.records && rounding.history;
+  const bool records = rounding.records && rounding.history && tensor.count > 0;
   if (copy != nullptr) {
     float* measured = records && !amax ? &amax.emplace() : nullptr;
     cast(context, tensor, {copy, rounding.format, tensor.count}, values.scale, 1.0F, measured);

@@ -48,8 +48,6 @@ def test_a_layer_rounds_to_the_same_bytes_and_scales(case):
     layer = fp8.FP8Linear(16, 16, bias=False)
     nn.init.eye_(layer.weight)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0)
-    # A step of zeros ages IPEX's history but not ours, so the next scale may differ.
-    after_zeros = [i + 1 for i, step in enumerate(case["steps"]) if not any(step["input"])]
     for index, step in enumerate(case["steps"]):
         values = torch.tensor([step["input"]], requires_grad=True)
         with fp8.fp8_autocast(enabled=True, fp8_recipe=fp8.DelayedScaling(**options)):
@@ -57,7 +55,7 @@ def test_a_layer_rounds_to_the_same_bytes_and_scales(case):
         if case["direction"] == "backward":
             (actual,) = torch.autograd.grad(actual, values, values.detach())
         optimizer.step()
-        if index not in (0, *after_zeros):  # IPEX's first step is unscaled.
+        if index > 0:  # IPEX's first step is unscaled.
             stored = torch.tensor([step["fp8_bytes"]], dtype=torch.uint8).view(dtype)
             assert_same(actual, stored.float() * step["scale_inv"])
 

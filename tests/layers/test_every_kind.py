@@ -165,7 +165,6 @@ def test_fx_and_export(stock):
         assert_same(traced(batch() * 2), model(batch() * 2))
 
 
-@pytest.mark.xfail(reason="the tracer cannot record a SymInt[] geometry", raises=RuntimeError)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_jit_trace(stock):
     model = converted(stock, recipe=None)

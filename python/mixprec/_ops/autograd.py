@@ -92,7 +92,7 @@ def make_traceable(layer: Bilinear) -> Bilinear:
 
     define_composite(
         f"_{layer.name}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
-        " Tensor? weight_scale, Tensor? history, int[] settings, SymInt[] geometry,"
+        " Tensor? weight_scale, Tensor? history, int[] settings, int[] geometry,"
         " ScalarType dtype) -> Tensor",
         traced,
     )
@@ -183,7 +183,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply spends 2 us on torch.func, which `is_plain` has ruled out.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_eager = super(torch.autograd.Function, _Eager).apply
 
 
 class _Restored(torch.autograd.Function):
