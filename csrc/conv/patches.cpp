@@ -1,6 +1,7 @@
 #include "conv/patches.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "runtime/arithmetic.h"
 
@@ -31,6 +32,14 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
       channels_{channels.count, channels.per_group, is_last(channels)},
       walks_(fold_identities(walks)),
       rows_(rows) {
+  if (channels_.last &&
+      std::all_of(walks_.begin(), walks_.end(), std::mem_fn(&Walk::is_identity))) {
+    for (int64_t first = 0; first < channels.count; first += channels.per_group) {
+      group_offsets_.push_back(first);
+    }
+    matrix_.emplace(images, transposed ? 1 : channels.count, transposed ? channels.count : 1,
+                    group_offsets_.data());
+  }
   for (const Walk& walk : walks_) {
     const int64_t last = (walk.count - 1) * walk.step + walk.first + (walk.taps - 1) * walk.spacing;
     reads_padding_ = reads_padding_ || walk.first < 0 || last >= walk.extent;
@@ -55,17 +64,13 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
   }
 }
 
+Bytes PatchSource::memory(const Window& window) const {
+  return matrix_ ? matrix_->memory(window) : Bytes{};
+}
+
 mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                            void* staging) const {
-  if (channels_.last && walks_[2].is_identity() && walks_[1].is_identity() &&
-      walks_[0].is_identity()) {
-    // Pointwise: the images are the matrix already.
-    const int64_t offset = window.batch * channels_.per_group;
-    const MatrixSource matrix(images_, transposed ? 1 : channels_.count,
-                              transposed ? channels_.count : 1, &offset);
-    return matrix.read(backend, {0, window.row, window.rows, window.k, window.depth}, type,
-                       staging);
-  }
+  if (matrix_) return matrix_->read(backend, window, type, staging);
   const Range rows{window.row, window.row + window.rows};
   const Range depth{window.k, window.k + window.depth};
   const Part part =

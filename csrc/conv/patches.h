@@ -1,6 +1,8 @@
 // The matrix of image patches, which is never built whole: the driver reads it block by block.
 #pragma once
 
+#include <optional>
+
 #include "conv/gather.h"
 #include "conv/geometry.h"
 
@@ -13,9 +15,12 @@ class PatchSource : public Source {
   enum class Rows : uint8_t { kPositions, kEntries };
 
   PatchSource(const Values& images, const Channels& channels, const Walks& walks, Rows rows);
+  PatchSource(const PatchSource&) = delete;
+  PatchSource& operator=(const PatchSource&) = delete;
 
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                 void* staging) const override;
+  [[nodiscard]] Bytes memory(const Window& window) const override;
 
  private:
   struct Range {
@@ -36,6 +41,9 @@ class PatchSource : public Source {
   const Channels channels_;
   Walks walks_;
   const Rows rows_;
+  // Pointwise with channels last: the images are the matrix already.
+  std::vector<int64_t> group_offsets_;
+  std::optional<MatrixSource> matrix_;
   bool reads_padding_ = false;
   bool long_runs_;
   bool joins_taps_;  // channels last: the taps along a row are adjacent in memory

@@ -71,6 +71,7 @@ class TileMultiplier {
         b_packer_(backend, route, product.b, Side::kB, blocking.block_cols, blocking.depth,
                   scratch),
         b_(b_packer_.allocate(blocking.block_cols, blocking.block_cols, scratch)),
+        value_bytes_(size_of(route.feed())),
         run_cols_(lesser(round_up(kRunCols, kernel_.nr), blocking.block_cols)),
         run_rows_(kernel_.mr * greater(1, kRunCols / greater(run_cols_, 32))),
         keeps_sums_(product.k > blocking.depth) {
@@ -126,6 +127,7 @@ class TileMultiplier {
         b_packer_.pack({tile.batch, tile.col + step.col, step.cols, step.k, step.depth}, b_, 0,
                        b_.data);
       }
+      upcoming_ = next_source(tile, step, group + rows);
       const char* panels = a.data;
       for (int64_t row = group; row < group + rows; row += run_rows_) {
         for (int64_t col = 0; col < step.cols; col += run_cols_) {
@@ -138,6 +140,15 @@ class TileMultiplier {
     }
   }
 
+  // A narrow product is bound by memory, unless its next values arrive while it multiplies.
+  [[nodiscard]] Bytes next_source(const Tile& tile, const Step& step, int64_t next_row) const {
+    if (product_.a.transposed && product_.b.transposed && !step.last) {
+      return product_.b.memory({tile.batch, tile.col, tile.cols, step.k + step.depth, step.depth});
+    }
+    if (group_rows_ >= tile.rows) return {};
+    return product_.a.memory({tile.batch, tile.row + next_row, group_rows_, step.k, step.depth});
+  }
+
   // `run` counts rows from the tile's first, and columns from the block's.
   void multiply_run(const Tile& tile, const Step& step, const Tile& run, const Panels& a,
                     const char* panels, Guard& guard) {
@@ -145,6 +156,7 @@ class TileMultiplier {
                     run.cols};
     float* const sums = keeps_sums_ ? sums_ + run.row * sums_stride_ + step.col + run.col : sums_;
     const Sink::Hint hint = step.last ? product_.out.hint(part) : Sink::Hint{};
+    const int64_t fetched_bytes = ceil_div(run.cols, kernel_.nr) * 4 * step.depth * value_bytes_;
     mp_multiply_args args{};
     args.b = b_.data + run.col / kernel_.nr * b_.panel_bytes;
     args.cols = run.cols;
@@ -163,6 +175,9 @@ class TileMultiplier {
         args.b_scale = b_.stats.step + run.col;
       }
       if (hint.address != nullptr) args.hint = hint.address + row * hint.row_bytes;
+      const bool fetches_source = upcoming_.begin < upcoming_.end;
+      args.upcoming = fetches_source ? upcoming_.begin : panels + a.panel_bytes;
+      if (fetches_source) upcoming_.begin += fetched_bytes;
       kernel_.multiply(&args);
     }
     if (step.last) {
@@ -178,10 +193,11 @@ class TileMultiplier {
   const Packer a_packer_, b_packer_;
   Panels b_;
   Panels* a_;
-  const int64_t run_cols_, run_rows_;
+  const int64_t value_bytes_, run_cols_, run_rows_;
   const bool keeps_sums_;
   int64_t group_rows_, sums_stride_;
   float* sums_;
+  Bytes upcoming_;
 };
 
 }  // namespace

@@ -33,11 +33,21 @@ bool MatrixSource::in_place(mp_dtype type) const {
   return type == values_.type && values_.is_rounded();
 }
 
-mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
-                            void* staging) const {
+const char* MatrixSource::address(const Window& window) const {
   const int64_t offset = (batch_offsets_ != nullptr ? batch_offsets_[window.batch] : 0) +
                          window.row * row_stride_ + window.k * k_stride_;
-  const void* start = advance(values_.data, offset * size_of(values_.type));
+  return advance(values_.data, offset * size_of(values_.type));
+}
+
+Bytes MatrixSource::memory(const Window& window) const {
+  if (transposed ? k_stride_ != window.rows : row_stride_ != window.depth) return {};
+  const char* start = address(window);
+  return {start, start + window.rows * window.depth * size_of(values_.type)};
+}
+
+mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
+                            void* staging) const {
+  const void* start = address(window);
   const int64_t stride = transposed ? k_stride_ : row_stride_;
   if (in_place(type)) return {start, window.rows, window.depth, stride, type, transposed ? 1 : 0};
 

@@ -29,8 +29,11 @@ class MatrixSource : public Source {
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                 void* staging) const override;
   [[nodiscard]] bool in_place(mp_dtype type) const override;
+  [[nodiscard]] Bytes memory(const Window& window) const override;
 
  private:
+  [[nodiscard]] const char* address(const Window& window) const;
+
   Values values_;
   int64_t row_stride_, k_stride_;
   const int64_t* batch_offsets_;

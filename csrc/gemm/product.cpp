@@ -78,6 +78,14 @@ void multiply(const Context& context, const Product& product) {
   if (outputs == 0) return;
   if (product.k == 0) return store_zeros(context.backend, product);
 
+  if (product.a.transposed && product.b.transposed && product.n < lesser(product.m, 64) &&
+      product.k > 8 * product.m) {
+    // A narrow weight gradient. Packing B from such lines is a plain copy, so it gets the wide one.
+    const TransposingSink out(product.out);
+    return multiply(context,
+                    {product.b, product.a, out, product.batch, product.n, product.m, product.k});
+  }
+
   const Route route = choose_route(context.backend, product, context.exact);
   int64_t redone = 0;
   if (route.unit == Unit::kFewRows) {

@@ -16,6 +16,11 @@ struct Tile {
   int64_t batch, row, rows, col, cols;
 };
 
+struct Bytes {
+  const char* begin = nullptr;
+  const char* end = nullptr;
+};
+
 class Source {
  public:
   Source(mp_dtype format, mp_dtype cheapest_type, bool transposed)
@@ -29,6 +34,9 @@ class Source {
 
   // Whether reading as `type` leaves the staging unused.
   [[nodiscard]] virtual bool in_place(mp_dtype /*type*/) const { return false; }
+
+  // The memory that a read of the window will touch, if that is one run.
+  [[nodiscard]] virtual Bytes memory(const Window& /*window*/) const { return {}; }
 
   const mp_dtype format;
   const mp_dtype cheapest_type;

@@ -74,6 +74,9 @@ typedef struct mp_multiply_args {
   int accumulate;
   const char* hint; /* if not NULL, where the results go next: worth a prefetch */
   int64_t hint_row_bytes, hint_col_bytes;
+  /* Memory that will be read soon, or is at least harmless to prefetch. The driver expects each
+   * B panel to fetch the next 16 bytes for each 4 bytes of a packed row. */
+  const char* upcoming;
 } mp_multiply_args;
 
 #define MP_UNIT_STATE_BYTES 128

@@ -37,7 +37,7 @@ MP_INLINE RowScale scale_row(const uint16_t* row, int64_t depth) {
   if (peak_exponent < -45 || peak_exponent >= 45) return {0.0F, __builtin_inff()};
   const float energy = sum_lanes((squares[0] + squares[1]) + (squares[2] + squares[3]));
   // 46300 leaves room for a rounding of 1 in each of 512 values, under sqrt(2^31) = 46341.
-  const int32_t square_exponent = (as<int32_t>(energy / (46300.0F * 46300.0F)) >> 23) - 127;
+  const int32_t square_exponent = (as<int32_t>(energy * (1 / 46300.0F / 46300.0F)) >> 23) - 127;
   const int32_t for_norm = (square_exponent + 2) >> 1;
   const auto exponent = static_cast<int32_t>(greater(for_norm, peak_exponent - 14));
   return {power_of_two(exponent), energy};

@@ -82,6 +82,11 @@ void convert_rows(const mp_convert_args& args) {
     });
   }
   const F32 divisor = splat<F32>(args.divisor);
+  if (is_fp8(Format) && !is_fp8(Src) && !multiplies && !measures) {  // what packers ask for
+    return for_each_pair<Src, Dst>(args, [&](Pair values, void* to) __attribute__((always_inline)) {
+      store_values<Format, Dst>(to, {values.low / divisor, values.high / divisor}, values);
+    });
+  }
   const F32 multiplier = splat<F32>(args.multiplier);
   FiniteAmax amax;
   for_each_pair<Src, Dst>(args, [&](Pair values, void* to) __attribute__((always_inline)) {

@@ -35,8 +35,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
   const uint64_t words = ceil_div(given->depth * Unit::kElementBytes, 4);
   const char* const a_panel = static_cast<const char*>(given->a);
   const char* b = advance(given->b, col / NR * given->b_panel_bytes);
-  // The tiles of a row take turns to fetch the next panel of A.
-  const char* next_a = a_panel + words * (4 * MR + col / NR * (64 / kUnroll));
+  const char* upcoming = given->upcoming + col / NR * words * (64 / kUnroll);
   if (given->accumulate != 0) {
     MP_UNROLL
     for (int64_t row = 0; row < Rows; ++row) {
@@ -56,9 +55,9 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
   }
 
   typename Unit::Sum sums[Rows][Vectors] = {};
-  for (uint64_t word = 0; word < words; word += kUnroll, next_a += 64) {
+  for (uint64_t word = 0; word < words; word += kUnroll, upcoming += 64) {
     const char* a = a_panel + word / kChunkWords * (MR * kChunkBytes) + word % kChunkWords * 4;
-    __builtin_prefetch(next_a, 0, 2);
+    __builtin_prefetch(upcoming, 0, 2);
     MP_UNROLL
     for (int64_t step = 0; step < kUnroll; ++step, b += 4 * NR) {
       U32 columns[Vectors];
