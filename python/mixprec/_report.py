@@ -1,110 +1,36 @@
 """``report``: what each layer of a model really does."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._arguments import check_model
+from ._autocast.calls import calls_in_force
 from ._autocast.regions import Setting
 from ._bypasses import behind_open_fast_path, never_called
 from ._convert import is_supported, obstacle
 from ._dry_run import dry_run
+from ._op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from ._ops import Numerics, Product, recording
-from ._recipes import Recipe
+from ._recipes import DelayedScaling
+from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
+from .nn._classes import class_after_convert
 from .nn._layer import ConvertedLayer
 
-_STOCK = "stock"
+_UNCONVERTED = "excluded, or not converted"
+_REACHED = "not converted, but its calls reach our kernels"
 _FUSED_PARENT = "its parent's fused path bypasses it in eval mode: convert the parent"
 # Listed so that nobody takes them for accelerated.
 _UNSUPPORTED = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
-
-
-@dataclass
-class Row:
-    """One layer. The fields from ``calls`` on are measured, so they need example inputs."""
-
-    name: str
-    layer: str
-    parameter_bytes: int
-    precision: str = _STOCK
-    recipe: Recipe | None = None
-    skipped: str | None = None
-    note: str | None = None
-    calls: int = 0
-    kernel: str | None = None
-    backend: str | None = None
-    reason: str | None = None
-    redone: float | None = None
-    saved_input_bytes: int | None = None
-    error: float | None = None
-
-
-@dataclass(repr=False)
-class Report:
-    """The rows of a model's layers. It prints as a table, and is indexed by layer name."""
-
-    rows: list[Row] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, name: str) -> Row:
-        return {row.name: row for row in self.rows}[name]
-
-    def __repr__(self) -> str:
-        table = [_HEADINGS, *map(_cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        low = sum(row.precision != _STOCK for row in self.rows)
-        return "\n".join([*lines, f"{low} of {len(self.rows)} layers in low precision"])
-
-
-_HEADINGS = (
-    "layer",
-    "type",
-    "precision",
-    "kernel",
-    "parameter bytes",
-    "saved input bytes",
-    "error",
-    "why",
-)
-
-
-def _cells(row: Row) -> tuple[str, ...]:
-    precision = row.precision
-    if row.recipe is not None:
-        precision += f" {row.recipe.fp8_format.value} {type(row.recipe).__name__}"
-    remarks = (
-        row.skipped and f"skipped: {row.skipped}",
-        row.note,
-        row.reason,
-        f"{row.redone:.1%} redone with FMA" if row.redone else None,
-    )
-    return (
-        row.name or "(model)",
-        row.layer,
-        precision,
-        row.kernel or "-",
-        f"{row.parameter_bytes:,}",
-        "-" if row.saved_input_bytes is None else f"{row.saved_input_bytes:,}",
-        "-" if row.error is None else f"{row.error:.1e}",
-        "; ".join(filter(None, remarks)),
-    )
 
 
 def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     """Describe each layer: its precision, kernel, bytes and error, or why it was skipped.
 
     Given inputs, it calls ``model(*example_inputs, **kwargs)`` once to measure. That changes
-    no state. Without inputs there are no kernels and errors.
+    no state. Without inputs there are no kernels, errors, ``ops`` or ``first_non_finite``.
     """
     check_model(model)
     bypassed, fused = never_called(model), behind_open_fast_path(model)
@@ -119,10 +45,59 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
             remark = _note_setting(row, module, module._current_setting())
             row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
+        elif row.skipped == _UNCONVERTED and not (example_inputs or kwargs):
+            _note_region(row, module)
         result.rows.append(row)
     if example_inputs or kwargs:
-        _measure(model, converted, example_inputs, kwargs)
+        calls, result.first_non_finite = _measure(model, converted, example_inputs, kwargs)
+        result.ops = _count_ops(calls)
+        _note_unconverted([row for row in result if row.skipped is not None], calls)
     return result
+
+
+def _note_region(row: Row, module: nn.Module) -> None:
+    """What the region around the report does to a layer that was not converted."""
+    layer: Any = class_after_convert(module)
+    setting = calls_in_force().current()
+    if setting is None or setting.numerics is None:
+        return
+    if setting.allowed.issuperset(layer._operators):
+        delayed = isinstance(setting.numerics.recipe, DelayedScaling)
+        row.precision, row.skipped = setting.numerics.precision, None
+        row.note = f"{_REACHED}; {CURRENT_SCALING}" if delayed else _REACHED
+
+
+def _note_unconverted(rows: list[Row], calls: list[Call]) -> None:
+    """A region or accelerate() may have brought them to our kernels all the same."""
+    ours: dict[str, list[Call]] = {}
+    for call in calls:
+        if call.products:
+            ours.setdefault(call.module, []).append(call)
+    for row in rows:
+        if own := ours.get(row.name):
+            row.precision, row.skipped = distinct([call.precision for call in own]), None
+            row.note = "; ".join(dict.fromkeys([_REACHED, *(c.note for c in own if c.note)]))
+            row.calls = len(own)
+            _note_products(row, [product for call in own for product in call.products])
+
+
+def _count_ops(calls: list[Call]) -> Ops:
+    groups: dict[tuple[str, str, str | None], list[Call]] = {}
+    for call in calls:
+        groups.setdefault((call.name, call.precision, call.note), []).append(call)
+    ops = Ops()
+    for (name, precision, note), group in groups.items():
+        kernels = [product.kernel for call in group for product in call.products]
+        ops.append(Op(name, precision, len(group), distinct(kernels) or None, note))
+    return ops
+
+
+def _note_products(row: Row, products: list[Product]) -> None:
+    if products:
+        row.kernel = distinct([p.kernel for p in products])
+        row.backend = distinct([p.backend for p in products])
+        row.reason = distinct([p.reason for p in products])
+        row.redone = max(p.redone for p in products)
 
 
 def _why_skipped(module: nn.Module) -> str | None:
@@ -130,7 +105,7 @@ def _why_skipped(module: nn.Module) -> str | None:
         return "this kind of layer is not supported"
     if isinstance(module, ConvertedLayer):
         return None
-    return obstacle(module) or "excluded, or not converted"
+    return obstacle(module) or _UNCONVERTED
 
 
 def _parameter_bytes(module: nn.Module) -> int:
@@ -142,10 +117,15 @@ def _parameter_bytes(module: nn.Module) -> int:
 
 def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments: Any) -> str | None:
     """Fill in the row's precision, and return the layer's remark on it."""
-    numerics, calibrating = setting
+    numerics, calibrating = setting.numerics, setting.calibrating
     if numerics is None or calibrating:
-        row.precision, row.recipe = _STOCK, None
-        return "calibrating" if calibrating else "stock maths until a region sets a precision"
+        row.precision, row.recipe = STOCK, None
+        if calibrating:
+            return "calibrating"
+        region = calls_in_force().current()
+        if region is not None and not region.denied.isdisjoint(layer._operators):
+            return "stock maths: its region denies it"
+        return "stock maths until a region sets a precision"
     row.precision, row.recipe = numerics.precision, numerics.recipe
     return layer._remark(numerics, *arguments)
 
@@ -155,24 +135,27 @@ def _measure(
     converted: list[tuple[ConvertedLayer, Row]],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> None:
+) -> tuple[list[Call], NonFinite | None]:
+    log = OpLog(model)
     with dry_run(model):
         # Hooks would close fused paths that ordinary calls take. The dry run removes the meters.
         for layer, row in converted:
-            vars(layer)["_run"] = _Meter(layer, row)
-        model(*args, **kwargs)
+            vars(layer)["_run"] = _Meter(layer, row, log)
+        with log.watching():
+            output = model(*args, **kwargs)
     for _, row in converted:
         if row.calls == 0:
-            row.precision, row.recipe = _STOCK, None
+            row.precision, row.recipe = STOCK, None
             row.skipped = "never called for these inputs"
             row.note = _FUSED_PARENT if row.note == _FUSED_PARENT else None
+    return log.calls, log.first_non_finite(output)
 
 
 class _Meter:
     """Runs a layer and fills its row. Over calls, bytes add up and the worst error stays."""
 
-    def __init__(self, layer: ConvertedLayer, row: Row) -> None:
-        self._layer, self._run, self._row = layer, layer._run, row
+    def __init__(self, layer: ConvertedLayer, row: Row, log: OpLog) -> None:
+        self._layer, self._run, self._row, self._log = layer, layer._run, row, log
         self._products: list[Product] = []
         self._precisions: list[str] = []
         self._notes = [_FUSED_PARENT] if row.note == _FUSED_PARENT else []
@@ -180,15 +163,30 @@ class _Meter:
     def __call__(self, setting: Setting, *arguments: Any) -> Any:
         random_state = torch.get_rng_state()
         with recording() as products:
-            result = self._run(setting, *arguments)
+            result = self._run_logged(setting, arguments)
+        self._products += products
         self._count(setting, arguments)
-        self._note_products(products)
+        with self._log.unseen():
+            _note_products(self._row, self._products)
+            self._compare(result, arguments, random_state)
+        return result
+
+    def _run_logged(self, setting: Setting, arguments: tuple[Any, ...]) -> Any:
+        if setting.numerics is None or setting.calibrating:
+            return self._run(setting, *arguments)
+        precision, layer = setting.numerics.precision, self._layer
+        return self._log.watch(
+            layer._operators[0],
+            lambda: (self._run(setting, *arguments), precision, None),
+            (arguments, list(layer.parameters())),
+        )
+
+    def _compare(self, result: Any, arguments: tuple[Any, ...], random_state: Tensor) -> None:
         output = result[0] if isinstance(result, tuple) else result
         if not output.is_meta:
             with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
                 torch.set_rng_state(random_state)  # For the same dropout.
                 self._note_error(output, self._layer._multiply_in_fp32(*arguments))
-        return result
 
     def _count(self, setting: Setting, arguments: tuple[Any, ...]) -> None:
         row = self._row
@@ -201,15 +199,7 @@ class _Meter:
             saved = sum(x.numel() for x in inputs) * _saved_element_size(setting.numerics)
             row.saved_input_bytes = (row.saved_input_bytes or 0) + saved
         self._precisions.append(row.precision)
-        row.precision = _distinct(self._precisions)
-
-    def _note_products(self, latest: list[Product]) -> None:
-        self._products += latest
-        if products := self._products:
-            self._row.kernel = _distinct([p.kernel for p in products])
-            self._row.backend = _distinct([p.backend for p in products])
-            self._row.reason = _distinct([p.reason for p in products])
-            self._row.redone = max(p.redone for p in products)
+        row.precision = distinct(self._precisions)
 
     def _note_error(self, output: Tensor, reference: Tensor) -> None:
         error = _relative_error(output, reference)
@@ -219,10 +209,6 @@ class _Meter:
 
 def _saved_element_size(numerics: Numerics) -> int:
     return 1 if numerics.recipe is not None and not numerics.recipe.bf16_weight_gradient else 2
-
-
-def _distinct(values: list[str]) -> str:
-    return ", ".join(dict.fromkeys(values))
 
 
 def _relative_error(output: Tensor, reference: Tensor) -> float:

@@ -103,9 +103,9 @@ def test_threads_share_a_cold_model_and_decorators_but_no_state():
     ("arguments", "message"),
     [
         ({"precision": "int8"}, "int8"),
-        ({"level": "O2"}, "level"),
-        ({"allow": ["softmax"]}, "allow"),
-        ({"deny": ["linear"]}, "deny"),
+        ({"level": "O3"}, "level"),
+        ({"allow": ["sofmax"]}, "allow"),
+        ({"deny": [3]}, "deny"),
         ({"enabled": "no"}, "enabled"),
         ({"recipe": mixprec.DelayedScaling()}, "recipe"),
         ({"precision": "fp8", "calibrating": True}, "DelayedScaling"),

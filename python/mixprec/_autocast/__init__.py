@@ -1,5 +1,5 @@
-"""Per-thread regions that set the precision of converted layers."""
+"""Per-thread regions that set the precision of layers and functional calls."""
 
-from .context import autocast
+from .context import autocast, autocast_for_layers
 
-__all__ = ["autocast"]
+__all__ = ["autocast", "autocast_for_layers"]

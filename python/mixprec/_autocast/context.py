@@ -3,16 +3,19 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.overrides import _pop_mode, _push_mode
 from torch.utils._contextlib import context_decorator
 
 from .._arguments import Precision, parse_numerics
 from .._recipes import DelayedScaling, Recipe
-from .regions import Region, Setting, overrides_of, regions
-from .replay import NOT_IN_BACKWARD, current_checkpoint
+from .calls import FunctionalCalls, Snapshot, calls_in_force, is_watching, protect_recomputes
+from .lists import Operators, parse_lists
+from .regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
+from .replay import NOT_IN_BACKWARD, current_checkpoint, may_involve_checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,14 +30,19 @@ def _torch_autocast(dtype: torch.dtype, enabled: bool) -> Iterator[None]:
 
 
 class autocast:
-    """Set the precision of converted layers in a region of this thread.
+    """Set the precision of layers and functional calls in a region of this thread.
 
     bf16 and fp16 also enter ``torch.autocast``; fp8 leaves dtypes alone. ``enabled=False``
     means stock maths. ``calibrating=True`` runs stock maths too, and adds one step to the
     histories of a DelayedScaling ``recipe`` on every call.
 
+    ``level`` is "O0" (stock maths), "O1" (sensitive operators in float32) or "O2". ``allow`` and
+    ``deny`` move operators, given by name or as torch functions, into and out of the precision.
+
     The object holds no state of its own, so it may be reused, nested and shared by threads.
     """
+
+    _reaches_functions = True
 
     def __init__(
         self,
@@ -42,8 +50,8 @@ class autocast:
         enabled: bool = True,
         recipe: Recipe | None = None,
         level: str = "O1",
-        allow: Collection[str] = (),
-        deny: Collection[str] = (),
+        allow: Operators = (),
+        deny: Operators = (),
         *,
         calibrating: bool = False,
     ) -> None:
@@ -51,18 +59,37 @@ class autocast:
         for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, got {flag!r}")
-        if level != "O1":
-            raise ValueError(f"level must be 'O1', the only level supported, got {level!r}")
-        for name, operators in (("allow", allow), ("deny", deny)):
-            if operators:
-                raise ValueError(f"{name} must be empty: operator lists are not supported")
+        allowed, denied = parse_lists(numerics.precision, level, allow, deny)
+        enabled = enabled and level != "O0"
         if calibrating and not isinstance(recipe, DelayedScaling):
             raise ValueError("calibrating=True needs precision 'fp8' and a DelayedScaling recipe")
-        self._setting = Setting(numerics if enabled or calibrating else None, calibrating)
+        if enabled and not calibrating:
+            self._setting = Setting(numerics, False, allowed, denied)
+        else:
+            self._setting = Setting(numerics if calibrating else None, calibrating)
         self._dtype = _TORCH_AUTOCAST_DTYPES.get(numerics.precision)
         self._enabled = enabled
 
+    @property
+    def allowed(self) -> frozenset[str]:
+        """The operators that run in the region's precision."""
+        return self._setting.allowed
+
+    @property
+    def denied(self) -> frozenset[str]:
+        """The operators that are kept out of it."""
+        return self._setting.denied
+
+    @staticmethod
+    def context_fn() -> tuple[contextlib.AbstractContextManager[None], Snapshot]:
+        """For ``torch.utils.checkpoint``: recomputes under the regions that are open now."""
+        return contextlib.nullcontext(), Snapshot(calls_in_force())
+
     def __enter__(self) -> None:
+        watching = is_watching()
+        calls = regions.calls if watching else NO_OVERRIDES
+        if not torch.compiler.is_compiling() and may_involve_checkpoint():
+            protect_recomputes(calls)
         outer = regions.innermost
         suspendable = self._enabled and self._dtype is not None
         overrides = overrides_of(outer).under(self._setting, suspendable)
@@ -74,15 +101,23 @@ class autocast:
             graph_task, checkpoint = NOT_IN_BACKWARD, None
         else:
             graph_task, checkpoint = torch._C._current_graph_task_id(), current_checkpoint()
-        regions.innermost = Region(
-            outer, self._setting, suspendable, overrides, torch_autocast, graph_task, checkpoint
-        )
+        mode = None
+        if self._reaches_functions:
+            calls = calls.under(self._setting, suspendable)
+            if (self.allowed or self.denied) and not watching:
+                mode = FunctionalCalls()
+                _push_mode(mode)
+        own = (self._setting, suspendable, overrides, torch_autocast)
+        regions.innermost = Region(outer, *own, regions.calls, mode, graph_task, checkpoint)
+        regions.calls = calls
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         region = regions.innermost
         if region is None:
             raise RuntimeError("mixprec.autocast was left by a thread that had not entered it")
-        regions.innermost = region.outer
+        regions.innermost, regions.calls = region.outer, region.calls_outside
+        if region.mode is not None:
+            _pop_mode()
         if region.torch_autocast is not None:
             region.torch_autocast.__exit__(None, None, None)
 
@@ -98,6 +133,12 @@ class autocast:
                 return function(*args, **kwargs)
 
         return cast(_Function, decorated)
+
+
+class autocast_for_layers(autocast):
+    """A region that only converted layers follow."""
+
+    _reaches_functions = False
 
 
 class _entered:

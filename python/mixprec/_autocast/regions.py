@@ -2,7 +2,10 @@
 
 import threading
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from .._ops import Numerics
 
@@ -12,6 +15,9 @@ class Setting(NamedTuple):
 
     numerics: Numerics | None
     calibrating: bool = False
+    # Operators to run in that precision, and operators to keep out of it.
+    allowed: frozenset[str] = frozenset()
+    denied: frozenset[str] = frozenset()
 
 
 class Overrides(NamedTuple):
@@ -22,6 +28,11 @@ class Overrides(NamedTuple):
 
     with_torch_autocast: Setting | None = None
     without_torch_autocast: Setting | None = None
+
+    def current(self) -> Setting | None:
+        if torch.is_autocast_enabled("cpu"):
+            return self.with_torch_autocast
+        return self.without_torch_autocast
 
     def under(self, setting: Setting, suspendable: bool) -> "Overrides":
         """The overrides inside one more region."""
@@ -39,6 +50,9 @@ class Region(NamedTuple):
     suspendable: bool
     overrides: Overrides
     torch_autocast: AbstractContextManager[None] | None
+    # What to put back, and the function mode if this entry pushed it.
+    calls_outside: Overrides
+    mode: Any
     # Where the region was entered, for activation checkpointing.
     graph_task: int
     checkpoint: object
@@ -47,6 +61,10 @@ class Region(NamedTuple):
 class _ThreadRegions(threading.local):
     def __init__(self) -> None:
         self.innermost: Region | None = None
+        # For functional calls. It counts only while the function mode is on torch's stack.
+        self.calls = NO_OVERRIDES
+        # Set while `report` lists operators.
+        self.observer: Any = None
 
 
 regions = _ThreadRegions()
@@ -54,3 +72,10 @@ regions = _ThreadRegions()
 
 def overrides_of(region: Region | None) -> Overrides:
     return NO_OVERRIDES if region is None else region.overrides
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """What a stock layer would return."""
+    if torch.is_autocast_enabled("cpu") and input.is_cpu:
+        return torch.get_autocast_dtype("cpu")
+    return input.dtype

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from .. import _history
 from .._arguments import Precision
-from .._autocast.regions import Setting
+from .._autocast.lists import ATTENTION_LAYER
+from .._autocast.regions import Setting, output_dtype
 from .._ops import Numerics, linear
+from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
 from .._recipes import DelayedScaling, Recipe
 from ._attention_call import AttentionCall, additive_mask, find_fault, sizes
-from ._attention_products import FUSED_FROM_SCORES, attend, attend_fused
-from ._layer import ConvertedLayer, check_parameter_dtype, note_calibration, output_dtype
+from ._layer import ConvertedLayer, check_parameter_dtype, note_calibration
 from ._linear import fp32_linear
 
 _Result = tuple[Tensor, Tensor | None]
 
-_BF16 = Numerics("bf16")
 _FP32 = Setting(None)
 
 
@@ -30,6 +30,7 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
     The two attention products are bf16 in an fp8 layer, and softmax is always float32.
     """
 
+    _operators = (ATTENTION_LAYER, "linear", "scaled_dot_product_attention", "bmm", "baddbmm")
     _weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
     # The three inputs, and even more their gradients, may differ greatly in size.
     _history_names = tuple(f"{name}_proj_{_history.NAME}" for name in "qkv")
@@ -107,7 +108,8 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
         if self._fuses(call):
             attended, weights = attend_fused(heads, mask, causal), None
         else:
-            numerics = None if setting.calibrating else _product_numerics(setting.numerics)
+            own = None if setting.calibrating else setting.numerics
+            numerics = None if own is None else product_numerics(own)
             dropout = self.dropout if self.training else 0.0
             attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
 
@@ -207,10 +209,6 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
     def _rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         call = AttentionCall(input, *rest)
         return [input] if self._projects_once(call, numerics) else list(call[:3])
-
-
-def _product_numerics(numerics: Numerics | None) -> Numerics | None:
-    return _BF16 if numerics is not None and numerics.precision == "fp8" else numerics
 
 
 def _padding_of(nested: Tensor) -> Tensor:

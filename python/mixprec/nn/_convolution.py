@@ -142,25 +142,37 @@ class _TransposedConvolution(_AnyConvolution):
 class Conv1d(_Convolution, torch.nn.Conv1d):
     """A ``torch.nn.Conv1d`` that multiplies in ``precision``."""
 
+    _operators = ("conv1d",)
+
 
 class Conv2d(_Convolution, torch.nn.Conv2d):
     """A ``torch.nn.Conv2d`` that multiplies in ``precision``."""
+
+    _operators = ("conv2d",)
 
 
 class Conv3d(_Convolution, torch.nn.Conv3d):
     """A ``torch.nn.Conv3d`` that multiplies in ``precision``."""
 
+    _operators = ("conv3d",)
+
 
 class ConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
     """A ``torch.nn.ConvTranspose1d`` that multiplies in ``precision``."""
+
+    _operators = ("conv_transpose1d",)
 
 
 class ConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
     """A ``torch.nn.ConvTranspose2d`` that multiplies in ``precision``."""
 
+    _operators = ("conv_transpose2d",)
+
 
 class ConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
     """A ``torch.nn.ConvTranspose3d`` that multiplies in ``precision``."""
+
+    _operators = ("conv_transpose3d",)
 
 
 LAYERS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)

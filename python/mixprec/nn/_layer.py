@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
+from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
 from .. import _history
 from .._arguments import Precision, parse_numerics
-from .._autocast.regions import Overrides, Setting, regions
+from .._autocast.calls import FunctionalCalls
+from .._autocast.regions import NO_OVERRIDES, Overrides, Setting, output_dtype, regions
 from .._autocast.replay import NOT_IN_BACKWARD, may_involve_checkpoint, surroundings_for
 from .._ops import Numerics, observe, roll_history, thread_state
 from .._recipes import DelayedScaling, Recipe
@@ -24,13 +27,6 @@ _STOCK = Setting(None)
 def check_parameter_dtype(dtype: torch.dtype | None) -> None:
     if dtype is not None and dtype not in PARAMETER_DTYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
-
-
-def output_dtype(input: Tensor) -> torch.dtype:
-    """What a stock layer would return."""
-    if torch.is_autocast_enabled("cpu") and input.is_cpu:
-        return torch.get_autocast_dtype("cpu")
-    return input.dtype
 
 
 def note_calibration(history: Tensor, input: Tensor, weight: Tensor) -> None:
@@ -52,6 +48,8 @@ class ConvertedLayer(torch.nn.Module):
 
     # Stock methods that a conversion replaces, so that a subclass's own would be lost.
     _replaced_methods: tuple[str, ...] = ("forward",)
+    # What the stock forward calls, the layer's own name first. A region may deny any of them.
+    _operators: tuple[str, ...]
     # Loading one of these makes the histories in memory out of date.
     _weight_names: tuple[str, ...] = ("weight",)
     _history_names: tuple[str, ...] = (_history.NAME,)
@@ -109,11 +107,13 @@ class ConvertedLayer(torch.nn.Module):
                 vars(self).pop("_" + name, None)
 
     def _setting_under(self, overrides: Overrides) -> Setting:
-        if torch.is_autocast_enabled("cpu"):
-            setting = overrides.with_torch_autocast
-        else:
-            setting = overrides.without_torch_autocast
-        return self._own_setting if setting is None else setting
+        setting = overrides.current()
+        if setting is None:
+            return self._own_setting
+        for name in self._operators:
+            if name in setting.denied:
+                return _STOCK  # The region then treats the stock forward's calls as any others.
+        return setting
 
     def _current_setting(self) -> Setting:
         region = regions.innermost
@@ -123,13 +123,32 @@ class ConvertedLayer(torch.nn.Module):
         if not isinstance(input, Tensor):
             return self._trace_as_leaf(input, *rest)
         if is_compiling() or not may_involve_checkpoint():
-            return self._run(self._current_setting(), input, *rest)
+            setting = self._current_setting()
+            if not _len_torch_function_stack():
+                return self._run(setting, input, *rest)
+            return self._run_unwatched(setting, input, *rest)
         overrides, exact = surroundings_for(self)
         exact_before, thread_state.exact = thread_state.exact, exact
         try:
-            return self._run(self._setting_under(overrides), input, *rest)
+            return self._run_unwatched(self._setting_under(overrides), input, *rest)
         finally:
             thread_state.exact = exact_before
+
+    def _run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
+        """A region must not apply its lists to our own steps, or pay for looking at each."""
+        if setting.numerics is None or not _len_torch_function_stack():
+            return self._run(setting, *arguments)
+        if not isinstance(_get_current_function_mode(), FunctionalCalls):  # Another is on top.
+            calls, regions.calls = regions.calls, NO_OVERRIDES
+            try:
+                return self._run(setting, *arguments)
+            finally:
+                regions.calls = calls
+        mode = _pop_mode()
+        try:
+            return self._run(setting, *arguments)
+        finally:
+            _push_mode(mode)
 
     def _run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics

@@ -15,6 +15,8 @@ from ._layer import ConvertedLayer, check_parameter_dtype, widened
 class Linear(ConvertedLayer, torch.nn.Linear):
     """A ``torch.nn.Linear`` that multiplies in ``precision``. Parameters keep their dtype."""
 
+    _operators = ("linear",)
+
     def __init__(
         self,
         in_features: int,
@@ -50,6 +52,8 @@ class TransposedLinear(ConvertedLayer):
 
     weight: Tensor
     bias: Tensor
+
+    _operators = ("addmm",)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._forward(x)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import mixprec
+from mixprec._autocast import autocast_for_layers
 from mixprec._recipes import Recipe
 
 
@@ -43,7 +44,7 @@ def fp8_autocast(
     """A region in which prepared layers run in fp8, or record amax values if ``calibrating``."""
     check_device(device)
     recipe = _translate(DelayedScaling() if fp8_recipe is None else fp8_recipe)
-    return mixprec.autocast("fp8", enabled, recipe, calibrating=calibrating)
+    return autocast_for_layers("fp8", enabled, recipe, calibrating=calibrating)
 
 
 def check_device(device: torch.device | str) -> None:

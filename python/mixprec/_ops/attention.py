@@ -1,4 +1,4 @@
-"""softmax(Q K^T) V, on float32 heads of shape [batch, heads, length, features]."""
+"""softmax(Q K^T) V, in float32, on heads of shape [batch, heads, length, features]."""
 
 import math
 
@@ -6,10 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops import Numerics, matmul
+from mixprec._ops.matmul import matmul
+from mixprec._ops.numerics import BF16, Numerics
 
 # Scores per head from which torch's fused kernel wins, as it never stores them.
 FUSED_FROM_SCORES = 512 * 512
+
+
+def product_numerics(numerics: Numerics) -> Numerics:
+    return BF16 if numerics.precision == "fp8" else numerics
 
 
 def attend(
@@ -19,6 +24,7 @@ def attend(
     dropout: float,
     need_weights: bool,
     numerics: Numerics | None,
+    scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The attended values and the weights. Without numerics, the products are stock's.
 
@@ -31,7 +37,10 @@ def attend(
     elif mask is not None and not need_weights:
         visible = (mask != -math.inf).any(-1, keepdim=True)
         mask = torch.where(visible, mask, 0.0)
-    scores = _product(query * query.shape[-1] ** -0.5, key.transpose(-2, -1), numerics)
+    if scale is None:
+        scores = _product(query * query.shape[-1] ** -0.5, key.transpose(-2, -1), numerics)
+    else:  # The heads may be in 16 bits already, and scaling one would round it again.
+        scores = _product(query, key.transpose(-2, -1), numerics) * scale
     weights = (scores if mask is None else scores + mask).softmax(-1)
     if dropout > 0:
         weights = F.dropout(weights, dropout)
@@ -39,11 +48,15 @@ def attend(
     return (attended if visible is None else attended * visible), weights
 
 
-def attend_fused(heads: list[Tensor], mask: Tensor | None, causal: bool) -> Tensor:
+def attend_fused(
+    heads: list[Tensor], mask: Tensor | None, causal: bool, scale: float | None = None
+) -> Tensor:
     query, key, value = heads
     # Autocast would pick stock's 16-bit kernels, which crawl without 16-bit hardware.
     with torch.autocast("cpu", enabled=False):
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, scale=scale
+        )
 
 
 def _product(left: Tensor, right: Tensor, numerics: Numerics | None) -> Tensor:

@@ -1,0 +1,87 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import mixprec
+from layers.common import batch, dense, mlp
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def listed(result):
+    return [(op.name, op.precision, op.calls, op.kernel is not None) for op in result.ops]
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_ops_are_listed_with_their_precision(converted):
+    model = nn.Sequential(*mlp(), nn.Softmax(1), Calls(lambda x: x.matmul(torch.eye(5))))
+    if converted:
+        mixprec.convert(model, "fp8")
+    with mixprec.autocast("bf16", deny=["matmul"]):
+        result = mixprec.report(model, batch())
+    assert listed(result) == [
+        ("linear", "bf16", 2, True),
+        ("tanh", "bf16", 1, False),
+        ("softmax", "fp32", 1, False),
+        ("eye", "fp32", 1, False),
+        ("matmul", "fp32", 1, False),
+    ]
+    assert "softmax  fp32" in str(result.ops)
+    assert "2 of 2 layers" in str(result)
+    assert result.first_non_finite is None
+
+
+def test_ops_outside_regions():
+    with mixprec.accelerate(force=True):
+        result = mixprec.report(mlp().bfloat16(), batch().bfloat16())
+    assert listed(result) == [("addmm", "bf16", 2, True), ("tanh", "bf16", 1, False)]
+    assert (result["0"].precision, result["0"].skipped) == ("bf16", None)
+    direct = Calls(lambda x: torch.ops.mp.fp8_linear(x, x))
+    assert listed(mixprec.report(direct, batch())) == [("linear", "fp8", 1, True)]
+
+
+@pytest.mark.parametrize("inputs", [[], [batch()]])
+def test_unconverted_calls_under_delayed_scaling(inputs):
+    model = mixprec.convert(mlp(), "bf16", include="0")
+    with mixprec.autocast("fp8", recipe=mixprec.DelayedScaling()):
+        converted, stock = mixprec.report(model, *inputs)
+    assert (converted.precision, converted.note) == ("fp8", None)
+    assert stock.precision == "fp8"
+    assert "current scaling" in stock.note
+
+
+def test_a_denied_converted_layer_is_reported_as_stock():
+    with mixprec.autocast("fp8", deny=["linear"]):
+        (row,) = mixprec.report(mixprec.convert(dense(), "bf16"), batch())
+    assert (row.precision, row.kernel, row.error) == ("stock", None, 0)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_the_first_overflow_is_named(converted):
+    model = nn.Sequential(nn.Identity(), nn.Linear(12, 5), nn.Softmax(1))
+    nn.init.constant_(model[1].weight, 1e3)
+    if converted:
+        mixprec.convert(model, "fp16")
+    with mixprec.autocast("fp16"):
+        result = mixprec.report(model, torch.full((2, 12), 1e3))
+    assert str(result).endswith("first infinity: produced by linear in 1, in fp16")
+
+
+def test_masks_are_not_blamed_but_in_place_calls_and_bad_inputs_are():
+    def masked(x):
+        return torch.empty_like(x).copy_(x).masked_fill(x < -1, -math.inf).softmax(1)
+
+    assert mixprec.report(Calls(masked), batch()).first_non_finite is None
+    found = mixprec.report(Calls(lambda x: (masked(x) - 2).sqrt_()), batch()).first_non_finite
+    assert (found.op, found.value, found.produced) == ("sqrt_", "NaN", True)
+    found = mixprec.report(mlp(), batch() * math.nan).first_non_finite
+    assert (found.op, found.module, found.produced) == ("addmm", "0", False)
