@@ -95,6 +95,28 @@ def test_lists_and_regions_inside_compiled_code():
     assert_same(compiled(batch()), function(batch()))
 
 
+def test_python_level_functions_compile_in_a_region():
+    def function(x):
+        parts = [
+            1 - x,
+            2 / x,
+            x**2,
+            2**x,
+            x // 2,
+            x.norm(),
+            x.split(2)[0],
+            x.unflatten(1, sizes=(3, 4)),
+        ]
+        image = F.max_pool2d(F.pad(x[None, None], (1, 1)), 2)
+        attended = F.scaled_dot_product_attention(image, image, image, is_causal=True)
+        normed = F.batch_norm(x, None, None, training=True), F.normalize(x)
+        return *parts, *normed, F.interpolate(attended, 4), F.cross_entropy(x, x.argmax(1)), x.T
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with mixprec.autocast("bf16"):
+        torch.testing.assert_close(compiled(batch()), function(batch()))
+
+
 def test_compiled_calls_follow_a_change_of_region():
     def function(x):
         return (x @ x.T).exp()

@@ -146,7 +146,7 @@ def _in_place(route: Route) -> Route:
 
 
 _SUMS: dict[str, Route] = {"addmm": addmm, "baddbmm": baddbmm, "addbmm": addbmm, "addmv": addmv}
-_WITH_OUT = {"mm": mm, "bmm": bmm, "_addmm_activation": addmm_activation, **_SUMS}
+_WITH_OUT: dict[str, Route] = {"mm": mm, "bmm": bmm, "_addmm_activation": addmm_activation, **_SUMS}
 
 # Stock builds mv from addmv, and the out forms of dot and vdot from the plain ones.
 ROUTES: dict[str, Route] = {

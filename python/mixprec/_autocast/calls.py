@@ -62,7 +62,10 @@ class FunctionalCalls(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, setting = name_of(function), regions.calls.current()
-        if not is_compiling():
+        if is_compiling():
+            # Dynamo would trace into this method's body, and cannot follow its call of super().
+            function = torch.unflatten if function is Tensor.unflatten else function
+        else:
             if may_involve_checkpoint():
                 protect_recomputes(regions.calls)
             if regions.observer is not None and name and name != ATTENTION_LAYER:
