@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 
 from mixprec._ops.bilinear import Bilinear, Call, Scales
 from mixprec._ops.library import define_composite
@@ -62,9 +62,6 @@ def apply_plain(operands: Operands, call: Call) -> Tensor:
 def apply(operands: Operands, call: Call) -> Tensor:
     """Runs a layer through the dispatcher. Its arguments must have been checked."""
     compiling = is_compiling()
-    if not compiling and _is_tracing():
-        operator = getattr(torch.ops.mp, f"_{call.layer.name}")
-        return operator(*operands, with_records(call.settings, False), call.geometry, call.dtype)
     if not compiling and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
         return _Transformable.apply(*operands, call)[0]
     if not _needs_gradient(*operands[:3]):
@@ -83,16 +80,36 @@ def run(operands: Operands, call: Call) -> Tensor:
     return apply(operands, call)
 
 
+def is_recorded() -> bool:
+    """Whether torch.export or torch.jit.trace is recording. Neither keeps an autograd.Function."""
+    return is_exporting() if is_compiling() else _is_tracing()
+
+
+def record(operands: Operands, call: Call) -> Tensor:
+    """Runs a layer as one differentiable operator. The call has options in place of a geometry."""
+    operator = getattr(torch.ops.mp, f"_{call.layer.name}")
+    return operator(*operands, with_records(call.settings, False), call.geometry, call.dtype)
+
+
+def run_with_options(operands: Operands, call: Call) -> Tensor:
+    """`run` or `record`, for a call that has options in place of a geometry."""
+    if is_recorded():
+        return record(operands, call)
+    geometry = call.layer.geometry(operands[0], operands[1], call.geometry)
+    return run(operands, Call(call.layer, call.settings, geometry, call.dtype))
+
+
 def make_traceable(layer: Bilinear) -> Bilinear:
-    """Defines the differentiable operator that torch.jit.trace records for the layer."""
+    """Defines the operator that `record` calls for the layer."""
 
     def traced(*arguments: Any) -> Tensor:
         settings = with_records(arguments[6], torch.is_grad_enabled())
-        return apply(arguments[:6], Call(layer, settings, *arguments[7:]))
+        geometry = layer.geometry(arguments[0], arguments[1], arguments[7])
+        return apply(arguments[:6], Call(layer, settings, geometry, arguments[8]))
 
     define_composite(
         f"_{layer.name}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
-        " Tensor? weight_scale, Tensor? history, int[] settings, int[] geometry,"
+        " Tensor? weight_scale, Tensor? history, int[] settings, int[] options,"
         " ScalarType dtype) -> Tensor",
         traced,
     )

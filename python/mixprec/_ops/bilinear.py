@@ -56,6 +56,10 @@ class Bilinear(ABC):
             self._backward_shapes,
         )
 
+    def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
+        """Options hold no size of an operand, so a recorded call still takes other shapes."""
+        return options
+
     @abstractmethod
     def new_output(
         self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype

@@ -8,6 +8,8 @@ The geometry is the block size (0 for whole rows), whether weight blocks are squ
 number of rows.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -75,6 +77,9 @@ class _Rounder:
 
 
 class BlockLinearKernels(LinearKernels):
+    def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
+        return (*options, input.shape[0])
+
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         head = _scale_rows(geometry) if dtype in FP8_DTYPES else 0
         return input.new_empty((head + input.shape[0], input.shape[1]), dtype=dtype)

@@ -81,6 +81,13 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return strides[1] <= strides[-1] and suggest_memory_format(tensor) != torch.contiguous_format
 
 
+def _is_same(padding: str, transposed: bool) -> bool:
+    if transposed or padding not in ("same", "valid"):
+        words = "" if transposed else "'same', 'valid' or "
+        raise RuntimeError(f"padding must be {words}integers, got {padding!r}")
+    return padding == "same"
+
+
 def conv_geometry(
     input: Tensor,
     weight: Tensor,
@@ -100,10 +107,7 @@ def conv_geometry(
     reach = [step * (size - 1) + 1 for step, size in zip(dilations, weight.shape[2:], strict=True)]
     if not isinstance(padding, str):
         total = [2 * side for side in _per_axis("padding", padding, axes, 0)]
-    elif transposed or padding not in ("same", "valid"):
-        words = "" if transposed else "'same', 'valid' or "
-        raise RuntimeError(f"padding must be {words}integers, got {padding!r}")
-    elif padding == "same" and any(step != 1 for step in strides):
+    elif _is_same(padding, transposed) and any(step != 1 for step in strides):
         raise RuntimeError("padding='same' is not supported for strided convolutions")
     else:
         total = [size - 1 if padding == "same" else 0 for size in reach]
@@ -134,3 +138,33 @@ def conv_geometry(
     last = _is_channels_last(input) or _is_channels_last(weight)
     before = [both // 2 for both in total]
     return ConvGeometry(int(last), int(transposed), groups, sizes, out, strides, before, dilations)
+
+
+def conv_options(
+    axes: int,
+    stride: Steps,
+    padding: Steps | str,
+    dilation: Steps,
+    groups: int,
+    transposed: bool,
+    output_padding: Steps,
+) -> tuple[int, ...]:
+    """The arguments of `conv_geometry` that are not tensors, as integers."""
+    same = isinstance(padding, str) and _is_same(padding, transposed)
+    return (
+        int(same),
+        int(transposed),
+        int(groups),
+        *_per_axis("stride", stride, axes, 1),
+        *_per_axis("padding", 0 if isinstance(padding, str) else padding, axes, 0),
+        *_per_axis("dilation", dilation, axes, 1),
+        *_per_axis("output_padding", output_padding, axes, 0),
+    )
+
+
+def geometry_for_options(input: Tensor, weight: Tensor, options: Sequence[int]) -> ConvGeometry:
+    same, transposed, groups, *steps = options
+    axes = len(steps) // 4
+    stride, padding, dilation, extra = (steps[i * axes : (i + 1) * axes] for i in range(4))
+    sides = "same" if same else padding
+    return conv_geometry(input, weight, stride, sides, dilation, groups, bool(transposed), extra)

@@ -1,16 +1,23 @@
 """``torch.ops.mp.fp8_conv2d``, ``bf16_conv2d`` and ``fp16_conv2d``, and other convolutions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.autograd import make_traceable, run
+from mixprec._ops.autograd import is_recorded, make_traceable, record, run
 from mixprec._ops.bilinear import Call, Geometry, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.composed import Composed
-from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_geometry
+from mixprec._ops.conv_geometry import (
+    ConvGeometry,
+    Steps,
+    conv_geometry,
+    conv_options,
+    geometry_for_options,
+)
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import column_sums
 from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
@@ -35,6 +42,9 @@ def _run_pass(kernel: Any, *arguments: Any, conv: ConvGeometry, exact: bool) -> 
 
 class _ConvKernels(Composed):
     """A transposed convolution is the input's gradient of a plain one, and the reverse."""
+
+    def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
+        return geometry_for_options(input, weight, options).flatten()
 
     def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
         return tensor.contiguous(memory_format=_memory_format(tensor.dim(), geometry))
@@ -135,14 +145,16 @@ def convolution(
     _check(input, weight, bias, numerics.operand_dtypes)
     batched = input.dim() == weight.dim()
     images = input if batched else input.unsqueeze(0)
-    conv = conv_geometry(
-        images, weight, stride, padding, dilation, groups, transposed, output_padding
-    )
+    arguments = (stride, padding, dilation, groups, transposed, output_padding)
+    if is_recorded():
+        runner, geometry = record, conv_options(weight.dim() - 2, *arguments)
+    else:
+        runner, geometry = run, conv_geometry(images, weight, *arguments).flatten()
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
         raise RuntimeError(f"bias must have shape ({channels},), got {tuple(bias.shape)}")
-    call = Call(CONV, numerics.settings(torch.is_grad_enabled()), conv.flatten(), out_dtype)
-    output = run((images, weight, bias, input_scale, weight_scale, history), call)
+    call = Call(CONV, numerics.settings(torch.is_grad_enabled()), geometry, out_dtype)
+    output = runner((images, weight, bias, input_scale, weight_scale, history), call)
     return output if batched else output.squeeze(0)
 
 

@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from mixprec._ops.autograd import apply, apply_plain, is_plain, make_traceable, run
+from mixprec._ops.autograd import (
+    apply,
+    apply_plain,
+    is_plain,
+    is_recorded,
+    make_traceable,
+    record,
+    run_with_options,
+)
 from mixprec._ops.bilinear import Call, float_dtype
 from mixprec._ops.block_linear import BlockLinearKernels
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
@@ -72,11 +80,11 @@ def linear(
         return (output if bias is None else output + bias).to(out_dtype)
     if isinstance(recipe, BlockScaling):
         rows = input.unsqueeze(0).flatten(0, -2)
-        geometry = (recipe.block_size or 0, int(recipe.square_weight_blocks), rows.shape[0])
-        call = Call(_BLOCK_LINEAR, call.settings, geometry, out_dtype)
-        output = run((rows, weight, bias, None, None, None), call)
+        options = (recipe.block_size or 0, int(recipe.square_weight_blocks))
+        call = Call(_BLOCK_LINEAR, call.settings, options, out_dtype)
+        output = run_with_options((rows, weight, bias, None, None, None), call)
         return output.view(*input.shape[:-1], weight.shape[0])
-    return apply(operands, call)
+    return record(operands, call) if is_recorded() else apply(operands, call)
 
 
 def _fp8_linear(

@@ -1,9 +1,11 @@
 """``torch.ops.mp.fp8_matmul``, ``bf16_matmul`` and ``fp16_matmul``: batched products."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from mixprec._ops.autograd import make_traceable, run
+from mixprec._ops.autograd import make_traceable, run_with_options
 from mixprec._ops.bilinear import Call, Geometry, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.composed import Composed
@@ -27,6 +29,9 @@ def _multiply_and_reduce(a: Operand, b: Operand, result: Tensor, exact: bool) ->
 
 class _MatmulKernels(Composed):
     """``input @ weight``. The geometry is the input's shape."""
+
+    def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
+        return tuple(input.shape)
 
     def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
         # Attention's heads are read where they lie: [batch, heads] is a view of [batch, tokens].
@@ -112,8 +117,8 @@ def matmul(
         return linear(input, other.t(), None, numerics, out_dtype, None, input_scale, other_scale)
     left = input.unsqueeze(0) if input.dim() == 1 else input
     right = other.unsqueeze(1) if other.dim() == 1 else other
-    call = Call(_MATMUL, numerics.settings(False), tuple(left.shape), out_dtype)
-    output = run((left, right, None, input_scale, other_scale, None), call)
+    call = Call(_MATMUL, numerics.settings(False), (), out_dtype)
+    output = run_with_options((left, right, None, input_scale, other_scale, None), call)
     output = output.squeeze(-2) if input.dim() == 1 else output
     return output.squeeze(-1) if other.dim() == 1 else output
 
