@@ -75,9 +75,10 @@ def apply(operands: Operands, call: Call) -> Tensor:
 def run(operands: Operands, call: Call) -> Tensor:
     """Runs a layer whose arguments have been checked, by the shortest way."""
     input, weight, bias, _, _, _ = operands
-    if is_plain(input, weight, bias) and input.is_cpu and not (input.is_neg() or weight.is_neg()):
-        return apply_plain(operands, call)
-    return apply(operands, call)
+    if not (is_plain(input, weight, bias) and input.is_cpu):
+        return apply(operands, call)
+    negated = input.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg())
+    return apply(operands, call) if negated else apply_plain(operands, call)
 
 
 def is_recorded() -> bool:

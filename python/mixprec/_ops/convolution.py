@@ -19,7 +19,7 @@ from mixprec._ops.conv_geometry import (
     geometry_for_options,
 )
 from mixprec._ops.library import define_composite
-from mixprec._ops.linear_kernels import column_sums
+from mixprec._ops.linear_kernels import as_rows, column_sums
 from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
 from mixprec._ops.products import Operand
 
@@ -71,7 +71,7 @@ class _ConvKernels(Composed):
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
         if geometry[0]:
-            return column_sums(gradient.movedim(1, -1).flatten(0, -2))
+            return column_sums(as_rows(gradient.permute(0, *range(2, gradient.dim()), 1)))
         return gradient.sum((0, *range(2, gradient.dim())), dtype=torch.float32)
 
     def forward_product(

@@ -20,7 +20,7 @@ def define_kernel(schema: str, kernel: Callable[..., Any], shapes: Callable[...,
     name, operator = _define(schema)
     _LIBRARY.impl(name, kernel, "CPU")
     torch.library.register_fake(operator, shapes, lib=_LIBRARY)
-    torch.library.register_vmap(operator, _sample_by_sample(operator), lib=_LIBRARY)
+    torch.library.register_vmap(operator, _sample_by_sample(operator, shapes), lib=_LIBRARY)
     return operator
 
 
@@ -32,19 +32,25 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
     return operator
 
 
-def _sample_by_sample(operator: Any) -> Callable[..., Any]:
+def _sample_by_sample(operator: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
     # Each sample has its own fp8 scales, so they cannot be folded into one product.
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
+        count = info.batch_size
+
+        def select(tensor: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+            # An empty batch has no sample, but its sum has the shape of one.
+            return tensor.select(dim, index) if count else tensor.float().sum(dim).to(tensor.dtype)
+
         def sample(index: int) -> list[Any]:
             return [
-                argument.select(dim, index) if isinstance(dim, int) else argument
+                select(argument, dim, index) if isinstance(dim, int) else argument
                 for argument, dim in zip(arguments, dims, strict=True)
             ]
 
-        results = [operator(*sample(index)) for index in range(info.batch_size)]
+        results = [operator(*sample(index)) for index in range(count)] or [shapes(*sample(0))]
         if isinstance(results[0], torch.Tensor):
-            return torch.stack(results), 0
-        stacked = tuple(torch.stack(parts) for parts in zip(*results, strict=True))
+            return torch.stack(results)[:count], 0
+        stacked = tuple(torch.stack(parts)[:count] for parts in zip(*results, strict=True))
         return stacked, (0,) * len(stacked)
 
     return rule

@@ -1,5 +1,7 @@
 """The shapes and kernels of a Linear layer with one scale for each tensor."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,11 @@ def is_transposed(weight: Tensor) -> bool:
 
 def dense(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or is_transposed(weight) else weight.contiguous()
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    # Batched gradients have no rule for `flatten`, and an empty tensor cannot infer a -1.
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 _column_sums = define_kernel(
@@ -49,7 +56,7 @@ class LinearKernels(Bilinear):
         return weight.new_empty(weight.shape, dtype=dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        return column_sums(gradient.unsqueeze(0).flatten(0, -2))
+        return column_sums(as_rows(gradient))
 
     def run_forward(
         self,
