@@ -56,7 +56,7 @@ class Plan {
         phases_(phases),
         cols_(sources_for(phases, 2, {0, width})) {
     const Walk& down = phases[0][1];
-    const int64_t row_values = greater(cols_.count * down.step, width) * lanes;
+    const int64_t row_values = greater(greater(cols_.count * down.step, width) * lanes, 1);
     rows = even_piece(height, greater(kBandValues / row_values, 4), 1);
     pieces_ = shape.batch * depth * ceil_div(height, rows) * blocks;
     const int64_t work = shape.batch * depth * height * width * channels.count;
