@@ -1,8 +1,11 @@
 """The command-line options that the benchmarks share. This module does not import torch."""
 
 import argparse
+from collections.abc import Sequence
 
 from bench import machine
+
+PRECISIONS = ("bf16", "fp16", "fp8", "fp8-delayed", "fp8-block")
 
 
 def _parse_threads(text: str) -> int:
@@ -11,7 +14,9 @@ def _parse_threads(text: str) -> int:
     return int(text)
 
 
-def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+def new_parser(
+    name: str, description: str | None, precisions: Sequence[str] = PRECISIONS
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description)
     add = parser.add_argument
     add("--isa", choices=machine.ISA_ENVIRONMENTS, default="native", help="limit both sides")
@@ -20,8 +25,13 @@ def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     add(
         "--precision",
         nargs="+",
-        choices=["bf16", "fp16", "fp8", "fp8-delayed", "fp8-block"],
+        choices=precisions,
         default=["bf16", "fp8"],
     )
-    add("--budget", type=float, default=1.0, help="seconds for each comparison (default: 1)")
+    add(
+        "--budget",
+        type=float,
+        default=1.0,
+        help="seconds for each comparison (default: %(default)s)",
+    )
     return parser

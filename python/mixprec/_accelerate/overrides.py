@@ -36,6 +36,10 @@ def _autocast_kernel(route: Route, stock: Callable[..., Any]) -> Callable[..., A
     return kernel
 
 
+def is_installed() -> bool:
+    return _library is not None
+
+
 def install() -> None:
     global _library
     if _library is not None:
