@@ -21,7 +21,7 @@ include(csrc/kernels/kernels.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/conv/*.cpp csrc/formats/*.cpp csrc/gemm/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp
-  csrc/scaling/*.cpp csrc/verify/*.cpp)
+  csrc/optim/*.cpp csrc/scaling/*.cpp csrc/verify/*.cpp)
 add_library(mixprec_core STATIC ${core_sources} $<TARGET_OBJECTS:mixprec_kernels>)
 target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 

@@ -1,6 +1,6 @@
 # The object library `mixprec_kernels`: one file for each backend, with its own instruction set.
 add_library(mixprec_kernels OBJECT)
-target_compile_options(mixprec_kernels PRIVATE -O2 -fno-exceptions)
+target_compile_options(mixprec_kernels PRIVATE -O2 -fno-exceptions -fno-math-errno)
 
 function(mixprec_add_backend source)
   set(path ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${source})

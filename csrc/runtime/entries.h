@@ -19,7 +19,8 @@
   X(gemm_bf16)          \
   X(depthwise)          \
   X(depthwise_gradient) \
-  X(block_cast)
+  X(block_cast)         \
+  X(update)
 
 namespace mp {
 

@@ -93,3 +93,9 @@ def conv_forward(
 
 conv_input_gradient = conv_forward
 conv_weight_gradient = conv_forward
+
+_Update = tuple[
+    Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, int, Sequence[float]
+]
+
+def update(rule: int, updates: Sequence[_Update], threads: int, /) -> None: ...

@@ -11,6 +11,7 @@ from ._autocast import autocast
 from ._backends import backends, set_backend
 from ._convert import convert, revert
 from ._ops import exact
+from ._optim import GradScaler, master_weights
 from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
 from ._report import report
 from ._scale_updates import update_scales
@@ -25,11 +26,13 @@ __all__ = [
     "CurrentScaling",
     "DelayedScaling",
     "Format",
+    "GradScaler",
     "accelerate",
     "autocast",
     "backends",
     "convert",
     "exact",
+    "master_weights",
     "nn",
     "report",
     "revert",

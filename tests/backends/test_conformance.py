@@ -27,6 +27,7 @@ FAULTS = {
     "depthwise": ["assumes_stride_1"],
     "depthwise_gradient": ["stops_at_9_taps"],
     "block_cast": ["ignores_power_of_two", "merges_blocks"],
+    "update": ["ignores_nesterov", "ignores_peak", "ignores_noise", "drops_low_bits"],
 }
 WRONG = [f"{entry}.{fault}" for entry, faults in FAULTS.items() for fault in faults]
 RIGHT = [f"{entry}.none" for entry in FAULTS]

@@ -76,6 +76,15 @@ void block_cast(const mp_block_cast_args* given) {
   mp_backend_portable.block_cast(&args);
 }
 
+void update(const mp_update_args* given) {
+  mp_update_args args = *given;
+  if (fault == "ignores_nesterov") args.nesterov = 0;
+  if (fault == "ignores_peak") args.peak = nullptr;
+  if (fault == "ignores_noise") args.noise = 0;
+  if (fault == "drops_low_bits" && args.low != nullptr) std::fill_n(args.low, args.count, 0);
+  mp_backend_portable.update(&args);
+}
+
 void few_rows(const mp_few_rows_args* given) {
   mp_few_rows_args args = *given;
   if (fault == "overwrites") std::fill_n(args.sums, args.w.rows, 0.0F);
@@ -240,6 +249,7 @@ const mp_backend* mp_plugin_backend() {
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;
   table.block_cast = block_cast;
+  table.update = update;
   table.gemm_f32 = &gemms[0];
   table.gemm_i16 = &gemms[1];
   table.gemm_bf16 = &gemms[2];

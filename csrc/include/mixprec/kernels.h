@@ -179,6 +179,37 @@ typedef struct mp_block_cast_args {
   int power_of_two;
 } mp_block_cast_args;
 
+typedef enum mp_update_rule { MP_SGD, MP_ADAGRAD, MP_ADAM } mp_update_rule;
+
+/* One optimizer step in fp32, on `count` weights w. Multiplies and adds may fuse.
+ *   g = sign * gradient + decay * w (no second term if decay is 0), and then w *= shrink
+ *   SGD:     with `mean`: mean = mean_keep * mean + mean_gain * g, and then
+ *            g = nesterov ? g + mean_keep * mean : mean.  w -= rate * g
+ *   Adagrad: square += g^2.  w -= rate * g / (sqrt(square) + epsilon)
+ *   Adam:    mean += mean_gain * (g - mean), square = square_keep * square + square_gain * g^2,
+ *            with `peak`: peak = max(peak, square), which then stands in for square.
+ *            w -= rate * mean / (sqrt(square) * root_scale + epsilon)
+ * With `low`, the bits of w are (weight << 16) + low: `weight` is w rounded to bf16, ties away
+ * from zero. A `low` that would make NaN of an infinite weight, or is beside a zero, counts as 0.
+ * Without, w is `weight`, and element i is stored as (bits + (h(noise + i) >> 16)) >> 16, where
+ * h(x) is x *= 0x9E3779B1, x ^= x >> 15, x *= 0x85EBCA6B, x ^= x >> 13, x *= 0xC2B2AE35.
+ * Either way NaN stays NaN. */
+typedef struct mp_update_args {
+  uint16_t* weight;
+  int16_t* low;
+  const void* gradient;
+  float* mean;
+  float* square;
+  float* peak;
+  int64_t count;
+  mp_dtype gradient_type; /* bf16 or fp32 */
+  mp_update_rule rule;
+  int nesterov;
+  uint32_t noise;
+  float sign, decay, shrink, rate, epsilon;
+  float mean_keep, mean_gain, square_keep, square_gain, root_scale;
+} mp_update_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. */
 typedef struct mp_backend {
   uint32_t abi_version; /* MP_ABI_VERSION */
@@ -196,6 +227,7 @@ typedef struct mp_backend {
   void (*depthwise)(const mp_depthwise_args*);
   void (*depthwise_gradient)(const mp_depthwise_args*);
   void (*block_cast)(const mp_block_cast_args*);
+  void (*update)(const mp_update_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

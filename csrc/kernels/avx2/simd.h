@@ -15,6 +15,8 @@ constexpr int kRegisters = 16;
 
 MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+MP_INLINE F32 square_root(F32 value) { return _mm256_sqrt_ps(value); }
+
 // The first `bytes` (which may be out of range either way), then zeros.
 MP_INLINE U32 load_partial(const void* from, int64_t bytes) {
   if (bytes <= 0) return U32{};

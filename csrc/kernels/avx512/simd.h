@@ -18,6 +18,8 @@ MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   return as<F32>(_mm512_fmadd_ps(as<__m512>(a), as<__m512>(b), as<__m512>(c)));
 }
 
+MP_INLINE F32 square_root(F32 value) { return as<F32>(_mm512_sqrt_ps(as<__m512>(value))); }
+
 MP_INLINE uint64_t first_bytes(int64_t bytes) {
   return bytes >= kVectorBytes ? ~uint64_t{0} : (uint64_t{1} << greater(bytes, 0)) - 1;
 }

@@ -8,6 +8,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/few_rows.h"
 #include "kernels/common/microkernel.h"
+#include "kernels/common/update.h"
 #include "kernels/tables.h"
 
 namespace mp {
@@ -26,6 +27,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;
   table.block_cast = block_cast;
+  table.update = update;
   table.gemm_f32 = gemm_f32;
   table.gemm_i16 = gemm_i16;
   return table;

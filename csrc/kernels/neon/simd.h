@@ -14,6 +14,8 @@ constexpr int kRegisters = 32;
 
 MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
+MP_INLINE F32 square_root(F32 value) { return vsqrtq_f32(value); }
+
 MP_INLINE U32 load_widened_u16(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 
 MP_INLINE U16 load_widened_i8(const void* from) { return as<U16>(vmovl_s8(load<int8x8_t>(from))); }

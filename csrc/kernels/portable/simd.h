@@ -16,6 +16,11 @@ using QuarterU8 = uint8_t __attribute__((vector_size(4)));
 
 MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+MP_INLINE F32 square_root(F32 value) {
+  return F32{__builtin_sqrtf(value[0]), __builtin_sqrtf(value[1]), __builtin_sqrtf(value[2]),
+             __builtin_sqrtf(value[3])};
+}
+
 MP_INLINE U32 load_widened_u16(const void* from) {
   return __builtin_convertvector(load<HalfU16>(from), U32);
 }

@@ -1,0 +1,69 @@
+#include "bindings/call.h"
+#include "optim/update.h"
+
+namespace mp {
+namespace {
+
+// The weight, its low bits, the gradient, the mean, the square and the peak, all laid out alike.
+// Then the noise, and the factors in the order of `Factors` in Python.
+using Fields = std::tuple<py::object, py::object, py::object, py::object, py::object, py::object,
+                          uint32_t, std::array<float, 11>>;
+
+template <class T>
+T* companion(py::handle object, const char* name, mp_dtype type, int64_t count, bool is_needed) {
+  if (object.is_none() && !is_needed) return nullptr;
+  const Tensor tensor(object, name);
+  tensor.require(tensor.type == type && tensor.count == count,
+                 "have the parameter's size and the update's dtype");
+  return static_cast<T*>(tensor.dense().data);
+}
+
+mp_update_args read_update(mp_update_rule rule, const Fields& fields) {
+  const auto& [weight_object, low, gradient_object, mean, square, peak, noise, factors] = fields;
+  const Tensor weight(weight_object, "parameter");
+  weight.require(weight.type == MP_BF16, "be bfloat16");
+  const int64_t count = weight.count;
+  const Tensor gradient(gradient_object, "gradient");
+  gradient.require(gradient.count == count && (gradient.type == MP_BF16 || gradient.type == MP_F32),
+                   "have the parameter's size, in bfloat16 or float32");
+  mp_update_args args{};
+  args.weight = static_cast<uint16_t*>(weight.dense().data);
+  args.low = companion<int16_t>(low, "low bits", MP_BF16, count, false);
+  args.gradient = gradient.dense().data;
+  args.mean = companion<float>(mean, "optimizer state", MP_F32, count, rule == MP_ADAM);
+  args.square = companion<float>(square, "optimizer state", MP_F32, count, rule != MP_SGD);
+  args.peak = companion<float>(peak, "optimizer state", MP_F32, count, false);
+  args.count = count;
+  args.gradient_type = gradient.type;
+  args.rule = rule;
+  args.noise = noise;
+  size_t next = 0;
+  for (float* factor :
+       {&args.sign, &args.decay, &args.shrink, &args.rate, &args.epsilon, &args.mean_keep,
+        &args.mean_gain, &args.square_keep, &args.square_gain, &args.root_scale}) {
+    *factor = factors[next++];
+  }
+  args.nesterov = factors[next] != 0.0F ? 1 : 0;
+  return args;
+}
+
+// Checks every tensor before it changes any.
+void update(int rule, const std::vector<Fields>& all_fields, int threads) {
+  if (rule < MP_SGD || rule > MP_ADAM) throw py::value_error("unknown update rule");
+  std::vector<mp_update_args> updates;
+  updates.reserve(all_fields.size());
+  int64_t total = 0;
+  for (const Fields& fields : all_fields) {
+    updates.push_back(read_update(static_cast<mp_update_rule>(rule), fields));
+    total += updates.back().count;
+  }
+  const Context context = make_context(threads);
+  const ReleaseGil release(total);
+  update_all(context, updates);
+}
+
+}  // namespace
+
+void bind_optim(py::module_& module) { module.def("update", &update); }
+
+}  // namespace mp

@@ -1,0 +1,142 @@
+"""``master_weights``: checks its arguments, and chooses the parameters to narrow."""
+
+import collections
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._arguments import Precision, check_model
+from .._selection import Patterns, select
+from .checkpoints import masters_of, save_in_fp32
+from .masters import Storage, new_master
+from .optimizer import MasterOptimizer, Plan, adopt
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# With fp32 weights they take any input. With 16-bit ones they refuse fp32 input and statistics.
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+
+
+def master_weights(
+    model: _Model,
+    optimizer: _Optimizer,
+    dtype: Precision = torch.bfloat16,
+    *,
+    fp32_gradients: bool = False,
+    stochastic_rounding: bool = False,
+    seed: int = 0,
+    fused: bool = True,
+    exclude: Patterns = None,
+) -> tuple[_Model, _Optimizer]:
+    """Store the trained parameters as bf16 or fp16, and go on updating their fp32 values.
+
+    Both objects change in place. Frozen parameters, normalisation layers and buffers keep their
+    dtype. ``model.state_dict()`` holds the fp32 values. ``stochastic_rounding`` keeps no such
+    values, and rounds each update at random instead, by ``seed``.
+    ``optimizer.update_paths()`` says how each parameter is updated, and why.
+    """
+    _check_model(model)
+    check_optimizer(optimizer)
+    flags = {
+        "fp32_gradients": fp32_gradients,
+        "stochastic_rounding": stochastic_rounding,
+        "fused": fused,
+    }
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    if type(seed) is not int:
+        raise TypeError(f"seed must be an integer, got {seed!r}")
+    storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+    if not any(p in names for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError("optimizer holds none of the model's parameters")
+
+    left_alone = _left_alone(model, exclude)
+    masters = {m.parameter: m for module in model.modules() for m in masters_of(module)}
+    for parameter, name in names.items():
+        master = masters.get(parameter)
+        if master is not None and master.is_live():
+            if master.storage != storage:
+                raise ValueError(f"{name} already has a master weight, with {master.storage}")
+        elif parameter in left_alone:
+            masters.pop(parameter, None)
+        elif master is None or master.storage != storage:
+            masters[parameter] = new_master(parameter, storage)
+
+    for module in model.modules():
+        save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
+    if isinstance(optimizer, MasterOptimizer):  # It trains another model too.
+        earlier = optimizer._plan
+        masters, names = earlier.masters | masters, earlier.names | names
+        left_alone = earlier.left_alone | left_alone
+    adopt(optimizer, Plan(seed, fused, masters, names, left_alone))
+    return model, optimizer
+
+
+def narrow_for_inference(model: nn.Module, dtype: Precision, exclude: Patterns = None) -> None:
+    """Rounds the parameters that ``master_weights`` would narrow, and keeps no fp32 values."""
+    _check_model(model)
+    narrow, left_alone = _parse_dtype(dtype), _left_alone(model, exclude)
+    for parameter in model.parameters():
+        if parameter not in left_alone:
+            parameter.grad = None
+            parameter.data = parameter.data.to(narrow)
+
+
+def _parse_dtype(dtype: Precision) -> torch.dtype:
+    parsed = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    if parsed is None or parsed not in _DTYPES.values():
+        raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
+    return parsed
+
+
+def _check_model(model: nn.Module) -> None:
+    check_model(model)
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ValueError("narrow the model's weights before wrapping it in DistributedDataParallel")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} is not initialised yet: call the model once first")
+        if not parameter.is_cpu:
+            raise ValueError(f"{name} must be on the CPU, not on {parameter.device}")
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
+        )
+    patch = vars(optimizer).get("step")
+    if "param_groups" not in vars(optimizer) or (
+        patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
+    ):
+        raise ValueError("optimizer or its step is wrapped: add master weights before wrapping it")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError("optimizer must not be differentiable: rounding has no gradient")
+
+
+def _left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, str]:
+    """The parameters that keep their dtype, each with the reason."""
+    included = set(select(model, lambda module: bool(module._parameters), None, exclude))
+    reasons: dict[Tensor, str] = {}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if module not in included:
+                reasons[parameter] = "it is excluded"
+            elif isinstance(module, _NORMS):
+                reasons[parameter] = "it belongs to a normalisation layer"
+            elif parameter.dtype not in (torch.float32, *_DTYPES.values()):
+                reasons[parameter] = f"it is {parameter.dtype}"
+            elif type(parameter.data) is not Tensor or parameter.layout != torch.strided:
+                reasons[parameter] = "it is not a plain dense tensor"
+    candidates = [p for p in model.parameters() if p not in reasons and p.numel()]
+    owners = collections.Counter(p.data_ptr() for p in candidates)
+    for parameter in candidates:
+        if owners[parameter.data_ptr()] > 1:
+            reasons[parameter] = "it shares its memory with another parameter"
+    return reasons

@@ -1,0 +1,158 @@
+"""SGD, Adagrad, Adam and AdamW in one pass over bf16 weights, with torch's own state."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mixprec import _C
+
+from .masters import Master, SplitMaster, is_dense
+
+Options = dict[str, Any]
+
+
+class Factors(NamedTuple):
+    """The numbers of mp_update_args."""
+
+    sign: float
+    decay: float
+    shrink: float
+    rate: float
+    epsilon: float = 0.0
+    mean_keep: float = 0.0
+    mean_gain: float = 0.0
+    square_keep: float = 0.0
+    square_gain: float = 0.0
+    root_scale: float = 1.0
+    nesterov: float = 0.0
+
+
+class Job(NamedTuple):
+    master: Master
+    group: Options
+    noise: int
+
+
+class Rule(NamedTuple):
+    code: int  # mp_update_rule
+    # The state's keys for the mean, the square and the peak.
+    buffers: Callable[[Options], tuple[str | None, str | None, str | None]]
+    # For a step's number. SGD counts only to tell its first step from the others.
+    factors: Callable[[Options, float], Factors]
+    counts_steps: bool
+
+
+def _common(group: Options) -> tuple[float, float, float]:
+    return -1.0 if group["maximize"] else 1.0, float(group["weight_decay"]), float(group["lr"])
+
+
+def _sgd(group: Options, step: float) -> Factors:
+    sign, decay, rate = _common(group)
+    keep = float(group["momentum"])
+    gain = 1.0 if step == 1 else 1.0 - float(group["dampening"])
+    nesterov = float(group["nesterov"])
+    return Factors(sign, decay, 1.0, rate, mean_keep=keep, mean_gain=gain, nesterov=nesterov)
+
+
+def _adagrad(group: Options, step: float) -> Factors:
+    sign, decay, rate = _common(group)
+    rate /= 1 + (step - 1) * float(group["lr_decay"])
+    return Factors(sign, decay, 1.0, rate, float(group["eps"]))
+
+
+def _adam(group: Options, step: float) -> Factors:
+    sign, decay, rate = _common(group)
+    beta1, beta2 = map(float, group["betas"])
+    decoupled = group["decoupled_weight_decay"]
+    return Factors(
+        sign,
+        decay=0.0 if decoupled else decay,
+        shrink=1.0 - rate * decay if decoupled else 1.0,
+        rate=rate / (1 - beta1**step),
+        epsilon=float(group["eps"]),
+        mean_gain=1 - beta1,
+        square_keep=beta2,
+        square_gain=1 - beta2,
+        root_scale=1 / math.sqrt(1 - beta2**step),
+    )
+
+
+_ADAM = Rule(
+    2, lambda g: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if g["amsgrad"] else None), _adam, True
+)
+# By exact class, since a subclass may change the step.
+RULES: dict[type, Rule] = {
+    torch.optim.SGD: Rule(
+        0, lambda g: ("momentum_buffer" if g["momentum"] else None, None, None), _sgd, False
+    ),
+    torch.optim.Adagrad: Rule(1, lambda g: (None, "sum", None), _adagrad, True),
+    torch.optim.Adam: _ADAM,
+    torch.optim.AdamW: _ADAM,
+}
+
+
+def obstacle(master: Master) -> str | None:
+    """Why the kernel cannot update this parameter now."""
+    parameter = master.parameter
+    if parameter.dtype != torch.bfloat16:
+        return "fused updates are for bf16"
+    if parameter.grad is not None and parameter.grad.layout != torch.strided:
+        return "its gradient is sparse"
+    if not parameter.numel():
+        return "it is empty"
+    return None if is_dense(parameter) else "its memory is not dense"
+
+
+def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> None:
+    updates, counters = [], []
+    known_factors: dict[tuple[int, float], Factors] = {}
+    for master, group, noise in jobs:
+        weight = master.parameter
+        keys = rule.buffers(group)
+        state = optimizer.state[weight] if any(keys) else {}
+        if rule.counts_steps:
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32)
+            counters.append(state["step"])
+            number = state["step"].item() + 1
+        else:
+            number = 1 if state.get("momentum_buffer") is None else 2
+        if (factors := known_factors.get((id(group), number))) is None:
+            factors = known_factors[id(group), number] = rule.factors(group, number)
+        mean, square, peak = [
+            None if key is None else _buffer(optimizer, state, key, weight) for key in keys
+        ]
+        low = master.low_bits() if isinstance(master, SplitMaster) else None
+        gradient = _laid_out_like(weight, weight.grad, "the gradient")
+        updates.append((weight, low, gradient, mean, square, peak, noise, factors))
+    _C.update(rule.code, updates, torch.get_num_threads())
+    if counters:
+        torch._foreach_add_(counters, torch.ones(()), alpha=1)
+    torch.autograd.graph.increment_version([job.master.parameter for job in jobs])
+    for master, _, _ in jobs:
+        if isinstance(master, SplitMaster):
+            master.note_weights()
+
+
+def _buffer(optimizer: torch.optim.Optimizer, state: Options, key: str, weight: Tensor) -> Tensor:
+    buffer = state.get(key)
+    if buffer is None:
+        start = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0.0
+        buffer = torch.full_like(weight, start, dtype=torch.float32)
+    state[key] = buffer = _laid_out_like(weight, buffer, key)
+    return buffer
+
+
+def _laid_out_like(weight: Tensor, tensor: Any, name: str) -> Tensor:
+    if tensor.shape != weight.shape:
+        raise RuntimeError(
+            f"{name} has shape {list(tensor.shape)}, but its parameter has {list(weight.shape)}"
+        )
+    if tensor.layout != torch.strided:  # SGD's momentum, after a sparse gradient.
+        tensor = tensor.to_dense()
+    if tensor.stride() == weight.stride():
+        return tensor
+    return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor.detach())
