@@ -63,10 +63,30 @@ MP_INLINE F32 step_lanes(const mp_update_args& args, int64_t at, F32 weight, F32
   }
 }
 
+// A step has too many instructions for the CPU to reach the next cache misses on its own.
+template <class T>
+MP_INLINE void fetch_ahead(const T* array, int64_t at) {
+  constexpr int64_t kAhead = 512;
+  if (array == nullptr) return;
+  MP_UNROLL
+  for (uint64_t byte = 0; byte < kPair * sizeof(T); byte += 64) {
+    __builtin_prefetch(advance(array + at + kAhead, static_cast<int64_t>(byte)));
+  }
+}
+
 // `args` is a copy, so that no store can seem to change it. Its count is a multiple of kPair.
 template <mp_update_rule Rule>
 void update_pairs(const mp_update_args args) {
   for (int64_t at = 0; at < args.count; at += kPair) {
+    fetch_ahead(args.weight, at);
+    fetch_ahead(args.low, at);
+    if (args.gradient_type == MP_F32) {
+      fetch_ahead(static_cast<const float*>(args.gradient), at);
+    } else {
+      fetch_ahead(static_cast<const uint16_t*>(args.gradient), at);
+    }
+    fetch_ahead(args.mean, at);
+    fetch_ahead(args.square, at);
     const Pair gradient = args.gradient_type == MP_F32
                               ? load_values<MP_F32>(advance(args.gradient, 4 * at))
                               : load_values<MP_BF16>(advance(args.gradient, 2 * at));

@@ -40,7 +40,7 @@ def master_weights(
     ``optimizer.update_paths()`` says how each parameter is updated, and why.
     """
     _check_model(model)
-    check_optimizer(optimizer)
+    check_optimizer(optimizer, model)
     flags = {
         "fp32_gradients": fp32_gradients,
         "stochastic_rounding": stochastic_rounding,
@@ -53,9 +53,6 @@ def master_weights(
         raise TypeError(f"seed must be an integer, got {seed!r}")
     storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-    if not any(p in names for group in optimizer.param_groups for p in group["params"]):
-        raise ValueError("optimizer holds none of the model's parameters")
-
     left_alone = _left_alone(model, exclude)
     masters = {m.parameter: m for module in model.modules() for m in masters_of(module)}
     for parameter, name in names.items():
@@ -106,7 +103,7 @@ def _check_model(model: nn.Module) -> None:
             raise ValueError(f"{name} must be on the CPU, not on {parameter.device}")
 
 
-def check_optimizer(optimizer: Optimizer) -> None:
+def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
@@ -118,6 +115,9 @@ def check_optimizer(optimizer: Optimizer) -> None:
         raise ValueError("optimizer or its step is wrapped: add master weights before wrapping it")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("optimizer must not be differentiable: rounding has no gradient")
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    if set(model.parameters()).isdisjoint(held):
+        raise ValueError("optimizer holds none of the model's parameters")
 
 
 def _left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, str]:

@@ -99,7 +99,7 @@ def obstacle(master: Master) -> str | None:
     parameter = master.parameter
     if parameter.dtype != torch.bfloat16:
         return "fused updates are for bf16"
-    if parameter.grad is not None and parameter.grad.layout != torch.strided:
+    if (gradient := parameter.grad) is not None and gradient.layout != torch.strided:
         return "its gradient is sparse"
     if not parameter.numel():
         return "it is empty"
@@ -151,7 +151,7 @@ def _laid_out_like(weight: Tensor, tensor: Any, name: str) -> Tensor:
         raise RuntimeError(
             f"{name} has shape {list(tensor.shape)}, but its parameter has {list(weight.shape)}"
         )
-    if tensor.layout != torch.strided:  # SGD's momentum, after a sparse gradient.
+    if tensor.is_sparse:  # SGD's momentum, after a sparse gradient.
         tensor = tensor.to_dense()
     if tensor.stride() == weight.stride():
         return tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from .rounding import join, round_stochastically, split
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
-_WITNESSES = 64
+_WITNESSES = 32
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,17 @@ class SplitMaster(Master):
     alone. They are dropped when most of a sample of the weights has changed.
     """
 
+    _low: Tensor
+    _witnesses: list[int]
+    # The parameter's shape, strides and address when they were last looked at.
+    _place: tuple[torch.Size, tuple[int, ...], int]
+    _sample: Tensor | None  # A view of the parameter there, if that is dense.
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.started:
+            return vars(self)
+        return vars(self) | {"_place": (*self._place[:2], -1), "_sample": None}
+
     def read(self) -> Tensor:
         return join(self.parameter.detach(), self.low_bits().view(torch.int16))
 
@@ -114,45 +125,49 @@ class SplitMaster(Master):
         nearest, low = split(value)
         self.parameter.detach().copy_(nearest)
         self._keep(low)
-        self.note_weights()
 
     def low_bits(self) -> Tensor:
         """Up to date, in the parameter's layout, and typed as bf16 for the extension."""
         weight = self.parameter
-        if weight.shape != self._low.shape:
+        shape, strides, address = self._place
+        if weight.shape != shape:
             self._keep(torch.zeros_like(weight, dtype=torch.int16))
-            self.note_weights()
-        elif weight.stride() != self._strides:
+        elif weight.stride() != strides:
             self._keep(self._low.view(torch.int16))
-            self.note_weights()
-        elif (sample := self._sample()) != self._witnesses:
+        elif weight.data_ptr() != address:
+            self._locate()
+        before = self._witnesses
+        self.note_weights()
+        if self._witnesses != before:
             # Zeros have no say: they ignore their low bits, and pruning makes many.
-            pairs = zip(sample, self._witnesses, strict=True)
-            changed = [now != before for now, before in pairs if now & 0x7FFF]
+            pairs = zip(self._witnesses, before, strict=True)
+            changed = [now != then for now, then in pairs if now & 0x7FFF]
             if 2 * sum(changed) > len(changed):
                 self._low.zero_()
-            self._witnesses = sample
         return self._low
 
     def note_weights(self) -> None:
         """Call after each change that keeps the low bits right."""
-        self._witnesses = self._sample()
+        sample = _sample_of(self.parameter.contiguous()) if self._sample is None else self._sample
+        self._witnesses = sample.tolist()
 
     def _keep(self, low: Tensor) -> None:
-        weight = self.parameter
         with torch.inference_mode(False):
-            self._low = torch.empty_like(weight, requires_grad=False)
+            self._low = torch.empty_like(self.parameter)
         self._low.view(torch.int16).copy_(low)
-        self._strides = weight.stride()
-        self._is_dense = is_dense(weight)
+        self._locate()
+        self.note_weights()
 
-    def _sample(self) -> list[int]:
-        weight = self.parameter.view(torch.int16)
-        count = weight.numel()
-        stride = count // _WITNESSES | 1  # Odd, so that it seldom stays in one column.
-        if not self._is_dense:
-            weight = weight.contiguous()
-        return weight.as_strided((-(-count // stride),), (stride,)).tolist()
+    def _locate(self) -> None:
+        weight = self.parameter
+        self._place = weight.shape, weight.stride(), weight.data_ptr()
+        self._sample = _sample_of(weight) if is_dense(weight) else None
+
+
+def _sample_of(dense: Tensor) -> Tensor:
+    count = dense.numel()
+    stride = count // _WITNESSES | 1  # Odd, so that it seldom stays in one column.
+    return dense.data.view(torch.int16).as_strided((-(-count // stride),), (stride,))
 
 
 def new_master(parameter: Tensor, storage: Storage) -> Master:

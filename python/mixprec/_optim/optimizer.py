@@ -51,20 +51,20 @@ class MasterOptimizer(Optimizer):
             loss = None if closure is None else closure()
         fast: list[fused.Job] = []
         slow: list[fused.Job] = []
-        repeated = self._repeated()
+        parameters = self._parameters()
+        repeated = _has_repeats(parameters)
         for job in self._jobs():
             if job.master.parameter.grad is not None:
                 (slow if self._obstacle(job.master, job.group, repeated) else fast).append(job)
-        done = {job.master.parameter for job in fast}
-        if any(p.grad is not None and p not in done for _, p in self._parameters()):
-            general.step(self, own_step, None, slow, done)
+        if len(fast) < len([p for _, p in parameters if p.grad is not None]):
+            general.step(self, own_step, None, slow, {job.master.parameter for job in fast})
         if fast:
             fused.step(self, rule, fast)
         return loss
 
     def update_paths(self) -> dict[str, str]:
         """For each parameter, by name: "fused", "general: why" or "stock: why"."""
-        plan, repeated, paths = self._plan, self._repeated(), {}
+        plan, repeated, paths = self._plan, _has_repeats(self._parameters()), {}
         for index, (group, parameter) in enumerate(self._parameters()):
             master = plan.masters.get(parameter)
             if master is not None and master.is_live():
@@ -115,12 +115,8 @@ class MasterOptimizer(Optimizer):
             if master.is_live() and parameter in self.state:
                 self.state[parameter] = _widened(self.state[parameter])
 
-    def _parameters(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        return ((group, p) for group in self.param_groups for p in group["params"])
-
-    def _repeated(self) -> bool:
-        parameters = [p for _, p in self._parameters()]
-        return len(set(map(id, parameters))) < len(parameters)
+    def _parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
+        return [(group, p) for group in self.param_groups for p in group["params"]]
 
     def _jobs(self) -> Iterator[fused.Job]:
         """One for each live master. It counts a step of stochastic rounding."""
@@ -147,6 +143,10 @@ class MasterOptimizer(Optimizer):
         return "a parameter is listed twice" if repeated else fused.obstacle(master)
 
 
+def _has_repeats(parameters: list[tuple[Any, Tensor]]) -> bool:
+    return len({id(p) for _, p in parameters}) < len(parameters)
+
+
 def _widened(state: Any) -> Any:
     if isinstance(state, Tensor):
         return state.float() if state.dtype in (torch.bfloat16, torch.float16) else state
@@ -167,7 +167,8 @@ def _new(stock: type) -> Optimizer:
 
 def adopt(optimizer: Any, plan: Plan) -> None:
     if not isinstance(optimizer, MasterOptimizer):
-        optimizer.__class__ = _subclass(type(optimizer))
+        stock: type = type(optimizer)
+        optimizer.__class__ = _subclass(stock)
         optimizer._patch_step_function()
         if "step" in vars(optimizer):
             _rewrap_for_scheduler(optimizer)
