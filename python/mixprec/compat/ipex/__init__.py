@@ -1,5 +1,7 @@
 """Stands in for ``intel_extension_for_pytorch``."""
 
-from . import quantization
+from . import amp, conf, quantization
+from ._optimize import optimize
+from .conf import AmpConf
 
-__all__ = ["quantization"]
+__all__ = ["AmpConf", "amp", "conf", "optimize", "quantization"]

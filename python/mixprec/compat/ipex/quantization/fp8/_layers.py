@@ -1,6 +1,5 @@
 """IPEX's ``FP8Linear`` and ``prepare_fp8``."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import mixprec
 from mixprec._arguments import check_model
 from mixprec._convert import convert_for_regions
 
+from ..._copies import copy_together
 from ._checkpoints import translate_extra_state
 from ._regions import check_device
 
@@ -55,18 +55,8 @@ def prepare_fp8(
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
-    # One copy of both keeps the optimizer and its state on the model's parameters.
-    model, optimizer = copy.deepcopy((m, optimizer), _outside_parameters(m, optimizer))
+    model, optimizer = copy_together(m, optimizer)
     for layer in convert_for_regions(model).modules():
         if type(layer) is mixprec.nn.Linear:
             layer.__class__ = FP8Linear
     return model if optimizer is None else (model, optimizer)
-
-
-def _outside_parameters(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer | None
-) -> dict[int, Any]:
-    """Those that only the optimizer holds. A copy of one would never get a gradient."""
-    inside = set(map(id, model.parameters()))
-    groups = [] if optimizer is None else optimizer.param_groups
-    return {id(p): p for group in groups for p in group["params"] if id(p) not in inside}

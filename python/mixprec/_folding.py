@@ -1,0 +1,68 @@
+"""Simplifying a model for inference, in place. It keeps its class and its own forward."""
+
+import collections
+import copy
+import warnings
+
+import torch
+from torch import fx, nn
+
+_NORM_AFTER: dict[type, type] = {
+    nn.Conv1d: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+    nn.Conv3d: nn.BatchNorm3d,
+}
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        # Converted layers derive from stock ones.
+        is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention))
+        return is_layer or super().is_leaf_module(module, name)
+
+
+def fold_batch_norms(model: nn.Module) -> None:
+    """Merges each BatchNorm in eval mode into the convolution that feeds it, and nothing else."""
+    if not any(type(module) in _NORM_AFTER.values() for module in model.modules()):
+        return
+    try:
+        graph = _Tracer().trace(_sharing_tensors(model))
+    except Exception as error:  # Tracing runs the user's code on proxies, so anything may come.
+        warnings.warn(f"BatchNorm was not folded: torch.fx cannot trace ({error})", stacklevel=3)
+        return
+    calls = {n: model.get_submodule(n.target) for n in graph.nodes if n.op == "call_module"}
+    uses = collections.Counter(inner for module in calls.values() for inner in module.modules())
+    read = {n.target.rpartition(".")[0] for n in graph.nodes if n.op == "get_attr"}
+    uses.update(map(model.get_submodule, read))
+    for node, norm in calls.items():
+        source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
+        if source is None or source not in calls or len(source.users) > 1:
+            continue
+        conv = calls[source]
+        if uses[conv] == uses[norm] == 1 and _can_fold(conv, norm):
+            _fold(conv, norm)
+            _replace_with_identity(model, norm)
+
+
+def _sharing_tensors(model: nn.Module) -> nn.Module:
+    """A copy to trace, since tracing leaves proxies wherever forward stores a value."""
+    return copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+
+
+def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
+    hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (conv, norm))
+    matching = _NORM_AFTER.get(type(conv)) is type(norm)
+    return matching and not hooked and not norm.training and norm.running_mean is not None
+
+
+def _fold(conv: nn.Module, norm: nn.Module) -> None:
+    fused = torch.nn.utils.fuse_conv_bn_eval(conv.eval(), norm)  # type: ignore[type-var, arg-type]
+    # New Parameters, since the old ones may be tied to another layer's.
+    conv.weight, conv.bias = fused.weight, fused.bias
+
+
+def _replace_with_identity(model: nn.Module, old: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is old:
+                parent._modules[name] = nn.Identity().eval()

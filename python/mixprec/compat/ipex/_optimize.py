@@ -1,0 +1,64 @@
+"""``ipex.optimize``."""
+
+from typing import Any
+
+import torch
+
+import mixprec
+from mixprec._arguments import check_model
+from mixprec._convert import is_supported
+from mixprec._folding import fold_batch_norms
+from mixprec._optim.attach import check_optimizer, narrow_for_inference
+
+from ._copies import copy_together
+
+
+def optimize(
+    model: torch.nn.Module,
+    dtype: torch.dtype | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    level: str = "O1",
+    inplace: bool = False,
+    conv_bn_folding: bool | None = None,
+    linear_bn_folding: bool | None = None,
+    weights_prepack: bool | None = None,
+    replace_dropout_with_identity: bool | None = None,
+    optimize_lstm: bool | None = None,
+    split_master_weight_for_bf16: bool | None = None,
+    fuse_update_step: bool | None = None,
+    auto_kernel_selection: bool | None = None,
+    sample_input: Any = None,
+    graph_mode: bool | None = None,
+    concat_linear: bool | None = None,
+) -> Any:
+    """The model prepared for ``dtype``, or the model and the optimizer if one is given.
+
+    Of the switches, ``conv_bn_folding`` and ``fuse_update_step`` have an effect; None takes them
+    from the level. The others tune IPEX's own kernels.
+    """
+    check_model(model)
+    if level not in ("O0", "O1"):
+        raise RuntimeError(f"level must be 'O0' or 'O1', got {level!r}")
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"dtype must be None, torch.float32, bfloat16 or float16, got {dtype!r}")
+    if optimizer is not None:
+        check_optimizer(optimizer, model)
+    if isinstance(model, torch.jit.ScriptModule):
+        return model if optimizer is None else (model, optimizer)
+
+    def is_on(switch: bool | None) -> bool:
+        return level == "O1" if switch is None else bool(switch)
+
+    if not inplace:
+        model, optimizer = copy_together(model, optimizer)
+    for_inference = optimizer is None and not model.training
+    if for_inference and is_on(conv_bn_folding):
+        fold_batch_norms(model)
+    if dtype is not None and dtype != torch.float32:
+        if optimizer is not None:
+            mixprec.master_weights(model, optimizer, dtype, fused=is_on(fuse_update_step))
+        elif for_inference:
+            narrow_for_inference(model, dtype)
+        if any(map(is_supported, model.modules())):
+            mixprec.convert(model, dtype)
+    return model if optimizer is None else (model, optimizer)

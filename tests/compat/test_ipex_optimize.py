@@ -1,0 +1,153 @@
+import pytest
+import torch
+from torch import nn, optim
+
+from mixprec._ops import recording
+from mixprec.compat import ipex
+from optim.common import assert_same, mlp, train, values
+
+
+def distance(actual, expected):
+    return (actual.float() - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("outputs", [1024, 256, 1, 7])
+@pytest.mark.parametrize("inputs", [128, 479, 5])
+def test_an_adagrad_step_of_a_linear_agrees_with_fp32(inputs, outputs, bias, dtype):
+    for leading in ([128], [2, 64], [2, 2, 32]):
+        stock = nn.Linear(inputs, outputs, bias)
+        stock_optimizer = optim.Adagrad(stock.parameters(), lr=0.1)
+        model, optimizer = ipex.optimize(stock, dtype=dtype, optimizer=stock_optimizer, level="O1")
+        x = torch.randn(*leading, inputs, requires_grad=True)
+        stock_x = x.detach().requires_grad_()
+        with ipex.amp.autocast(enabled=True, configure=ipex.AmpConf(dtype)):
+            y = model.forward(x)
+            total = y.sum()
+        stock_y = stock(stock_x)
+        for loss, stepper in ((total, optimizer), (stock_y.sum(), stock_optimizer)):
+            stepper.zero_grad()
+            loss.backward()
+            stepper.step()
+
+        limit = 0 if dtype == torch.float32 else 0.01
+        assert y.dtype == model.weight.dtype == dtype
+        assert distance(y, stock_y) <= limit
+        assert distance(x.grad, stock_x.grad) <= limit
+        for name, parameter in stock.named_parameters():
+            assert distance(model.get_parameter(name).grad, parameter.grad) <= limit
+            # Adagrad's first step is the gradient's sign, which rounding may flip near zero.
+            clear = parameter.grad.abs() > 10 * limit
+            torch.testing.assert_close(values(model)[name][clear], parameter[clear])
+
+
+@pytest.mark.parametrize(
+    ("options", "path"),
+    [
+        ({}, "fused"),
+        ({"level": "O0"}, "general"),
+        ({"fuse_update_step": False}, "general"),
+        ({"level": "O0", "fuse_update_step": True}, "fused"),
+    ],
+)
+@pytest.mark.parametrize("inplace", [True, False])
+def test_levels_and_copies(options, path, inplace):
+    given = mlp()
+    given_optimizer = optim.SGD(given.parameters(), 0.1)
+    model, optimizer = ipex.optimize(
+        given, torch.bfloat16, given_optimizer, inplace=inplace, **options
+    )
+    assert (model is given) == (optimizer is given_optimizer) == inplace
+    assert optimizer.update_paths()["0.weight"].startswith(path)
+    with recording() as products:
+        train(model, optimizer, range(1))
+    assert products
+    assert not torch.equal(values(model)["0.weight"], mlp()[0].weight)
+    assert_same(values(given), values(model if inplace else mlp()))
+
+
+def test_a_copy_of_lbfgs_trains_the_copy():
+    given = mlp()
+    model, optimizer = ipex.optimize(given, torch.bfloat16, optim.LBFGS(given.parameters(), 0.1))
+    train(model, optimizer, range(1))
+    assert not torch.equal(values(model)["0.weight"], given[0].weight)
+
+
+class Network(nn.Module):
+    def __init__(self, twist=None):
+        super().__init__()
+        self.twist = twist
+        self.conv, self.norm = nn.Conv2d(3, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3)
+        for tensor in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var):
+            nn.init.uniform_(tensor, 0.5, 2)
+
+    def forward(self, x):
+        if self.twist == "branches" and x.sum() > 1e9:
+            return x
+        self.last = y = self.conv(x)
+        extra = {
+            "reuses the output": lambda: y,
+            "reuses the conv": lambda: self.conv(x),
+            "reuses the norm": lambda: self.norm(x),
+            "reads the weight": lambda: self.conv.weight.sum(),
+        }
+        return self.norm(y) + extra.get(self.twist, lambda: torch.ones(()))()
+
+
+@pytest.mark.parametrize(
+    ("twist", "options", "folds"),
+    [
+        (None, {}, True),
+        (None, {"dtype": torch.bfloat16}, True),
+        (None, {"level": "O0"}, False),
+        (None, {"level": "O0", "dtype": torch.float16}, False),
+        (None, {"conv_bn_folding": False}, False),
+        ("reuses the output", {}, False),
+        ("reuses the conv", {}, False),
+        ("reuses the norm", {}, False),
+        ("reads the weight", {}, False),
+    ],
+)
+def test_folding_keeps_the_result(twist, options, folds):
+    stock, x = Network(twist).eval(), torch.randn(2, 3, 8, 8)
+    model = ipex.optimize(stock, **options)
+    dtype = options.get("dtype", torch.float32)
+    assert type(model) is Network
+    assert vars(model).keys() == vars(stock).keys()
+    assert isinstance(model.norm, nn.Identity) == folds
+    assert model.conv.weight.dtype == dtype
+    with ipex.amp.autocast(configure=ipex.AmpConf(dtype)):
+        y = model(x)
+    assert distance(y, stock(x)) < (1e-6 if dtype == torch.float32 else 0.01)
+
+
+def test_what_cannot_be_folded_is_left():
+    with pytest.warns(UserWarning, match="not folded"):
+        assert isinstance(ipex.optimize(Network("branches").eval()).norm, nn.BatchNorm2d)
+    training = Network()
+    assert_same(values(ipex.optimize(training, torch.bfloat16)), values(training))
+
+
+def test_an_fp32_region_turns_an_outer_one_off():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    in_fp32 = ipex.amp.autocast(configure=ipex.conf.AmpConf(torch.float32))(layer.forward)
+    expected = layer(x)
+    with ipex.amp.autocast():
+        assert_same(in_fp32(x), expected)
+        assert layer(x).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: ipex.optimize(mlp(), level="O2"), RuntimeError, "level"),
+        (lambda: ipex.optimize(mlp(), torch.int8), ValueError, "dtype"),
+        (lambda: ipex.optimize(mlp(), optimizer="sgd"), TypeError, "optimizer"),
+        (lambda: ipex.AmpConf("bf16"), ValueError, "mixed_dtype"),
+        (lambda: ipex.amp.autocast(configure=torch.bfloat16), TypeError, "configure"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
