@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from mixprec._ops.bilinear import Bilinear, Call, Scales
 from mixprec._ops.library import define_composite
@@ -22,7 +22,7 @@ _NO_GRADIENTS = (None,) * 4
 def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing needs to see the call, so that it may skip the dispatcher."""
     return (
-        not is_compiling()
+        not is_dynamo_compiling()  # other compilers use tensor subclasses
         and type(input) in _PLAIN_TYPES
         and type(weight) in _PLAIN_TYPES
         and (bias is None or type(bias) in _PLAIN_TYPES)
@@ -55,7 +55,8 @@ def apply_plain(operands: Operands, call: Call) -> Tensor:
     """Runs a layer straight on its kernels. `is_plain` must hold."""
     input, weight, bias, _, _, _ = operands
     if _needs_gradient(input, weight, bias):
-        return _apply_eager(input, weight, bias, operands, call, True)[0]
+        result = _apply_eager(input, weight, bias, operands, call, True)
+        return result[0] if type(result) is tuple else result
     return call.layer.run_forward(*operands, call.settings, call.geometry, call.dtype, False)[0]
 
 
@@ -69,7 +70,8 @@ def apply(operands: Operands, call: Call) -> Tensor:
         return call.layer.forward_operator(*arguments)[0]
     if compiling:
         return _Compiled.apply(*operands, call)
-    return _Eager.apply(*operands[:3], operands, call, False)[0]
+    result = _Eager.apply(*operands[:3], operands, call, False)
+    return result[0] if type(result) is tuple else result
 
 
 def run(operands: Operands, call: Call) -> Tensor:
@@ -119,7 +121,7 @@ def make_traceable(layer: Bilinear) -> Bilinear:
 
 def _needs_copy(input: Tensor, settings: Settings) -> bool:
     dtype = input.dtype
-    return dtype is not copy_dtype(settings) and dtype not in FP8_DTYPES
+    return dtype is torch.float32 or dtype not in (copy_dtype(settings), *FP8_DTYPES)
 
 
 def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: Call) -> None:
@@ -162,7 +164,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, _: Any, operands: Any, call: Call, plain: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         needs = ctx.needs_input_grad
         copies = needs[1] and _needs_copy(input, call.settings)
         forward: Any = call.layer.run_forward if plain else call.layer.forward_operator
@@ -170,17 +172,19 @@ class _Eager(torch.autograd.Function):
         # Any tensor at hand will do, but some dispatch modes cannot take an fp8 one.
         way_back = (copy if plain else scales.clone()) if copies and needs[0] else None
         # As in stock, each operand is saved only for the other's gradient.
-        ctx.save_for_backward(
+        ctx.to_save = (
             copy if copies else input if needs[1] else None,
             weight if needs[0] else None,
             None if plain else way_back,
         )
         ctx.rest = (call, operands[5], input.dtype, scales, copies, None if needs[0] else weight)
-        ctx.set_materialize_grads(False)
+        if way_back is None:
+            return output
+        ctx.materialize_grads = False
         return output, way_back
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: Tensor | None) -> Any:
+    def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Any:
         detoured = vars(ctx).pop("detoured", None)
         if gradient is None:
             return detoured, None, *_NO_GRADIENTS

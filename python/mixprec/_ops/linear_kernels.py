@@ -16,7 +16,7 @@ def is_transposed(weight: Tensor) -> bool:
 
 
 def dense(weight: Tensor) -> Tensor:
-    return weight if weight.is_contiguous() or is_transposed(weight) else weight.contiguous()
+    return weight if is_transposed(weight) else weight.contiguous()
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class LinearKernels(Bilinear):
     ) -> tuple[Tensor, Tensor | None, Scales]:
         return _C.linear_forward(
             input.contiguous(),
-            dense(weight),
+            weight if weight.is_contiguous() else dense(weight),
             bias if bias is None else bias.contiguous(),
             input_scale,
             weight_scale,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _len_torch_function_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
 from .. import _history
@@ -122,8 +122,8 @@ class ConvertedLayer(torch.nn.Module):
     def _forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._trace_as_leaf(input, *rest)
-        if is_compiling() or not may_involve_checkpoint():
-            setting = self._current_setting()
+        if is_dynamo_compiling() or not may_involve_checkpoint() or is_compiling():
+            setting = self._own_setting if regions.innermost is None else self._current_setting()
             if not _len_torch_function_stack():
                 return self._run(setting, input, *rest)
             return self._run_unwatched(setting, input, *rest)
