@@ -12,6 +12,7 @@ from bench.setup import each_thread_count
 from mixprec._accelerate import overrides
 from mixprec._cli import timing
 from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._ops import recording
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,6 +35,10 @@ def compare(ours: timing.Call, peer: timing.Call, budget: float) -> timing.Compa
         for call, accelerated, samples in sides:
             samples.append(_seconds(call, accelerated))
         sides.reverse()
+    with recording() as products:
+        _seconds(ours, True)
+    if not products:
+        raise RuntimeError("the accelerated side did not reach mixprec's kernels")
     return result
 
 

@@ -145,7 +145,8 @@ def _in_place(route: Route) -> Route:
     return in_place_route
 
 
-_SUMS: dict[str, Route] = {"addmm": addmm, "baddbmm": baddbmm, "addbmm": addbmm, "addmv": addmv}
+_SUMS: dict[str, Route] = {"addmm": addmm, "baddbmm": baddbmm}
+_SUMS.update(addbmm=addbmm, addmv=addmv)
 _WITH_OUT: dict[str, Route] = {"mm": mm, "bmm": bmm, "_addmm_activation": addmm_activation, **_SUMS}
 
 # Stock builds mv from addmv, and the out forms of dot and vdot from the plain ones.
