@@ -1,5 +1,7 @@
 """Argument checks that name the argument."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,14 @@ def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) 
     if dtype not in dtypes:
         names = ", ".join(str(allowed) for allowed in dtypes)
         raise TypeError(f"{name} must be one of {names}; got {dtype}")
+
+
+def broadcasts_to(sizes: Sequence[int], target: Sequence[int]) -> bool:
+    # A plain loop: torch 2.9 cannot compile `any` over a generator under a function mode.
+    fits = len(sizes) <= len(target)
+    for back in range(1, len(sizes) + 1):
+        fits = fits and (sizes[-back] == 1 or sizes[-back] == target[-back])
+    return fits
 
 
 def check_same_device(input: Tensor, **others: Tensor | None) -> None:

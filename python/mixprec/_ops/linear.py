@@ -14,7 +14,7 @@ from mixprec._ops.autograd import (
 )
 from mixprec._ops.bilinear import Call, float_dtype
 from mixprec._ops.block_linear import BlockLinearKernels
-from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
+from mixprec._ops.checks import broadcasts_to, check_same_device, check_tensor, prepare_scale
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import LinearKernels
 from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
@@ -40,8 +40,7 @@ def _check(
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
         shape = (*input.shape[:-1], *weight.shape[:-1])
-        pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
-        if bias.dim() > len(shape) or any(own != 1 and own != full for own, full in pairs):
+        if not broadcasts_to(bias.shape, shape):
             raise RuntimeError(
                 f"bias of shape {tuple(bias.shape)} does not broadcast to the output's {shape}"
             )
