@@ -64,6 +64,10 @@ void update(int rule, const std::vector<Fields>& all_fields, int threads) {
 
 }  // namespace
 
-void bind_optim(py::module_& module) { module.def("update", &update); }
+void bind_optim(py::module_& module) {
+  module.def("update", &update);
+  module.def("prefer_huge_pages",
+             [](py::handle object) { static_cast<void>(Tensor(object, "tensor").result()); });
+}
 
 }  // namespace mp

@@ -9,9 +9,9 @@ namespace {
 MP_INLINE F32 join_weight(F32 weight, U32 low_bits) {
   const I32 low = as<I32>(low_bits << 16) >> 16;
   const I32 magnitude = magnitude_bits(weight);
-  // The user may have written the weight since its low bits were stored.
-  const I32 is_stale = (magnitude == 0) | ((magnitude == 0x7F800000) & (low > 0));
-  return as<F32>(as<U32>(weight) + as<U32>(low & ~is_stale));
+  // The user may have written a zero or an infinity since the low bits were stored.
+  const I32 usable = lane_min(low, magnitude ^ 0x7F800000) & (magnitude != 0);
+  return as<F32>(as<U32>(weight) + as<U32>(usable));
 }
 
 // A NaN becomes one that no carry from the lower half can change.
@@ -65,47 +65,72 @@ MP_INLINE F32 step_lanes(const mp_update_args& args, int64_t at, F32 weight, F32
 
 // A step has too many instructions for the CPU to reach the next cache misses on its own.
 template <class T>
-MP_INLINE void fetch_ahead(const T* array, int64_t at) {
+MP_INLINE void fetch_ahead(const T* pair) {
   constexpr int64_t kAhead = 512;
-  if (array == nullptr) return;
   MP_UNROLL
   for (uint64_t byte = 0; byte < kPair * sizeof(T); byte += 64) {
-    __builtin_prefetch(advance(array + at + kAhead, static_cast<int64_t>(byte)));
+    __builtin_prefetch(advance(pair + kAhead, static_cast<int64_t>(byte)));
+  }
+}
+
+MP_INLINE void read_weights(const uint16_t* weight, const int16_t* low, int64_t count, float* to) {
+  for (int64_t at = 0; at < count; at += kPair) {
+    fetch_ahead(weight + at);
+    Pair values = load_values<MP_BF16>(weight + at);
+    if (low != nullptr) {
+      fetch_ahead(low + at);
+      values = {join_weight(values.low, load_widened_u16(low + at)),
+                join_weight(values.high, load_widened_u16(low + at + kLanes))};
+    }
+    store_values<MP_F32>(to + at, values, values);
+  }
+}
+
+MP_INLINE void write_weights(const float* from, int64_t count, uint16_t* weight, int16_t* low,
+                             uint32_t noise) {
+  for (int64_t at = 0; at < count; at += kPair, noise += kPair) {
+    const U32 first = storable_bits(load<F32>(from + at));
+    const U32 last = storable_bits(load<F32>(from + at + kLanes));
+    if (low != nullptr) {
+      store(low + at, narrow_to_u16(first & 0xFFFF, last & 0xFFFF));
+      store_upper_halves(weight + at, first + 0x8000, last + 0x8000);
+    } else {
+      store_upper_halves(weight + at, first + rounding_noise(noise),
+                         last + rounding_noise(noise + kLanes));
+    }
   }
 }
 
 // `args` is a copy, so that no store can seem to change it. Its count is a multiple of kPair.
-template <mp_update_rule Rule>
+// Three short loops over a block keep their constants in registers, which one loop cannot.
+template <mp_update_rule Rule, class Gradient>
 void update_pairs(const mp_update_args args) {
-  for (int64_t at = 0; at < args.count; at += kPair) {
-    fetch_ahead(args.weight, at);
-    fetch_ahead(args.low, at);
-    if (args.gradient_type == MP_F32) {
-      fetch_ahead(static_cast<const float*>(args.gradient), at);
-    } else {
-      fetch_ahead(static_cast<const uint16_t*>(args.gradient), at);
+  constexpr int64_t kBlock = 128;
+  constexpr mp_dtype kGradientType = sizeof(Gradient) == 4 ? MP_F32 : MP_BF16;
+  const auto* gradients = static_cast<const Gradient*>(args.gradient);
+  alignas(64) float weights[kBlock];
+  for (int64_t first = 0; first < args.count; first += kBlock) {
+    const int64_t count = lesser(kBlock, args.count - first);
+    int16_t* low = args.low == nullptr ? nullptr : args.low + first;
+    read_weights(args.weight + first, low, count, weights);
+    for (int64_t i = 0, at = first; i < count; i += kPair, at += kPair) {
+      fetch_ahead(gradients + at);
+      if (Rule == MP_ADAM || args.mean != nullptr) fetch_ahead(args.mean + at);
+      if (Rule != MP_SGD) fetch_ahead(args.square + at);
+      const Pair gradient = load_values<kGradientType>(gradients + at);
+      const Pair weight = load_values<MP_F32>(weights + i);
+      store(weights + i, step_lanes<Rule>(args, at, weight.low, gradient.low));
+      store(weights + i + kLanes, step_lanes<Rule>(args, at + kLanes, weight.high, gradient.high));
     }
-    fetch_ahead(args.mean, at);
-    fetch_ahead(args.square, at);
-    const Pair gradient = args.gradient_type == MP_F32
-                              ? load_values<MP_F32>(advance(args.gradient, 4 * at))
-                              : load_values<MP_BF16>(advance(args.gradient, 2 * at));
-    Pair weight = load_values<MP_BF16>(args.weight + at);
-    if (args.low != nullptr) {
-      weight = {join_weight(weight.low, load_widened_u16(args.low + at)),
-                join_weight(weight.high, load_widened_u16(args.low + at + kLanes))};
-    }
-    const U32 first = storable_bits(step_lanes<Rule>(args, at, weight.low, gradient.low));
-    const U32 last = storable_bits(step_lanes<Rule>(args, at + kLanes, weight.high, gradient.high));
-    if (args.low != nullptr) {
-      store(args.low + at, narrow_to_u16(first & 0xFFFF, last & 0xFFFF));
-      store_upper_halves(args.weight + at, first + 0x8000, last + 0x8000);
-    } else {
-      const uint32_t noise = args.noise + static_cast<uint32_t>(at);
-      store_upper_halves(args.weight + at, first + rounding_noise(noise),
-                         last + rounding_noise(noise + kLanes));
-    }
+    write_weights(weights, count, args.weight + first, low,
+                  args.noise + static_cast<uint32_t>(first));
   }
+}
+
+template <class Gradient>
+auto update_for(mp_update_rule rule) -> void (*)(mp_update_args) {
+  if (rule == MP_SGD) return update_pairs<MP_SGD, Gradient>;
+  return rule == MP_ADAGRAD ? update_pairs<MP_ADAGRAD, Gradient> : update_pairs<MP_ADAM, Gradient>;
 }
 
 // The ragged end of an array, in a padded copy that is written back when it goes out of scope.
@@ -131,9 +156,8 @@ class PaddedEnd {
 };
 
 inline void update(const mp_update_args* given) {
-  const auto run = given->rule == MP_SGD       ? update_pairs<MP_SGD>
-                   : given->rule == MP_ADAGRAD ? update_pairs<MP_ADAGRAD>
-                                               : update_pairs<MP_ADAM>;
+  const auto run = given->gradient_type == MP_F32 ? update_for<float>(given->rule)
+                                                  : update_for<uint16_t>(given->rule);
   const int64_t rest = given->count % kPair;
   const int64_t whole = given->count - rest;
   mp_update_args args = *given;

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixprec import _C
 
-from .masters import Master, SplitMaster, is_dense
+from .masters import Master, SplitMaster, allocate_like, is_dense
 
 Options = dict[str, Any]
 
@@ -107,12 +107,13 @@ def obstacle(master: Master) -> str | None:
 
 
 def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> None:
-    updates, counters = [], []
+    updates: list[Any] = []
+    counters = []
     known_factors: dict[tuple[int, float], Factors] = {}
     for master, group, noise in jobs:
         weight = master.parameter
         keys = rule.buffers(group)
-        state = optimizer.state[weight] if any(keys) else {}
+        state: Any = optimizer.state[weight] if any(keys) else {}
         if rule.counts_steps:
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32)
@@ -122,12 +123,18 @@ def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> N
             number = 1 if state.get("momentum_buffer") is None else 2
         if (factors := known_factors.get((id(group), number))) is None:
             factors = known_factors[id(group), number] = rule.factors(group, number)
-        mean, square, peak = [
-            None if key is None else _buffer(optimizer, state, key, weight) for key in keys
-        ]
+        shape, strides = weight.shape, weight.stride()
+        buffers = []
+        for key in keys:
+            buffer = state.get(key)
+            if key and (buffer is None or not _fits(buffer, shape, strides)):
+                buffer = state[key] = _new_buffer(optimizer, key, buffer, weight)
+            buffers.append(buffer)
+        gradient: Any = weight.grad
+        if not _fits(gradient, shape, strides):
+            gradient = _laid_out_like(weight, gradient, "the gradient")
         low = master.low_bits() if isinstance(master, SplitMaster) else None
-        gradient = _laid_out_like(weight, weight.grad, "the gradient")
-        updates.append((weight, low, gradient, mean, square, peak, noise, factors))
+        updates.append((weight, low, gradient, *buffers, noise, factors))
     _C.update(rule.code, updates, torch.get_num_threads())
     if counters:
         torch._foreach_add_(counters, torch.ones(()), alpha=1)
@@ -137,13 +144,15 @@ def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> N
             master.note_weights()
 
 
-def _buffer(optimizer: torch.optim.Optimizer, state: Options, key: str, weight: Tensor) -> Tensor:
-    buffer = state.get(key)
-    if buffer is None:
-        start = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0.0
-        buffer = torch.full_like(weight, start, dtype=torch.float32)
-    state[key] = buffer = _laid_out_like(weight, buffer, key)
-    return buffer
+def _fits(tensor: Any, shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    return tensor.shape == shape and not tensor.is_sparse and tensor.stride() == strides
+
+
+def _new_buffer(optimizer: torch.optim.Optimizer, key: str, old: Any, weight: Tensor) -> Tensor:
+    if old is not None:
+        return _laid_out_like(weight, old, key)
+    start = optimizer.defaults["initial_accumulator_value"] if key == "sum" else 0.0
+    return allocate_like(weight, torch.float32).fill_(start)
 
 
 def _laid_out_like(weight: Tensor, tensor: Any, name: str) -> Tensor:
@@ -151,8 +160,5 @@ def _laid_out_like(weight: Tensor, tensor: Any, name: str) -> Tensor:
         raise RuntimeError(
             f"{name} has shape {list(tensor.shape)}, but its parameter has {list(weight.shape)}"
         )
-    if tensor.is_sparse:  # SGD's momentum, after a sparse gradient.
-        tensor = tensor.to_dense()
-    if tensor.stride() == weight.stride():
-        return tensor
-    return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor.detach())
+    # SGD's momentum is sparse after a sparse gradient.
+    return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor.detach().to_dense())

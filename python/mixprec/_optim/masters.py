@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixprec import _C
+
 from .rounding import join, round_stochastically, split
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
@@ -24,6 +26,14 @@ def widen_gradient(parameter: Tensor) -> None:
     if parameter.grad is not None and parameter.grad.dtype != torch.float32:
         # Assigning to .grad itself would demand the parameter's dtype.
         parameter.grad.data = parameter.grad.data.float()
+
+
+def allocate_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """For what every step streams through, where huge pages save address translations."""
+    with torch.inference_mode(False):
+        result = torch.empty_like(tensor, dtype=dtype)
+    _C.prefer_huge_pages(result)
+    return result
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -57,7 +67,7 @@ class Master:
         parameter = self.parameter
         value, gradient = parameter.detach().float(), parameter.grad
         parameter.grad = None
-        parameter.data = torch.empty_like(value, dtype=self.storage.dtype)
+        parameter.data = allocate_like(value, self.storage.dtype)
         self.write(value)
         self.started = True
         self._set_gradient_dtype()
@@ -152,8 +162,7 @@ class SplitMaster(Master):
         self._witnesses = sample.tolist()
 
     def _keep(self, low: Tensor) -> None:
-        with torch.inference_mode(False):
-            self._low = torch.empty_like(self.parameter)
+        self._low = allocate_like(self.parameter, torch.bfloat16)
         self._low.view(torch.int16).copy_(low)
         self._locate()
         self.note_weights()
