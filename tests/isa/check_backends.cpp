@@ -20,7 +20,7 @@ struct Case {
 };
 
 // Ragged sizes that reach each route. The longest K takes more than one block of any kernel.
-constexpr Case kCases[] = {{MP_BF16, 49, 70, 75, false},  {MP_E4M3, 50, 35, 67, true},
+constexpr Case kCases[] = {{MP_BF16, 73, 90, 139, false}, {MP_E4M3, 74, 83, 131, true},
                            {MP_BF16, 17, 49, 1100, true}, {MP_F16, 19, 37, 41, false},
                            {MP_E4M3, 3, 45, 130, false},  {MP_BF16, 2, 45, 130, true}};
 
