@@ -38,6 +38,11 @@ Span sources_for(const std::vector<Walks>& phases, int axis, Span targets) {
   return begin < end ? Span{begin, end - begin} : Span{0, 0};
 }
 
+// With channels last, narrow rows take more channels at once, so that memory is read in order.
+int64_t choose_lanes(const Channels& channels, int64_t width) {
+  return channels.last ? even_piece(channels.count, greater(64, 16384 / width), 16) : 16;
+}
+
 // One unit of work: some rows of one slice of the targets, for a block of channels.
 struct Piece {
   int64_t image, slice;
@@ -48,7 +53,7 @@ class Plan {
  public:
   Plan(const Context& context, const ConvShape& shape, const std::vector<Walks>& phases)
       : channels{shape.in_channels, shape.in_channels, shape.channels_last},
-        lanes(shape.channels_last ? even_piece(channels.count, 64, 16) : 16),
+        lanes(choose_lanes(channels, phases[0][2].target_extent)),
         blocks(ceil_div(channels.count, lanes)),
         depth(phases[0][0].target_extent),
         height(phases[0][1].target_extent),
