@@ -12,7 +12,7 @@ namespace {
 
 // Borrowed for the life of the process.
 struct Torch {
-  py::handle tensor;
+  py::handle tensor, int8;
   std::array<py::handle, 5> dtypes;  // in the order of mp_dtype
   py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, nbytes,
       storage_offset, new_empty;
@@ -52,6 +52,7 @@ void bind_torch() {
   const auto keep = [&](const char* name) { return py::object(module.attr(name)).release(); };
   const auto word = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
   torch = {keep("Tensor"),
+           keep("int8"),
            {keep("float32"), keep("bfloat16"), keep("float16"), keep("float8_e4m3fn"),
             keep("float8_e5m2")},
            word("is_cpu"),
@@ -93,12 +94,14 @@ NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtyp
   about_to_be_filled(array);
 }
 
-Tensor::Tensor(py::handle object, const char* name) : name_(name) {
+Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
   if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr())) == 0) {
     throw py::type_error(std::string(name) + " must be a tensor");
   }
   require(attribute(object, torch.is_cpu).ptr() == Py_True, "be on the CPU");
-  type = parse_dtype(attribute(object, torch.dtype), name);
+  const py::object dtype = attribute(object, torch.dtype);
+  type = kind == Kind::kCodes && dtype.is(torch.int8) ? MP_I8 : parse_dtype(dtype, name);
+  require(kind == Kind::kFloat || size_of(type) == 1, "be int8 or fp8");
 
   const py::tuple sizes = attribute(object, torch.shape);
   const py::tuple strides = call(object, torch.stride);

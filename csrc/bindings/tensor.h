@@ -20,8 +20,11 @@ class Tensor {
  public:
   static constexpr int kMostDims = 64;
 
+  // Which dtypes are taken: the float ones, or else int8 and fp8.
+  enum class Kind : uint8_t { kFloat, kCodes };
+
   // Throws, naming the argument, unless the object is such a tensor.
-  Tensor(py::handle object, const char* name);
+  Tensor(py::handle object, const char* name, Kind kind = Kind::kFloat);
 
   [[nodiscard]] int64_t size(int dim) const { return sizes_[index(dim)]; }
   [[nodiscard]] int64_t stride(int dim) const { return strides_[index(dim)]; }

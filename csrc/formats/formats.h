@@ -9,7 +9,7 @@ static constexpr bool is_fp8(mp_dtype type) { return type == MP_E4M3 || type == 
 
 static constexpr int64_t size_of(mp_dtype type) {
   if (type == MP_F32) return 4;
-  return is_fp8(type) ? 1 : 2;
+  return is_fp8(type) || type == MP_I8 ? 1 : 2;
 }
 
 // Calls body(zero) with the unsigned type of that many bytes, for code that only moves values.

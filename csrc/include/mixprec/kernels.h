@@ -16,7 +16,8 @@ extern "C" {
 /* Changes when an existing field changes. New entries are appended, and found by `size`. */
 #define MP_ABI_VERSION 1
 
-typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2 } mp_dtype;
+/* "Any type" below is any float type: only the entries that name MP_I8 are given it. */
+typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2, MP_I8 } mp_dtype;
 
 /* dst = round(src / divisor * multiplier, format), over `rows` runs of `cols` elements.
  * The division and the multiplication are fp32's, by positive factors. Rounding is to nearest

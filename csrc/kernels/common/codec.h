@@ -25,6 +25,8 @@ MP_INLINE void with_type(mp_dtype type, Body body) {
       return body(TypeTag<MP_E4M3>{});
     case MP_E5M2:
       return body(TypeTag<MP_E5M2>{});
+    case MP_I8:
+      return;
   }
 }
 

@@ -1,6 +1,6 @@
 """The operators ``torch.ops.mp.*``, and what the layers build on."""
 
-from mixprec._ops import casts
+from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
 from mixprec._ops.history import new_history, observe, roll_history
 from mixprec._ops.linear import linear
@@ -14,6 +14,7 @@ __all__ = [
     "casts",
     "convolution",
     "exact",
+    "frozen",
     "linear",
     "matmul",
     "new_history",

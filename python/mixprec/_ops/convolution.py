@@ -114,6 +114,10 @@ def _check(
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
     check_same_device(input, weight=weight, bias=bias)
+    check_images(input, weight)
+
+
+def check_images(input: Tensor, weight: Tensor) -> None:
     dims = weight.dim()
     if dims not in (3, 4, 5):
         raise RuntimeError(f"weight must have 3 to 5 dimensions, got shape {tuple(weight.shape)}")

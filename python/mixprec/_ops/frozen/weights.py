@@ -1,0 +1,43 @@
+"""Weights to 8 bits and back: real value = stored value x scale."""
+
+import torch
+from torch import Tensor
+
+WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+_PIECE = 1 << 18  # values that are held in float32 at a time
+_LEAST_SCALE = 2.0**-126
+
+
+def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Contiguous codes, and a float32 scale for each index of dimension 0.
+
+    A channel with a NaN or an infinity gets a NaN scale, so that its outputs show it.
+    """
+    limit = 127.0 if dtype == torch.int8 else torch.finfo(dtype).max
+    codes = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    scales = torch.ones(len(weight), dtype=torch.float32, device=weight.device)
+    if weight.numel() == 0:
+        return codes, scales
+    rows = max(1, _PIECE // weight[0].numel())
+    for piece, code, scale in zip(
+        weight.detach().split(rows), codes.split(rows), scales.split(rows), strict=True
+    ):
+        values = piece.float().reshape(len(piece), -1)
+        amax = values.abs().amax(1)
+        step = torch.where(amax == 0, 1.0, (amax / limit).clamp(min=_LEAST_SCALE))
+        scale.copy_(torch.where(amax.isfinite(), step, torch.nan))
+        scaled = (values / scale[:, None]).nan_to_num_(0.0).clamp_(-limit, limit)
+        code.copy_((scaled.round_() if dtype == torch.int8 else scaled).view(code.shape))
+    return codes, scales
+
+
+def dequantize_weight(
+    codes: Tensor, scales: Tensor, block_rows: int = 0, block_cols: int = 0
+) -> Tensor:
+    """In float32. The last block along either side may be partial."""
+    if not block_rows:
+        return codes.float() * scales.reshape(-1, *[1] * (codes.dim() - 1))
+    rows = torch.arange(codes.shape[0], device=codes.device) // block_rows
+    cols = torch.arange(codes.shape[1], device=codes.device) // block_cols
+    return codes.float() * scales[rows][:, cols]
