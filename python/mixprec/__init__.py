@@ -12,6 +12,7 @@ from ._backends import backends, set_backend
 from ._convert import convert, revert
 from ._ops import exact
 from ._optim import GradScaler, master_weights
+from ._quantization import Calibration, calibrate, quantize
 from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
 from ._report import report
 from ._scale_updates import update_scales
@@ -23,6 +24,7 @@ except _metadata.PackageNotFoundError:  # A source tree that was built in place.
 
 __all__ = [
     "BlockScaling",
+    "Calibration",
     "CurrentScaling",
     "DelayedScaling",
     "Format",
@@ -30,10 +32,12 @@ __all__ = [
     "accelerate",
     "autocast",
     "backends",
+    "calibrate",
     "convert",
     "exact",
     "master_weights",
     "nn",
+    "quantize",
     "report",
     "revert",
     "set_backend",

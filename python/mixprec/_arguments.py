@@ -20,8 +20,8 @@ def parse_numerics(precision: Precision, recipe: Recipe | None) -> Numerics:
     name = _DTYPE_NAMES.get(precision) if isinstance(precision, torch.dtype) else precision
     if name == "int8":
         raise ValueError(
-            "precision 'int8' needs frozen, quantized weights, so it cannot be set on a "
-            "trainable layer or a region; use 'bf16', 'fp16' or 'fp8'"
+            "precision 'int8' needs frozen, quantized weights: call mixprec.quantize(model, "
+            "'int8'), or use 'bf16', 'fp16' or 'fp8' for a trainable layer or a region"
         )
     if name not in ("bf16", "fp16", "fp8"):
         raise ValueError(

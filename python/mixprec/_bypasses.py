@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from .nn._layer import ConvertedLayer
+from .nn._layer import OwnLayer
 
 # Parent class in torch.nn -> the child that it never calls.
 _NEVER_CALLED = {"MultiheadAttention": "out_proj", "LinearCrossEntropyLoss": "linear"}
@@ -25,7 +25,7 @@ def never_called(model: nn.Module, converting: Iterable[nn.Module] = ()) -> dict
     return {
         id(getattr(parent, child, None)): f"{name} reads its weight and never calls it"
         for parent in model.modules()
-        if not isinstance(parent, ConvertedLayer) and id(parent) not in callers
+        if not isinstance(parent, OwnLayer) and id(parent) not in callers
         for name, child in _NEVER_CALLED.items()
         if isinstance(parent, getattr(nn, name, ()))
     }
@@ -44,12 +44,12 @@ def behind_open_fast_path(model: nn.Module) -> set[int]:
 
 
 def update_fast_paths(model: nn.Module) -> None:
-    """Close the fast paths above converted layers, and reopen those that have none left."""
+    """Close the fast paths above our layers, and reopen those that have none left."""
     for parent in model.modules():
         for cls, switch in _FAST_PATH_SWITCHES.items():
             if not isinstance(parent, cls) or not hasattr(parent, switch):
                 continue
-            if any(isinstance(module, ConvertedLayer) for module in parent.modules()):
+            if any(isinstance(module, OwnLayer) for module in parent.modules()):
                 value = vars(parent).setdefault(_SAVED_SWITCH, getattr(parent, switch))
                 setattr(parent, switch, type(value)(0))
             elif _SAVED_SWITCH in vars(parent):

@@ -5,14 +5,23 @@ from typing import TypeVar
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._recipes import Recipe
 from ._selection import Patterns, select
-from .nn._classes import class_after_convert, class_after_revert, replaced_methods, supported_base
-from .nn._layer import PARAMETER_DTYPES, ConvertedLayer
+from .nn._classes import (
+    class_after_convert,
+    class_after_revert,
+    is_convertible,
+    replaced_methods,
+    supported_base,
+)
+from .nn._frozen_weight import Stored
+from .nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
+from .nn._quantized_layer import QuantizedLayer
+from .nn._quantized_loading import unguard_loading
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -32,7 +41,7 @@ def convert(
     """
     check_model(model)
     numerics = parse_numerics(precision, recipe)
-    chosen = select(model, is_supported, include, exclude)
+    chosen = select(model, is_convertible, include, exclude)
     layers = [layer for layer in chosen if obstacle(layer) is None]
     bypassed = never_called(model, converting=layers)
     changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
@@ -58,26 +67,47 @@ def convert_for_regions(model: _Model) -> _Model:
 
 
 def revert(model: _Model) -> _Model:
-    """Make the model's layers stock again, in place, dropping any amax history."""
+    """Make the model's layers stock again, in place, dropping any amax history.
+
+    Quantized layers get float parameters with the values of their 8-bit weights.
+    """
     check_model(model)
+    decoded = _decoded_weights(model)
     changes = [
         (layer, class_after_revert(layer))
         for layer in model.modules()
-        if isinstance(layer, ConvertedLayer)
+        if isinstance(layer, OwnLayer)
     ]
     for layer, cls in changes:
-        layer._unconfigure()
+        if isinstance(layer, ConvertedLayer):
+            layer._unconfigure()
+        for name, frozen in vars(layer).pop("_frozen", {}).items():
+            layer._parameters[name] = decoded[frozen.stored]
         layer.__class__ = cls
     update_fast_paths(model)
+    unguard_loading(model)
     return model
 
 
+def _decoded_weights(model: Module) -> dict[Stored, Parameter]:
+    decoded = {}
+    for layer in model.modules():
+        for name, frozen in layer._frozen.items() if isinstance(layer, QuantizedLayer) else ():
+            if frozen.stored not in decoded:
+                with torch.inference_mode(False):
+                    values = layer.get_parameter(name).dequantize()
+                    decoded[frozen.stored] = Parameter(values, frozen.was_trainable)
+    return decoded
+
+
 def is_supported(module: Module) -> bool:
-    return supported_base(type(module)) is not None
+    return is_convertible(module)
 
 
 def obstacle(layer: Module) -> str | None:
     """Why a layer of a supported kind cannot be converted, or None if it can."""
+    if isinstance(layer, QuantizedLayer):
+        return "its weight is frozen at 8 bits"
     if override := _override(layer):
         return override
     # Stock attention never calls out_proj, so calling an unusual one would change the model.
@@ -98,7 +128,7 @@ def obstacle(layer: Module) -> str | None:
 
 
 def _override(layer: Module) -> str | None:
-    if isinstance(layer, ConvertedLayer):
+    if isinstance(layer, OwnLayer):
         return None
     cls = type(layer)
     for method in replaced_methods(cls):

@@ -10,13 +10,13 @@ from ._arguments import check_model
 from ._autocast.calls import calls_in_force
 from ._autocast.regions import Setting
 from ._bypasses import behind_open_fast_path, never_called
-from ._convert import is_supported, obstacle
+from ._convert import obstacle
 from ._dry_run import dry_run
 from ._op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from ._ops import Numerics, Product, recording
 from ._recipes import DelayedScaling
 from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
-from .nn._classes import class_after_convert
+from .nn._classes import class_after_convert, is_convertible
 from .nn._layer import ConvertedLayer
 
 _UNCONVERTED = "excluded, or not converted"
@@ -37,7 +37,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     result = Report()
     converted: list[tuple[ConvertedLayer, Row]] = []
     for name, module in model.named_modules():
-        if not is_supported(module) and not isinstance(module, _UNSUPPORTED):
+        if not is_convertible(module) and not isinstance(module, _UNSUPPORTED):
             continue
         row = Row(name, type(module).__name__, _parameter_bytes(module))
         row.skipped = bypassed.get(id(module)) or _why_skipped(module)
@@ -101,7 +101,7 @@ def _note_products(row: Row, products: list[Product]) -> None:
 
 
 def _why_skipped(module: nn.Module) -> str | None:
-    if not is_supported(module):
+    if not is_convertible(module):
         return "this kind of layer is not supported"
     if isinstance(module, ConvertedLayer):
         return None

@@ -1,4 +1,4 @@
-"""Which class a layer gets when it is converted, and which when it is reverted."""
+"""Which class a layer gets when it is converted or quantized, and which when it is reverted."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from . import _convolution
+from . import _convolution, _quantized
 from ._attention import MultiheadAttention
-from ._layer import ConvertedLayer
+from ._layer import ConvertedLayer, OwnLayer
 from ._linear import Linear, TransposedLinear
 
 # Keyed by name, so that transformers need not be imported.
@@ -19,7 +19,16 @@ _CONVERTED: dict[str, type[ConvertedLayer]] = {
     **{f"torch.nn.modules.conv.{cls.__name__}": cls for cls in _convolution.LAYERS},
 }
 
-_generated: dict[type, type] = {}
+_QUANTIZED: dict[str, type[OwnLayer]] = {
+    "torch.nn.modules.linear.Linear": _quantized.QuantizedLinear,
+    "transformers.pytorch_utils.Conv1D": _quantized.QuantizedTransposedLinear,
+    "torch.nn.modules.sparse.Embedding": _quantized.QuantizedEmbedding,
+    **{f"torch.nn.modules.conv.{c.__bases__[1].__name__}": c for c in _quantized.CONVOLUTIONS},
+}
+_OURS = _QUANTIZED | _CONVERTED
+
+# By our class and the stock class.
+_generated: dict[tuple[type, type], type] = {}
 
 
 def _full_name(cls: type) -> str:
@@ -27,17 +36,29 @@ def _full_name(cls: type) -> str:
 
 
 def supported_base(cls: type) -> Any:
-    """The stock class in the table that ``cls`` is or derives from, or None."""
-    return next((base for base in cls.__mro__ if _full_name(base) in _CONVERTED), None)
+    """The stock class in the tables that ``cls`` is or derives from, or None."""
+    return next((base for base in cls.__mro__ if _full_name(base) in _OURS), None)
+
+
+def is_convertible(module: Module) -> bool:
+    return any(_full_name(base) in _CONVERTED for base in type(module).__mro__)
+
+
+def is_quantizable(module: Module) -> bool:
+    return any(_full_name(base) in _QUANTIZED for base in type(module).__mro__)
 
 
 def replaced_methods(cls: type) -> tuple[str, ...]:
     """The methods of a supported class that no longer run once it is converted."""
-    return _CONVERTED[_full_name(supported_base(cls))]._replaced_methods
+    return _OURS[_full_name(supported_base(cls))]._replaced_methods
 
 
 def class_after_convert(layer: Module) -> type:
     return _map_class(layer, _converted_class)
+
+
+def class_after_quantize(layer: Module) -> type:
+    return _quantized_class(class_after_revert(layer))
 
 
 def class_after_revert(layer: Module) -> type:
@@ -57,39 +78,52 @@ def _map_class(layer: Module, mapping: Callable[[type], type]) -> type:
 def _converted_class(stock: type) -> type:
     if issubclass(stock, ConvertedLayer):
         return stock
-    converted = _CONVERTED[_full_name(supported_base(stock))]
-    if stock in converted.__bases__:
-        return converted
-    if stock not in _generated:
-        _generated.setdefault(stock, _generate(converted, stock))
-    return _generated[stock]
+    return _combined(_CONVERTED[_full_name(supported_base(stock))], stock)
+
+
+def _quantized_class(stock: type) -> type:
+    return _combined(_QUANTIZED[_full_name(supported_base(stock))], stock)
+
+
+def _combined(ours: type, stock: type) -> type:
+    if stock in ours.__bases__:
+        return ours
+    if (ours, stock) not in _generated:
+        _generated.setdefault((ours, stock), _generate(ours, stock))
+    return _generated[ours, stock]
 
 
 def _stock_class(cls: type) -> type:
     """A user's own subclass of a converted layer has no stock class, and maps to itself."""
-    if cls in _CONVERTED.values():
+    if cls in _CONVERTED.values() or cls in _QUANTIZED.values():
         return supported_base(cls)
     return vars(cls).get("_generated_from", cls)
 
 
-def _generate(converted: type, stock: type) -> type:
-    namespace = {
+def _generate(ours: type, stock: type) -> type:
+    namespace: dict[str, Any] = {
         "__module__": __name__,
-        "__init__": ConvertedLayer.__init__,
         "__reduce_ex__": _reduce_generated,
         "_generated_from": stock,
     }
-    # A lazy layer changes its own class on its first call.
-    if (initialised := getattr(stock, "cls_to_become", None)) is not None:
-        namespace["cls_to_become"] = _converted_class(initialised)
-    return type(stock.__name__, (converted, stock), namespace)
+    if issubclass(ours, ConvertedLayer):
+        namespace["__init__"] = ConvertedLayer.__init__
+        # A lazy layer changes its own class on its first call.
+        if (initialised := getattr(stock, "cls_to_become", None)) is not None:
+            namespace["cls_to_become"] = _converted_class(initialised)
+    return type(stock.__name__, (ours, stock), namespace)
 
 
 def _reduce_generated(layer: Any, protocol: int) -> tuple[Any, ...]:
     # Another process cannot import a generated class, but it can generate it again.
-    return _new_generated, (layer._generated_from,), layer.__getstate__()
+    new = _new_generated if isinstance(layer, ConvertedLayer) else _new_quantized
+    return new, (layer._generated_from,), layer.__getstate__()
 
 
 def _new_generated(stock: type) -> Module:
     cls: Any = _converted_class(stock)
     return cls.__new__(cls)
+
+
+def _new_quantized(stock: type) -> Module:
+    return object.__new__(_quantized_class(stock))

@@ -15,6 +15,29 @@ from ._layer import ConvertedLayer, check_parameter_dtype, widened
 _Size = int | Sequence[int]
 
 
+def padded_for(layer: Any, input: Tensor) -> tuple[Tensor, _Size | str]:
+    """The input with any padding but zeros applied, and the zeros that are still to add."""
+    if layer.padding_mode == "zeros":
+        return input, layer.padding
+    return F.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode), 0
+
+
+def transposed_geometry(layer: Any, input: Tensor, output_size: list[int] | None) -> dict[str, Any]:
+    if layer.padding_mode != "zeros":
+        raise ValueError(f"padding_mode must be 'zeros', got {layer.padding_mode!r}")
+    kernel = layer.kernel_size
+    output_padding = layer._output_padding(
+        input, output_size, layer.stride, layer.padding, kernel, len(kernel), layer.dilation
+    )
+    return {
+        "stride": layer.stride,
+        "padding": layer.padding,
+        "output_padding": tuple(output_padding),
+        "dilation": layer.dilation,
+        "groups": layer.groups,
+    }
+
+
 class _AnyConvolution(ConvertedLayer, torch.nn.modules.conv._ConvNd):
     def _remark(self, numerics: Numerics, *arguments: Any) -> str | None:
         if isinstance(numerics.recipe, BlockScaling):
@@ -54,10 +77,7 @@ class _Convolution(_AnyConvolution):
     def _multiply(
         self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
     ) -> Tensor:
-        padding: _Size | str = self.padding
-        if self.padding_mode != "zeros":
-            input = F.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
-            padding = 0
+        input, padding = padded_for(self, input)
         return convolution(
             input,
             self.weight,
@@ -76,8 +96,6 @@ class _Convolution(_AnyConvolution):
 
 
 class _TransposedConvolution(_AnyConvolution):
-    _output_padding: Any
-
     def __init__(
         self,
         in_channels: int,
@@ -105,21 +123,6 @@ class _TransposedConvolution(_AnyConvolution):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         return self._forward(input, output_size)
 
-    def _geometry(self, input: Tensor, output_size: list[int] | None) -> dict[str, Any]:
-        if self.padding_mode != "zeros":
-            raise ValueError(f"padding_mode must be 'zeros', got {self.padding_mode!r}")
-        kernel = self.kernel_size
-        output_padding = self._output_padding(
-            input, output_size, self.stride, self.padding, kernel, len(kernel), self.dilation
-        )
-        return {
-            "stride": self.stride,
-            "padding": self.padding,
-            "output_padding": tuple(output_padding),
-            "dilation": self.dilation,
-            "groups": self.groups,
-        }
-
     def _multiply(
         self,
         input: Tensor,
@@ -128,14 +131,14 @@ class _TransposedConvolution(_AnyConvolution):
         history: Tensor | None,
         output_size: list[int] | None,
     ) -> Tensor:
-        geometry = self._geometry(input, output_size)
+        geometry = transposed_geometry(self, input, output_size)
         return convolution(
             input, self.weight, self.bias, numerics, out_dtype, history, transposed=True, **geometry
         )
 
     def _multiply_in_fp32(self, input: Tensor, output_size: list[int] | None) -> Tensor:
         stock = getattr(F, f"conv_transpose{len(self.kernel_size)}d")
-        geometry = self._geometry(input, output_size)
+        geometry = transposed_geometry(self, input, output_size)
         return stock(input.float(), self.weight.float(), widened(self.bias), **geometry)
 
 

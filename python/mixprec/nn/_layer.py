@@ -40,16 +40,60 @@ def widened(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.float()
 
 
-class ConvertedLayer(torch.nn.Module):
+def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A region must not apply its lists to our own steps, or pay for looking at each."""
+    if not _len_torch_function_stack():
+        return function(*arguments)
+    if not isinstance(_get_current_function_mode(), FunctionalCalls):  # Another is on top.
+        calls, regions.calls = regions.calls, NO_OVERRIDES
+        try:
+            return function(*arguments)
+        finally:
+            regions.calls = calls
+    mode = _pop_mode()
+    try:
+        return function(*arguments)
+    finally:
+        _push_mode(mode)
+
+
+class OwnLayer(torch.nn.Module):
+    """A converted or a quantized layer."""
+
+    # Stock methods that no longer run, so that a subclass's own would be lost.
+    _replaced_methods: tuple[str, ...] = ("forward",)
+    # What the stock forward calls, the layer's own name first. A region may deny any of them.
+    _operators: tuple[str, ...]
+    _describe_setting: Callable[..., str]
+
+    def _trace_as_leaf(self, input: object, *rest: Any) -> Any:
+        """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
+        if not isinstance(input, torch.fx.Proxy):
+            raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
+        tracer: Any = input.tracer
+        path = tracer.path_of_module(self)
+        if not path:
+            raise RuntimeError(
+                "torch.fx cannot trace a lone mixprec layer; wrap it in torch.nn.Sequential"
+            )
+        return tracer.create_proxy("call_module", path, (input, *rest), {})
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            "torch.jit.script cannot compile mixprec layers; use torch.compile or torch.export, "
+            "or call mixprec.revert first"
+        )
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, (super().extra_repr(), self._describe_setting())))
+
+
+class ConvertedLayer(OwnLayer):
     """A mixin that goes before a stock layer's class. Its subclasses supply the product.
 
     Methods that take ``*rest`` get the stock forward's further arguments, by position.
     """
 
-    # Stock methods that a conversion replaces, so that a subclass's own would be lost.
-    _replaced_methods: tuple[str, ...] = ("forward",)
-    # What the stock forward calls, the layer's own name first. A region may deny any of them.
-    _operators: tuple[str, ...]
     # Loading one of these makes the histories in memory out of date.
     _weight_names: tuple[str, ...] = ("weight",)
     _history_names: tuple[str, ...] = (_history.NAME,)
@@ -135,20 +179,9 @@ class ConvertedLayer(torch.nn.Module):
             thread_state.exact = exact_before
 
     def _run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
-        """A region must not apply its lists to our own steps, or pay for looking at each."""
-        if setting.numerics is None or not _len_torch_function_stack():
+        if setting.numerics is None:
             return self._run(setting, *arguments)
-        if not isinstance(_get_current_function_mode(), FunctionalCalls):  # Another is on top.
-            calls, regions.calls = regions.calls, NO_OVERRIDES
-            try:
-                return self._run(setting, *arguments)
-            finally:
-                regions.calls = calls
-        mode = _pop_mode()
-        try:
-            return self._run(setting, *arguments)
-        finally:
-            _push_mode(mode)
+        return unwatched(self._run, setting, *arguments)
 
     def _run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics
@@ -181,33 +214,12 @@ class ConvertedLayer(torch.nn.Module):
                 setattr(self, "_" + name, history)
         return history
 
-    def _trace_as_leaf(self, input: object, *rest: Any) -> Any:
-        """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
-        if not isinstance(input, torch.fx.Proxy):
-            raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
-        tracer: Any = input.tracer
-        path = tracer.path_of_module(self)
-        if not path:
-            raise RuntimeError(
-                "torch.fx cannot trace a lone mixprec layer; wrap it in torch.nn.Sequential"
-            )
-        return tracer.create_proxy("call_module", path, (input, *rest), {})
-
-    def __prepare_scriptable__(self) -> None:
-        raise RuntimeError(
-            "torch.jit.script cannot compile mixprec layers; use torch.compile or torch.export, "
-            "or call mixprec.revert first"
-        )
-
     def _describe_setting(self) -> str:
         numerics = self._own_setting.numerics
         if numerics is None:
             return "precision=stock outside regions"
         recipe = "" if numerics.recipe is None else f", recipe={type(numerics.recipe).__name__}"
         return f"precision={numerics.precision}{recipe}"
-
-    def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), self._describe_setting())))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -40,7 +40,7 @@ class Linear(ConvertedLayer, torch.nn.Linear):
         self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
     ) -> Tensor:
         if input.is_nested:
-            return _map_rows(input, lambda rows: self._multiply(rows, numerics, out_dtype, history))
+            return map_rows(input, lambda rows: self._multiply(rows, numerics, out_dtype, history))
         return linear(input, self.weight, self.bias, numerics, out_dtype, history)
 
     def _multiply_in_fp32(self, input: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(input.float(), weight.float(), widened(bias))
 
 
-def _map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply ``function`` once to all rows of a nested tensor, so that they share one scale."""
     if nested.layout == torch.jagged:
         jagged: Any = nested

@@ -1,0 +1,85 @@
+"""``calibrate``: watching the inputs of a model's layers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._arguments import check_model
+from .._selection import Patterns, select
+from ..nn._layer import unwatched
+from .calibration import Calibration
+from .observers import MinMax, MovingAverage, Percentile
+from .static import takes_scale, weight_shape
+
+
+@contextlib.contextmanager
+def calibrate(
+    model: nn.Module,
+    observer: str = "minmax",
+    *,
+    percentile: float | None = None,
+    momentum: float | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> Iterator[Calibration]:
+    """Record the range of each layer's input while the block runs the model.
+
+    ``observer`` is "minmax", "moving_average" (``momentum``, by default 0.01) or "percentile"
+    (``percentile``, by default 99.99). The model computes as it does outside the block.
+    """
+    check_model(model)
+    new_observer = _observer_factory(observer, percentile, momentum)
+    chosen = set(map(id, select(model, takes_scale, include, exclude)))
+    layers = {name: layer for name, layer in model.named_modules() if id(layer) in chosen}
+    calibration = Calibration(dict.fromkeys(layers))
+    with contextlib.ExitStack() as stack:
+        for name, layer in layers.items():
+            hook = _Watcher(calibration, name, new_observer())
+            stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        yield calibration
+
+
+class _Watcher:
+    """A hook that keeps one layer's entry up to date, so a calibration can be saved at any time."""
+
+    def __init__(self, calibration: Calibration, name: str, observer: MinMax) -> None:
+        self._calibration, self._name, self._observer = calibration, name, observer
+
+    def __call__(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        input = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if input is not None:
+            record = self._record
+            if torch.compiler.is_compiling():
+                record = torch.compiler.disable(record)
+            record(layer, input)
+
+    def _record(self, layer: nn.Module, input: Tensor) -> None:
+        unwatched(self._observer.observe, input)
+        self._calibration.layers[self._name] = self._observer.range()
+        if (shape := weight_shape(layer)) is not None:
+            self._calibration.shapes[self._name] = shape
+
+
+def _observer_factory(
+    observer: str, percentile: float | None, momentum: float | None
+) -> Callable[[], MinMax]:
+    kinds = {"minmax": MinMax, "moving_average": MovingAverage, "percentile": Percentile}
+    if not isinstance(observer, str) or observer not in kinds:
+        raise ValueError(f"observer must be one of {list(kinds)}, got {observer!r}")
+    options = {}
+    for name, value, owner, limit in (
+        ("percentile", percentile, "percentile", 100),
+        ("momentum", momentum, "moving_average", 1),
+    ):
+        if value is None:
+            continue
+        if observer != owner:
+            raise ValueError(f"{name} needs observer={owner!r}, got {observer!r}")
+        if not isinstance(value, int | float) or not 0 < value <= limit:
+            raise ValueError(f"{name} must be above 0 and at most {limit}, got {value!r}")
+        options[name] = value
+    return functools.partial(kinds[observer], **options)

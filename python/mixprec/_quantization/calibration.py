@@ -1,0 +1,139 @@
+"""``Calibration``: the range of each layer's input, and its JSON file."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from .._ops.frozen import SIGNED, STATIC, Scheme
+from .json_files import read_json, write_atomically
+
+FORMAT = "mixprec-calibration"
+VERSION = 1
+
+_LARGEST = torch.finfo(torch.float32).max
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def _static(scale: float, zero_point: int = SIGNED) -> Scheme:
+    # As a state dict holds it, so that a reloaded layer rounds in the same way.
+    return Scheme(STATIC, float(numpy.float32(min(max(scale, _LEAST_SCALE), _LARGEST))), zero_point)
+
+
+class Range(NamedTuple):
+    """Real values, which suit either precision."""
+
+    min: float
+    max: float
+
+    def scheme(self, dtype: torch.dtype) -> Scheme | None:
+        amax = max(-self.min, self.max)
+        if amax == 0:
+            return None
+        if dtype != torch.int8:
+            return _static(amax / torch.finfo(dtype).max)
+        return _static(amax / 255, 0) if self.min >= 0 else _static(amax / 127)
+
+
+class Step(NamedTuple):
+    """An int8 grid: real value = (code - zero_point) x scale. No zero point means signed codes."""
+
+    scale: float
+    zero_point: int | None = None
+
+    def scheme(self, dtype: torch.dtype) -> Scheme | None:
+        zero = self.zero_point
+        if dtype == torch.int8:
+            return _static(self.scale, SIGNED if zero is None else zero)
+        steps = 127 if zero is None else max(zero, 255 - zero)
+        return _static(self.scale * steps / torch.finfo(dtype).max)
+
+
+class Calibration:
+    """The range of each layer's input, by the layer's name. None marks one that was not reached."""
+
+    def __init__(
+        self, layers: Mapping[str, Range | Step | None] | None = None, source: str | None = None
+    ) -> None:
+        self.layers = dict(layers or {})
+        # Of the layers' weights, where known. They tell a file that belongs to another model.
+        self.shapes: dict[str, list[int]] = {}
+        self._source = source
+
+    @property
+    def unvisited(self) -> list[str]:
+        """The layers that got no input other than zero."""
+        return [name for name, entry in self.layers.items() if entry is None]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON with one line for each layer. A failure leaves an older file as it was."""
+        lines = []
+        for name, entry in self.layers.items():
+            fields = None if entry is None else entry._asdict()
+            if fields is not None and name in self.shapes:
+                fields["weight_shape"] = self.shapes[name]
+            lines.append(f"    {json.dumps(name)}: {json.dumps(fields, allow_nan=False)}")
+        head = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "layers": {{\n'
+        write_atomically(path, head + ",\n".join(lines) + "\n  }\n}\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        """Read a file that ``save`` wrote, and that may have been edited since."""
+        return cls._from_json(read_json(path), os.fspath(path))
+
+    @classmethod
+    def _from_json(cls, document: Any, source: str) -> "Calibration":
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'{source} is not a calibration: it lacks "format": "{FORMAT}"')
+        if (version := document.get("version")) != VERSION or isinstance(version, bool):
+            raise ValueError(f"{source} has version {version!r}, but only {VERSION} can be read")
+        if not isinstance(document.get("layers"), dict):
+            raise ValueError(f'{source} must have "layers", an object keyed by layer name')
+        result = cls(source=source)
+        for name, fields in document["layers"].items():
+            try:
+                result._read_layer(name, fields)
+            except ValueError as error:
+                raise result.fault(name, str(error)) from None
+        return result
+
+    def _read_layer(self, name: str, fields: Any) -> None:
+        if fields is None:
+            self.layers[name] = None
+            return
+        keys = fields.keys() - {"weight_shape"} if isinstance(fields, dict) else None
+        if keys == {"min", "max"}:
+            low, high = _number(fields, "min"), _number(fields, "max")
+            if low > high:
+                raise ValueError(f'"min" {low} is above "max" {high}')
+            self.layers[name] = Range(low, high)
+        elif keys in ({"scale"}, {"scale", "zero_point"}):
+            scale, zero = _number(fields, "scale"), fields.get("zero_point")
+            if scale <= 0:
+                raise ValueError(f'"scale" must be positive, got {scale}')
+            if zero is not None and (isinstance(zero, bool) or zero not in range(256)):
+                raise ValueError(f'"zero_point" must be an integer from 0 to 255, got {zero!r}')
+            self.layers[name] = Step(scale, None if zero is None else int(zero))
+        else:
+            raise ValueError(f'expected "min" and "max", or "scale", or null; got {fields!r:.200}')
+        if (shape := fields.get("weight_shape")) is not None:
+            if not isinstance(shape, list):
+                raise ValueError(f'"weight_shape" must be a list of sizes, got {shape!r}')
+            self.shapes[name] = shape
+
+    def fault(self, name: str, problem: str) -> ValueError:
+        """An error that names the file and the layer."""
+        return ValueError(f"{self._source or 'calibration'}: layer {name!r}: {problem}")
+
+    def __repr__(self) -> str:
+        return f"Calibration({len(self.layers)} layers, unvisited: {self.unvisited})"
+
+
+def _number(fields: dict[str, Any], key: str) -> float:
+    value = fields[key]
+    if type(value) not in (int, float) or not abs(value) <= _LARGEST:
+        raise ValueError(f'"{key}" must be a finite float32 number, got {value!r}')
+    return float(value)

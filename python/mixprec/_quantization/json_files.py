@@ -1,0 +1,56 @@
+"""Reading JSON files that people edit, and writing them safely."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+MAX_BYTES = 16 << 20
+
+_OBJECT_KEY = re.compile(r'"([^"\n]*)"\s*:\s*(?:\{|null)')
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """In UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    name = os.fspath(path)
+    with open(name, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{name} is larger than {MAX_BYTES >> 20} MiB, the limit of a calibration")
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        keys = _OBJECT_KEY.findall(error.doc[max(0, error.pos - 4096) : error.pos])
+        place = f" at or after {keys[-1]!r}" if keys else ""
+        raise ValueError(f"{name} is truncated or not valid JSON{place}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} cannot be read as JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f"{key!r} appears twice")
+        result[key] = value
+    return result
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        temporary.unlink(missing_ok=True)

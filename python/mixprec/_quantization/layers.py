@@ -1,0 +1,128 @@
+"""Turning stock layers into quantized ones. A layer's own weight may be on the meta device.
+
+Each function takes all the layers that share one weight. ``finish`` follows the last of them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._bypasses import never_called, update_fast_paths
+from .._convert import obstacle
+from .._ops.frozen import GROUPED, STATIC, Scheme
+from ..nn import _quantized_state as state
+from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
+from ..nn._frozen_weight import Stored, frozen_parameter
+from ..nn._layer import ConvertedLayer
+from ..nn._quantized_layer import QuantizedLayer
+from ..nn._quantized_loading import guard_loading
+from .weights import store, store_by_columns
+
+_HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
+
+
+def obstacles(model: nn.Module) -> dict[int, str]:
+    """The id of each layer of a quantizable kind that cannot be quantized, with the reason."""
+    bypassed = never_called(model)
+    reasons = {
+        id(layer): bypassed.get(id(layer)) or _obstacle(layer)
+        for layer in model.modules()
+        if is_quantizable(layer) and not isinstance(layer, QuantizedLayer)
+    }
+    return {key: reason for key, reason in reasons.items() if reason}
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    if reason := obstacle(layer):
+        return reason
+    if layer._parameters.get("weight") is None or nn.utils.parametrize.is_parametrized(layer):
+        return "its weight is computed from other parameters"
+    if nn.parameter.is_lazy(layer.weight):
+        return "it is lazy and has not run yet"
+    if issubclass(class_after_revert(layer), ConvertedLayer):
+        return "it is a subclass of a converted layer"
+    if isinstance(layer, nn.Embedding) and layer.max_norm is not None:
+        return "max_norm rewrites its weight"
+    return None
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether the stock weight is [in, out], as in Hugging Face's Conv1D."""
+    cls: Any = class_after_quantize(layer)
+    return cls._transposed
+
+
+def round_weight(layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype) -> Stored:
+    """``weight`` has the stock layers' shape. Nothing is changed."""
+    is_tied_head = {isinstance(layer, nn.Embedding) for layer in layers} == {True, False}
+    with torch.inference_mode(False), torch.no_grad():
+        weight = weight.t() if is_transposed(layers[0]) else weight
+        return store_by_columns(weight, dtype) if is_tied_head else store(weight, dtype)
+
+
+def install(
+    layers: Sequence[nn.Module],
+    stored: Stored,
+    schemes: Sequence[Scheme],
+    notes: Sequence[str | None] | None = None,
+) -> None:
+    """Make the layers quantized, each with its scheme. Block sizes are taken from ``stored``."""
+    first: Any = layers[0]
+    weight = frozen_parameter(stored, first.weight.dtype, is_transposed(first))
+    for layer, scheme, note in zip(layers, schemes, notes or [None] * len(layers), strict=True):
+        if stored.column_scales is not None and scheme.activations == STATIC:
+            scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
+        cls = class_after_quantize(layer)
+        if isinstance(layer, ConvertedLayer):
+            layer._unconfigure()
+        layer.__class__ = cls
+        assert isinstance(layer, QuantizedLayer)
+        layer._freeze("weight", weight, scheme, note)
+
+
+def freeze_float(
+    layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype, scheme: Scheme
+) -> None:
+    """From a float weight of the stock layers' shape."""
+    install(layers, round_weight(layers, weight, dtype), [scheme] * len(layers))
+
+
+def freeze_codes(
+    layers: Sequence[nn.Module], codes: Tensor, scales: Tensor, scheme: Scheme
+) -> None:
+    """From codes of the stock layers' shape, which are kept without a copy where possible.
+
+    ``scales`` is float32: [out], or [out blocks, in blocks]. Raises ValueError on a mismatch.
+    """
+    state.check_scheme(scheme)
+    install(layers, _read(layers[0], {"": codes, "_scale": scales}, scheme), [scheme] * len(layers))
+
+
+def freeze_saved(layers: Mapping[str, nn.Module], state_dict: Mapping[str, Tensor]) -> None:
+    """From a quantized model's entries. ``layers`` is keyed as the weights are: "fc.weight".
+
+    The entries are each key with ``state.SUFFIXES``, and ``state.FORMAT`` marks a quantized layer.
+    """
+    schemes, stored = [], None
+    for key, layer in layers.items():
+        found = state.entries_in(state_dict, key)
+        try:
+            schemes.append(state.read_scheme(found))
+            if stored is None and ("" in found or len(schemes) == len(layers)):
+                stored = _read(layer, found, schemes[-1])
+        except ValueError as error:
+            raise ValueError(f'cannot load "{key}": {error}') from None
+    assert stored is not None
+    install(list(layers.values()), stored, schemes)
+
+
+def _read(layer: Any, found: Mapping[str, Tensor], scheme: Scheme) -> Stored:
+    return state.read_stored(found, scheme, layer.weight.shape, is_transposed(layer))
+
+
+def finish(model: nn.Module) -> None:
+    """Prepare the model around layers that were quantized."""
+    update_fast_paths(model)
+    guard_loading(model)

@@ -1,0 +1,80 @@
+"""Observers: each turns any number of batches into one range, in bounded memory."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .calibration import Range
+
+
+class MinMax:
+    """The extremes of all batches. Like the others, it ignores NaN, infinity and all-zero ones."""
+
+    def __init__(self) -> None:
+        self._range: Range | None = None
+
+    def observe(self, input: Tensor) -> None:
+        if input.is_nested:
+            input = torch.cat([part.detach().flatten() for part in input.unbind()])
+        if input.numel() == 0 or input.is_meta:
+            return
+        values = input.detach().float()
+        low, high = float(values.amin()), float(values.amax())
+        if not (math.isfinite(low) and math.isfinite(high)):
+            self.observe(values[values.isfinite()])
+        elif low or high:
+            self._add(values, Range(low, high))
+
+    def range(self) -> Range | None:
+        return self._range
+
+    def _add(self, values: Tensor, batch: Range) -> None:
+        seen = self._range or batch
+        self._range = Range(min(seen.min, batch.min), max(seen.max, batch.max))
+
+
+class MovingAverage(MinMax):
+    """Of each batch's extremes. It starts as a plain mean, so the first batch does not rule."""
+
+    def __init__(self, momentum: float = 0.01) -> None:
+        super().__init__()
+        self._momentum, self._batches = momentum, 0
+
+    def _add(self, values: Tensor, batch: Range) -> None:
+        self._batches += 1
+        seen, share = self._range or batch, max(self._momentum, 1 / self._batches)
+        self._range = Range(
+            *(old * (1 - share) + new * share for old, new in zip(seen, batch, strict=True))
+        )
+
+
+class Percentile(MinMax):
+    """The extremes, cut off at a percentile of the magnitudes that are not zero.
+
+    A magnitude's bin is the leading bits of its float32 form. So the bins never move, the order
+    of the batches does not matter, and the result is at most 1/64 too large.
+    """
+
+    _DROPPED_BITS = 17
+    _PIECE = 1 << 20
+
+    def __init__(self, percentile: float = 99.99) -> None:
+        super().__init__()
+        self._percentile = percentile
+        self._counts = torch.zeros(1 << (31 - self._DROPPED_BITS), dtype=torch.int64, device="cpu")
+
+    def _add(self, values: Tensor, batch: Range) -> None:
+        super()._add(values, batch)
+        for piece in values.flatten().split(self._PIECE):
+            bins = piece.abs().view(torch.int32) >> self._DROPPED_BITS
+            self._counts = self._counts + torch.bincount(bins, minlength=len(self._counts))
+
+    def range(self) -> Range | None:
+        if self._range is None:
+            return None
+        below = self._counts[1:].cumsum(0)
+        last_bin = 1 + int((below < math.ceil(int(below[-1]) * self._percentile / 100)).sum())
+        edge = torch.tensor((last_bin + 1) << self._DROPPED_BITS, dtype=torch.int32, device="cpu")
+        limit = float(edge.view(torch.float32))
+        return Range(*(min(max(end, -limit), limit) for end in self._range))

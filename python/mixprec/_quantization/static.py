@@ -1,0 +1,69 @@
+"""Matching a calibration to a model's layers."""
+
+import os
+import warnings
+
+import torch
+from torch import nn
+
+from .._ops.frozen import GROUPED, Scheme
+from ..nn._classes import is_quantizable
+from .calibration import Calibration
+
+_UNVISITED = "dynamic, since the calibration saw no input other than zero"
+
+
+def takes_scale(module: nn.Module) -> bool:
+    """Whether it is a kind of layer that has an entry in a calibration."""
+    return is_quantizable(module) and not isinstance(module, (nn.Embedding, nn.MultiheadAttention))
+
+
+def static_schemes(
+    model: nn.Module,
+    layers: list[nn.Module],
+    calibration: Calibration | str | os.PathLike[str],
+    dtype: torch.dtype,
+) -> dict[int, tuple[Scheme, str | None]]:
+    """By each layer's id: its scheme, and the reason if that is not static."""
+    if isinstance(calibration, str | os.PathLike):
+        calibration = Calibration.load(calibration)
+    if not isinstance(calibration, Calibration):
+        raise TypeError(
+            f"calibration must be a Calibration or a path, got {type(calibration).__name__}"
+        )
+    names = _entry_names(model, calibration)
+    first_names = {id(module): name for name, module in model.named_modules()}
+    schemes, unvisited = {}, []
+    for layer in filter(takes_scale, layers):
+        if id(layer) not in names:
+            raise calibration.fault(first_names[id(layer)], "its scale is missing")
+        entry = calibration.layers[names[id(layer)]]
+        scheme = None if entry is None else entry.scheme(dtype)
+        schemes[id(layer)] = (Scheme(GROUPED), _UNVISITED) if scheme is None else (scheme, None)
+        if scheme is None:
+            unvisited.append(names[id(layer)])
+    if unvisited:
+        warnings.warn(f"the inputs of the layers {unvisited} stay {_UNVISITED}", stacklevel=3)
+    return schemes
+
+
+def _entry_names(model: nn.Module, calibration: Calibration) -> dict[int, str]:
+    """By a layer's id, the name of its entry. Entries of excluded layers are no fault."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names: dict[int, str] = {}
+    for name in calibration.layers:
+        layer = modules.get(name)
+        if layer is None or not takes_scale(layer):
+            raise calibration.fault(name, "its scale is unused: the model has no such layer")
+        if (other := names.setdefault(id(layer), name)) != name:
+            raise calibration.fault(name, f"its scale is unused: it is the layer {other!r} too")
+        expected, shape = calibration.shapes.get(name), weight_shape(layer)
+        if None not in (expected, shape) and expected != shape:
+            problem = f"it was calibrated with a weight of shape {expected}, but has {shape}"
+            raise calibration.fault(name, problem)
+    return names
+
+
+def weight_shape(layer: nn.Module) -> list[int] | None:
+    weight = layer._parameters.get("weight")
+    return None if weight is None or nn.parameter.is_lazy(weight) else list(weight.shape)

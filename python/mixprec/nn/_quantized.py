@@ -1,0 +1,141 @@
+"""Layers whose weights are frozen at 8 bits. No region changes how they multiply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _len_torch_function_stack
+
+from .._autocast.regions import output_dtype
+from .._ops.frozen import frozen_convolution, frozen_linear
+from ._convolution import padded_for, transposed_geometry
+from ._layer import unwatched
+from ._linear import map_rows
+from ._quantized_layer import Frozen, QuantizedLayer
+
+
+def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if input.is_nested:
+        return map_rows(input, lambda rows: multiply_rows(rows, frozen, bias, dtype))
+    stored = frozen.stored
+    if stored.column_scales is None or stored.column_means is None:
+        return frozen_linear(input, stored.codes, stored.scales, bias, frozen.scheme, dtype)
+    if input.shape[-1:] != stored.column_scales.shape or not input.is_floating_point():
+        frozen_linear(input, stored.codes, stored.scales, bias, frozen.scheme, dtype)  # It raises.
+    scaled = input * stored.column_scales
+    output = frozen_linear(scaled, stored.codes, stored.scales, bias, frozen.scheme, torch.float32)
+    common = (input * stored.column_means).sum(-1, keepdim=True)
+    return (output + common if output.requires_grad else output.add_(common)).to(dtype)
+
+
+class _Product(QuantizedLayer):
+    def _forward(self, input: Tensor, *rest: Any) -> Tensor:
+        if not isinstance(input, Tensor):
+            return self._trace_as_leaf(input, *rest)
+        if _len_torch_function_stack():
+            return unwatched(self._run, input, *rest)
+        return self._run(input, *rest)
+
+    def _run(self, input: Tensor) -> Tensor:
+        return multiply_rows(input, self._frozen["weight"], self._bias(), output_dtype(input))
+
+    def _bias(self) -> Tensor | None:
+        if "bias" in self._parameters:
+            return self._parameters["bias"]
+        return self.bias  # type: ignore[return-value]
+
+
+class QuantizedLinear(_Product, torch.nn.Linear):
+    _operators = ("linear",)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+
+class QuantizedTransposedLinear(_Product):
+    """The mixin for Hugging Face's ``Conv1D``."""
+
+    _operators = ("addmm",)
+    _transposed = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._forward(x)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"
+
+
+class QuantizedEmbedding(_Product, torch.nn.Embedding):
+    _operators = ("embedding",)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    def _run(self, input: Tensor) -> Tensor:
+        return self._frozen["weight"].stored.rows(input).to(self.weight.dtype)
+
+    def _weights_only_reason(self) -> str:
+        return "it looks rows up"
+
+
+class _AnyConvolution(_Product, torch.nn.modules.conv._ConvNd):
+    def _convolve(self, input: Tensor, **geometry: Any) -> Tensor:
+        frozen = self._frozen["weight"]
+        operands = input, frozen.stored.codes, frozen.stored.scales, self._bias()
+        return frozen_convolution(*operands, frozen.scheme, output_dtype(input), **geometry)
+
+    def _weights_only_reason(self) -> str | None:
+        codes = self._frozen["weight"].stored.codes
+        if codes.dtype != torch.int8:
+            return None
+        if self.transposed:
+            return "transposed convolutions have no int8 kernel"
+        depthwise = self.groups > 1 and codes.shape[1] == 1
+        return "a depthwise sum is too short to repay rounding the input" if depthwise else None
+
+
+class _Convolution(_AnyConvolution):
+    def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    def _run(self, input: Tensor) -> Tensor:
+        input, padding = padded_for(self, input)
+        return self._convolve(
+            input, stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups
+        )
+
+
+class _TransposedConvolution(_AnyConvolution):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return self._forward(input, output_size)
+
+    def _run(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        geometry = transposed_geometry(self, input, output_size)
+        return self._convolve(input, transposed=True, **geometry)
+
+
+class QuantizedConv1d(_Convolution, torch.nn.Conv1d):
+    _operators = ("conv1d",)
+
+
+class QuantizedConv2d(_Convolution, torch.nn.Conv2d):
+    _operators = ("conv2d",)
+
+
+class QuantizedConv3d(_Convolution, torch.nn.Conv3d):
+    _operators = ("conv3d",)
+
+
+class QuantizedConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
+    _operators = ("conv_transpose1d",)
+
+
+class QuantizedConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
+    _operators = ("conv_transpose2d",)
+
+
+class QuantizedConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
+    _operators = ("conv_transpose3d",)
+
+
+CONVOLUTIONS = (*_Convolution.__subclasses__(), *_TransposedConvolution.__subclasses__())

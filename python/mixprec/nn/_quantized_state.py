@@ -1,0 +1,112 @@
+"""The entries of a quantized weight in a state dict. They are plain tensors, the same on any CPU.
+
+Each key is the weight's own key and a suffix. So whatever drops a tied weight's key by a
+pattern, as ``save_pretrained`` does, drops its scales too.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from ._frozen_weight import Stored
+
+FORMAT_MARK = "_format_v"
+# int32: activations, zero point, rows and columns of a block.
+FORMAT = FORMAT_MARK + "1"
+INPUT_SCALE = "_input_scale"
+# Suffix -> field of Stored. Tied layers share these, so a file may hold them under one name only.
+SHARED = {
+    "": "codes",
+    "_scale": "scales",
+    "_column_scale": "column_scales",
+    "_column_mean": "column_means",
+}
+SUFFIXES = (*SHARED, INPUT_SCALE, FORMAT)
+
+
+def entries(stored: Stored, scheme: Scheme, transposed: bool) -> dict[str, Tensor]:
+    """By suffix. The codes have the shape of the stock layer's weight."""
+    held = stored.tensors()
+    result = {suffix: held[field] for suffix, field in SHARED.items() if field in held}
+    if transposed:
+        result[""] = stored.codes.t().contiguous()
+    if scheme.activations == STATIC:
+        result[INPUT_SCALE] = torch.tensor(scheme.input_scale, dtype=torch.float32, device="cpu")
+    fields = scheme.activations, scheme.zero_point, stored.block_rows, stored.block_cols
+    result[FORMAT] = torch.tensor(fields, dtype=torch.int32, device="cpu")
+    return result
+
+
+def entries_in(state: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """What ``state`` has for the weight ``key``, by suffix."""
+    return {suffix: state[key + suffix] for suffix in SUFFIXES if key + suffix in state}
+
+
+def read_scheme(found: Mapping[str, Any]) -> Scheme:
+    if FORMAT not in found:
+        raise ValueError(
+            f"'{FORMAT}' is missing beside the weight: it was not saved from a quantized layer, "
+            "or by a later version of mixprec"
+        )
+    activations, zero_point, rows, cols = _tensor(found, FORMAT, (4,), torch.int32).tolist()
+    if activations != STATIC and INPUT_SCALE in found:
+        raise ValueError(f"'{INPUT_SCALE}' is unused, as the layer's input is not static")
+    scale = float(_tensor(found, INPUT_SCALE, ())) if activations == STATIC else 1.0
+    scheme = Scheme(activations, scale, zero_point, rows, cols)
+    check_scheme(scheme)
+    return scheme
+
+
+def read_stored(
+    found: Mapping[str, Any], scheme: Scheme, shape: tuple[int, ...], transposed: bool
+) -> Stored:
+    """For a stock weight of ``shape``. The result may share memory with ``found``."""
+    codes = _tensor(found, "", shape, *WEIGHT_DTYPES)
+    codes = (codes.t() if transposed else codes).contiguous()
+    blocks = scheme.block_rows, scheme.block_cols
+    scale_shape: tuple[int, ...] = codes.shape[:1]
+    if scheme.block_rows:
+        if codes.dim() != 2:
+            raise ValueError("only a matrix can be scaled in blocks")
+        scale_shape = tuple(
+            -(-size // step) for size, step in zip(codes.shape, blocks, strict=True)
+        )
+    stored = Stored(codes, _tensor(found, "_scale", scale_shape), None, None, *blocks)
+    if "_column_scale" in found or "_column_mean" in found:
+        if codes.dim() != 2 or scheme.block_rows:
+            raise ValueError("column terms need a matrix with one scale for each row")
+        stored.column_scales = _tensor(found, "_column_scale", codes.shape[1:])
+        stored.column_means = _tensor(found, "_column_mean", codes.shape[1:])
+    return stored
+
+
+def check_scheme(scheme: Scheme) -> None:
+    if not UNROUNDED <= scheme.activations <= STATIC:
+        raise ValueError(f"{scheme.activations} is not a known way to round activations")
+    if not 0 < scheme.input_scale < math.inf:
+        raise ValueError(f"the input scale must be positive and finite, got {scheme.input_scale}")
+    if not SIGNED <= scheme.zero_point <= 255:
+        raise ValueError(f"the zero point must be from 0 to 255, got {scheme.zero_point}")
+    blocks = scheme.block_rows, scheme.block_cols
+    if blocks != (0, 0) and min(blocks) < 1:
+        raise ValueError(f"a block's sizes must be positive, got {blocks}")
+
+
+def _tensor(
+    found: Mapping[str, Any], suffix: str, shape: tuple[int, ...], *dtypes: torch.dtype
+) -> Tensor:
+    what, dtypes = f"'{suffix}'" if suffix else "the weight", dtypes or (torch.float32,)
+    if suffix not in found:
+        raise ValueError(f"{what} is missing")
+    value = found[suffix]
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
+        raise ValueError(f"{what} must be a dense tensor that holds data")
+    if value.dtype not in dtypes:
+        raise ValueError(f"{what} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if value.shape != shape:
+        raise ValueError(f"{what} must have shape {list(shape)}, got {list(value.shape)}")
+    return value.detach().cpu().contiguous()
