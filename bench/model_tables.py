@@ -18,7 +18,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _seconds(call: timing.Call, accelerated: bool) -> float:
-    if not accelerated and overrides.is_installed():
+    if not accelerated and overrides.KERNELS.is_installed():
         raise RuntimeError("another thread keeps the overrides in place, which would slow fp32")
     with mixprec.accelerate(force=True) if accelerated else contextlib.nullcontext():
         return timing.seconds_per_call(call)

@@ -3,9 +3,11 @@
 import collections
 import copy
 import warnings
+from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.jit._recursive import wrap_cpp_module
 
 _NORM_AFTER: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,
@@ -66,3 +68,47 @@ def _replace_with_identity(model: nn.Module, old: nn.Module) -> None:
         for name, child in parent._modules.items():
             if child is old:
                 parent._modules[name] = nn.Identity().eval()
+
+
+def fold_scripted_batch_norms(compiled: Any, source: Any) -> Any:
+    """``compiled``, or a copy with BatchNorm folded. TorchScript made it from ``source``.
+
+    torch's pass heeds neither training mode, nor hooks, nor a layer's other uses.
+    """
+    source = getattr(source, "__self__", source)  # A traced `model.forward`.
+    if not isinstance(compiled, torch.jit.ScriptModule) or not isinstance(source, nn.Module):
+        return compiled
+    norms = [m for m in source.modules() if class_name(m) in ("BatchNorm2d", "BatchNorm3d")]
+    convs = [m for m in source.modules() if class_name(m) in ("Conv2d", "Conv3d")]
+    if not norms or not convs or any(norm.training for norm in norms):
+        return compiled
+    if any(m._forward_hooks or m._forward_pre_hooks for m in (*norms, *convs)):
+        obstacle = "a convolution or BatchNorm has hooks"
+    elif any(getattr(norm, "running_mean", None) is None for norm in norms):
+        obstacle = "a BatchNorm has no running statistics"
+    elif _reuses([*(m.weight for m in convs), *(m.running_mean for m in norms)], compiled):
+        obstacle = "a convolution or BatchNorm is used more than once"
+    else:
+        return wrap_cpp_module(torch._C._jit_pass_fold_convbn(compiled._c))
+    warnings.warn(f"BatchNorm was not folded: {obstacle}", stacklevel=4)
+    return compiled
+
+
+def class_name(module: nn.Module) -> str:
+    """Of the module, or of the one that TorchScript made it from."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return str(module.original_name) if is_scripted else type(module).__name__
+
+
+def _reuses(tensors: list[Any], compiled: Any) -> bool:
+    """Whether the compiled ``forward`` reads one of the tensors in several places."""
+    if not compiled._c._has_method("forward"):
+        return False
+    graph = compiled.inlined_graph
+    values = {next(graph.inputs()).unique(): compiled._c}
+    uses: collections.Counter[int] = collections.Counter()
+    for node in graph.findAllNodes("prim::GetAttr"):
+        if (owner := values.get(node.input().unique())) is not None:
+            value = values[node.output().unique()] = owner.getattr(node.s("name"))
+            uses[id(value)] += len(node.output().uses())
+    return any(uses[id(tensor)] > 1 for tensor in tensors)

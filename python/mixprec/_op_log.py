@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ._accelerate.routes import last_call
 from ._autocast.regions import NO_OVERRIDES, Setting, regions
 from ._ops import Numerics, Product, recording
 from ._ops.numerics import FORWARD_FORMAT
@@ -148,8 +149,10 @@ class OpLog(TorchDispatchMode):
                 return call()[0]
         with self.unseen():
             received = _worst(operands) if name.endswith("_") else None
+        last_call.description = None
         with self._pause(), recording() as products:
             result, precision, note = call()
+        precision, note = last_call.description or (precision, note)
         with self.unseen():
             if precision := precision or _precision_of(result):
                 self.calls.append(Call(name, self._running_module(), precision, products, note))

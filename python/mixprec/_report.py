@@ -16,6 +16,7 @@ from ._op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from ._ops import Numerics, Product, recording
 from ._recipes import DelayedScaling
 from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
+from ._toggles import remark_on_toggles
 from .nn._classes import class_after_convert, is_convertible
 from .nn._layer import ConvertedLayer
 
@@ -58,6 +59,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
 def _note_region(row: Row, module: nn.Module) -> None:
     """What the region around the report does to a layer that was not converted."""
     layer: Any = class_after_convert(module)
+    row.note = remark_on_toggles()
     setting = calls_in_force().current()
     if setting is None or setting.numerics is None:
         return
@@ -71,7 +73,7 @@ def _note_unconverted(rows: list[Row], calls: list[Call]) -> None:
     """A region or accelerate() may have brought them to our kernels all the same."""
     ours: dict[str, list[Call]] = {}
     for call in calls:
-        if call.products:
+        if call.products or call.precision == "int8":
             ours.setdefault(call.module, []).append(call)
     for row in rows:
         if own := ours.get(row.name):

@@ -13,10 +13,10 @@ from .routes import Route
 
 
 def _settings(dtype: torch.dtype) -> Settings:
-    return (BF16 if dtype is torch.bfloat16 else FP16).settings(False)
+    return (FP16 if dtype is torch.float16 else BF16).settings(False)
 
 
-def _geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:
+def geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:
     stride, padding, dilation, transposed, output_padding, groups = options
     if weight.dtype is not input.dtype or weight.dim() != input.dim() or not 3 <= input.dim() <= 5:
         return None
@@ -42,7 +42,7 @@ def _output_channels(weight: Tensor, conv: ConvGeometry) -> int:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
-    conv, dtype = _geometry(input, weight, options[:6]), input.dtype
+    conv, dtype = geometry(input, weight, options[:6]), input.dtype
     if conv is None:
         return None
     if bias is not None and (bias.dtype, bias.shape) != (dtype, (_output_channels(weight, conv),)):
@@ -53,20 +53,20 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
 
 
 def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
-    conv, dtype = _geometry(input, weight, options[:6]), input.dtype
+    conv, dtype = geometry(input, weight, options[:6]), input.dtype
     if conv is None or gradient.dtype is not dtype:
         return None
     if gradient.shape != (input.shape[0], _output_channels(weight, conv), *conv.output_size):
         return None
     wants_input, wants_weight, wants_bias = options[6]
-    geometry = conv.flatten()
-    gradient = CONV.arrange(gradient, geometry)
-    for_input = CONV.new_input(gradient, weight, geometry, dtype) if wants_input else None
-    for_weight = CONV.new_weight(weight, geometry, dtype) if wants_weight else None
+    flat = conv.flatten()
+    gradient = CONV.arrange(gradient, flat)
+    for_input = CONV.new_input(gradient, weight, flat, dtype) if wants_input else None
+    for_weight = CONV.new_weight(weight, flat, dtype) if wants_weight else None
     CONV.run_backward(
-        gradient, input, weight, None, None, _settings(dtype), geometry, for_input, for_weight
+        gradient, input, weight, None, None, _settings(dtype), flat, for_input, for_weight
     )
-    for_bias = CONV.bias_gradient(gradient, geometry).to(dtype) if wants_bias else None
+    for_bias = CONV.bias_gradient(gradient, flat).to(dtype) if wants_bias else None
     return for_input, for_weight, for_bias
 
 

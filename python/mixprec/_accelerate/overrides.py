@@ -9,16 +9,26 @@ from typing import Any
 import torch
 
 from . import convolution, products, widened
-from .routes import Route, accelerated
+from .routes import Route, accelerated, float32_routes
 
 ROUTES = products.ROUTES | convolution.ROUTES | widened.ROUTES
 
-_library: torch.library.Library | None = None
+FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+
+_COMPOSITE = "CompositeImplicitAutograd"
+_Kernel = Callable[..., Any]
 
 
-def _kernel(route: Route, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _kernel(name: str, stock: _Kernel) -> _Kernel:
+    own = ROUTES.get(name)
+
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        if arguments[0].dtype in accelerated:
+        dtype = arguments[0].dtype
+        if dtype is torch.float32:
+            route = float32_routes.get(name)
+        else:
+            route = own if dtype in accelerated else None
+        if route is not None:
             result = route(*arguments, **options)
             if result is not None:
                 return result
@@ -27,7 +37,7 @@ def _kernel(route: Route, stock: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _autocast_kernel(route: Route, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _autocast_kernel(route: Route, stock: _Kernel) -> _Kernel:
     def kernel(keys: Any, *arguments: Any) -> Any:
         if torch.get_autocast_dtype("cpu") in accelerated:
             return route(*arguments)
@@ -36,35 +46,48 @@ def _autocast_kernel(route: Route, stock: Callable[..., Any]) -> Callable[..., A
     return kernel
 
 
-def is_installed() -> bool:
-    return _library is not None
+class _Overrides:
+    """For each operator and dispatch key, what makes our kernel out of stock's."""
+
+    def __init__(self, makers: dict[tuple[str, str], Callable[[_Kernel], _Kernel]]) -> None:
+        self._makers = makers
+        self._library: torch.library.Library | None = None
+
+    def is_installed(self) -> bool:
+        return self._library is not None
+
+    def set_installed(self, installed: bool) -> None:
+        """The dispatcher frees a kernel even while another thread is calling it.
+
+        So while there are other threads the overrides stay, and pass every call on to stock.
+        """
+        if installed and self._library is None:
+            self._library = self._register()
+        elif not installed and self._library is not None and len(sys._current_frames()) == 1:
+            self._library._destroy()
+            self._library = None
+
+    def _register(self) -> torch.library.Library:
+        library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for (name, key), make in self._makers.items():
+                stock: Any = torch.library.get_kernel(
+                    f"aten::{name}", key.replace(_COMPOSITE, "CPU")
+                )
+                kernel = make(stock.call_boxed)
+                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+        return library
 
 
-def install() -> None:
-    global _library
-    if _library is not None:
-        return
-    library = torch.library.Library("aten", "IMPL")
-
-    def override(name: str, key: str, kernel: Callable[..., Any]) -> None:
-        stock: Any = torch.library.get_kernel(f"aten::{name}", key)
-        library.impl(name, kernel(stock.call_boxed), key, with_keyset=True, allow_override=True)
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, route in ROUTES.items():
-            override(name, "CPU", functools.partial(_kernel, route))
-        lstm = functools.partial(_autocast_kernel, widened.lstm_layer_under_autocast)
-        override("mkldnn_rnn_layer", "AutocastCPU", lstm)
-    _library = library
-
-
-def remove() -> None:
-    """The dispatcher frees a kernel even while another thread is calling it.
-
-    So while there are other threads the overrides stay, and pass every call on to stock.
-    """
-    global _library
-    if _library is not None and len(sys._current_frames()) == 1:
-        _library._destroy()
-        _library = None
+_lstm = functools.partial(_autocast_kernel, widened.lstm_layer_under_autocast)
+KERNELS = _Overrides(
+    {(name, "CPU"): functools.partial(_kernel, name) for name in ROUTES}
+    | {("mkldnn_rnn_layer", "AutocastCPU"): _lstm}
+)
+# At the CPU key a Linear is one more product. A kernel of its own there would stop compilers from
+# decomposing it.
+LAYERS = _Overrides(
+    {("linear", _COMPOSITE): functools.partial(_kernel, "linear")}
+    | {(name, "CPU"): functools.partial(_kernel, name) for name in FUSED_LAYERS}
+)

@@ -11,6 +11,8 @@ from .._ops.state import ALWAYS_EXACT, thread_state
 from .routes import Route
 
 _FORMATS = {dtype: index for index, dtype in enumerate(DTYPES)}
+# float32 operands come here only to be rounded.
+_FORMATS[torch.float32] = _FORMATS[torch.bfloat16]
 _ORDINARY_FACTORS = (2.0**-60, 2.0**60)
 
 

@@ -1,5 +1,6 @@
 """What the replacement kernels share: which dtypes they take, and how they decline a call."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,3 +11,14 @@ import torch
 Route = Callable[..., Any]
 
 accelerated: set[torch.dtype] = set()
+
+# By operator, for float32 operands.
+float32_routes: dict[str, Route] = {}
+
+
+class _LastCall(threading.local):
+    # For `report`: the precision and a note, which a float32 result does not tell.
+    description: tuple[str, str] | None = None
+
+
+last_call = _LastCall()

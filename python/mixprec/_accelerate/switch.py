@@ -6,7 +6,7 @@ import threading
 import torch
 
 from . import overrides
-from .routes import accelerated
+from .routes import Route, accelerated, float32_routes
 
 _DTYPES = (torch.bfloat16, torch.float16)
 
@@ -56,12 +56,19 @@ class Acceleration:
 
 def _apply() -> None:
     wanted = {dtype for acceleration in _active for dtype in acceleration.dtypes}
-    if wanted:
-        overrides.install()
+    overrides.KERNELS.set_installed(bool(wanted or float32_routes))
+    overrides.LAYERS.set_installed("linear" in float32_routes)
     accelerated.update(wanted)
     accelerated.difference_update(accelerated - wanted)
-    if not wanted:
-        overrides.remove()
+
+
+def route_float32(routes: dict[str, Route]) -> None:
+    """Offer float32 calls of these operators, and of no others, to ``routes``."""
+    with _lock:
+        float32_routes.update(routes)
+        for name in float32_routes.keys() - routes.keys():
+            del float32_routes[name]
+        _apply()
 
 
 def accelerate(*, force: bool = False) -> Acceleration:

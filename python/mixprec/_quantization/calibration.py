@@ -59,7 +59,7 @@ class Calibration:
         self, layers: Mapping[str, Range | Step | None] | None = None, source: str | None = None
     ) -> None:
         self.layers = dict(layers or {})
-        # Of the layers' weights, where known. They tell a file that belongs to another model.
+        # Leading sizes of the weights, where known. They tell a file of another model.
         self.shapes: dict[str, list[int]] = {}
         self._source = source
 
@@ -86,6 +86,10 @@ class Calibration:
 
     @classmethod
     def _from_json(cls, document: Any, source: str) -> "Calibration":
+        from .._toggles import calibration_from_ipex  # That package builds on this one.
+
+        if (translated := calibration_from_ipex(document, source)) is not None:
+            return translated
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'{source} is not a calibration: it lacks "format": "{FORMAT}"')
         if (version := document.get("version")) != VERSION or isinstance(version, bool):

@@ -11,6 +11,7 @@ from typing import Any
 MAX_BYTES = 16 << 20
 
 _OBJECT_KEY = re.compile(r'"([^"\n]*)"\s*:\s*(?:\{|null)')
+_IPEX_OPERATOR = re.compile(r'"(?:fqn|layer|name)"\s*:\s*"([^"\n]+)(?<!Observer)"')
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -24,6 +25,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         keys = _OBJECT_KEY.findall(error.doc[max(0, error.pos - 4096) : error.pos])
+        keys = _IPEX_OPERATOR.findall(error.doc, 0, error.pos) or keys
         place = f" at or after {keys[-1]!r}" if keys else ""
         raise ValueError(f"{name} is truncated or not valid JSON{place}: {error}") from None
     except (ValueError, RecursionError) as error:
