@@ -12,6 +12,7 @@ from ._backends import backends, set_backend
 from ._convert import convert, revert
 from ._ops import exact
 from ._optim import GradScaler, master_weights
+from ._pretrained import from_pretrained
 from ._quantization import Calibration, calibrate, quantize
 from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
 from ._report import report
@@ -35,6 +36,7 @@ __all__ = [
     "calibrate",
     "convert",
     "exact",
+    "from_pretrained",
     "master_weights",
     "nn",
     "quantize",

@@ -1,0 +1,176 @@
+"""Finding a checkpoint's files, and reading its tensors one at a time."""
+
+import glob
+import json
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import safetensors
+import torch
+from torch import Tensor
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+_MOST_JSON_BYTES = 100_000_000  # as for a safetensors header
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+class Entry(NamedTuple):
+    """A tensor in an open file."""
+
+    file: Path
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.file}: {self.key!r} {problem}")
+
+
+def locate(name_or_folder: str | os.PathLike[str], subfolder: str, **hub: Any) -> Path:
+    """The folder with the checkpoint, after downloading only what is read from it."""
+    name = os.fspath(name_or_folder)
+    if os.path.isdir(name):
+        return Path(name, subfolder)
+    if os.path.exists(name):
+        raise NotADirectoryError(f"{name} is a file; pass the folder that holds it and {CONFIG}")
+    if not isinstance(name_or_folder, str) or name.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"there is no folder {name}")
+
+    def download(names: list[str]) -> Path:
+        patterns = [glob.escape(str(PurePosixPath(subfolder, file))) for file in names]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub))
+
+    snapshot = download([CONFIG, GENERATION_CONFIG, _SINGLE, _INDEX])
+    folder = snapshot / subfolder
+    if shards := set(_read_index(folder).values()):
+        hub["revision"] = snapshot.name  # the same commit, even if the branch has just moved
+        download(sorted(shards))
+    return folder
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    if file.stat().st_size > _MOST_JSON_BYTES:
+        raise ValueError(f"{file} is larger than {_MOST_JSON_BYTES} bytes")
+    try:
+        content = json.loads(file.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{file} does not hold a JSON object")
+    return content
+
+
+def open_tensors(folder: Path, stack: ExitStack) -> tuple[Path, dict[str, Entry]]:
+    """The file that lists the tensors, and the tensors. Only headers are read."""
+    index = _read_index(folder)
+    if not index:
+        if not (folder / _SINGLE).is_file():
+            raise FileNotFoundError(
+                f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors files are read,"
+                " because loading a pickled checkpoint can run code"
+            )
+        return folder / _SINGLE, _open_shard(folder / _SINGLE, stack)
+
+    shards: dict[str, dict[str, Entry]] = {}
+    for key, name in index.items():
+        if name not in shards:
+            if not (folder / name).is_file():
+                raise FileNotFoundError(f"{folder / name} is missing; it should hold {key!r}")
+            shards[name] = _open_shard(folder / name, stack)
+        if key not in shards[name]:
+            raise ValueError(f"{folder / name} lacks {key!r}, which {_INDEX} places there")
+    for shard in shards.values():
+        for key, entry in shard.items():
+            if key not in index:
+                raise entry.error(f"is not listed in {_INDEX}")
+    return folder / _INDEX, {key: shards[name][key] for key, name in index.items()}
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    """Empty if there is a single file, which transformers prefers too."""
+    file = folder / _INDEX
+    if (folder / _SINGLE).is_file() or not file.is_file():
+        return {}
+    index = read_json(file).get("weight_map")
+    if not isinstance(index, dict) or not index:
+        raise ValueError(f"{file} has no weight_map")
+    for key, name in index.items():
+        path = PurePosixPath(name if isinstance(name, str) else "")
+        if path.suffix != ".safetensors" or path.is_absolute() or ".." in path.parts:
+            raise ValueError(
+                f"{file} places {key!r} in {name!r}, which is no safetensors file inside its folder"
+            )
+    return index
+
+
+def _open_shard(file: Path, stack: ExitStack) -> dict[str, Entry]:
+    try:
+        # Mapped pages would count as resident, and change or vanish with the file.
+        handle = stack.enter_context(safetensors.safe_open(file, "pt", backend="pread"))
+    except safetensors.SafetensorError as error:
+        problem = _truncation(file) or f"is not a valid safetensors file: {error}"
+        raise ValueError(f"{file} {problem}") from None
+    tensors = {}
+    for key in handle.keys():  # noqa: SIM118 (it is no dict)
+        header = handle.get_slice(key)
+        if header.get_dtype() not in _DTYPES:
+            raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
+        dtype, shape = _DTYPES[header.get_dtype()], tuple(header.get_shape())
+        tensors[key] = Entry(file, key, dtype, shape, partial(_read, handle, file, key))
+    return tensors
+
+
+def _read(handle: Any, file: Path, key: str) -> Tensor:
+    try:
+        return handle.get_tensor(key)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise ValueError(f"{file}: {key!r} cannot be read: {error}") from None
+
+
+def kept(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in torch's own memory, which is aligned to cache lines as a read buffer is not."""
+    return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _truncation(file: Path) -> str | None:
+    """Names the first tensor that is cut off, which safetensors does not."""
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if length > _MOST_JSON_BYTES:
+            return None
+        header = stream.read(length)
+    available = file.stat().st_size - 8 - length
+    if available < 0:
+        return "is truncated within its header"
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        ends = [(entry["data_offsets"][1], key) for key, entry in entries.items()]
+        return f"is truncated at {min(end for end in ends if end[0] > available)[1]!r}"
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None
