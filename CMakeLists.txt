@@ -20,8 +20,8 @@ include(third_party/openmp.cmake)
 include(csrc/kernels/kernels.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/conv/*.cpp csrc/formats/*.cpp csrc/gemm/*.cpp csrc/layers/*.cpp csrc/runtime/*.cpp
-  csrc/optim/*.cpp csrc/scaling/*.cpp csrc/verify/*.cpp)
+  csrc/conv/*.cpp csrc/formats/*.cpp csrc/gemm/*.cpp csrc/int8/*.cpp csrc/layers/*.cpp
+  csrc/optim/*.cpp csrc/runtime/*.cpp csrc/scaling/*.cpp csrc/verify/*.cpp)
 add_library(mixprec_core STATIC ${core_sources} $<TARGET_OBJECTS:mixprec_kernels>)
 target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 

@@ -8,5 +8,6 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_linear(module);
   mp::bind_matmul(module);
   mp::bind_conv(module);
+  mp::bind_int8(module);
   mp::bind_optim(module);
 }

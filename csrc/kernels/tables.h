@@ -25,12 +25,14 @@ static constexpr mp_backend empty_table(const char* name) {
   return table;
 }
 
-// A backend that adds one multiply unit, and borrows all else from the one that it extends.
+// A backend that adds multiply units, and borrows all else from the one that it extends.
 static constexpr mp_backend extension_table(const char* name,
                                             const mp_gemm_kernel* mp_backend::* entry,
-                                            const mp_gemm_kernel* kernel) {
+                                            const mp_gemm_kernel* kernel,
+                                            const mp_int8_kernel* gemm_i8 = nullptr) {
   mp_backend table = empty_table(name);
   table.*entry = kernel;
+  table.gemm_i8 = gemm_i8;
   return table;
 }
 

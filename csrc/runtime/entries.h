@@ -20,7 +20,10 @@
   X(depthwise)          \
   X(depthwise_gradient) \
   X(block_cast)         \
-  X(update)
+  X(update)             \
+  X(round_i8)           \
+  X(finish_i8)          \
+  X(gemm_i8)
 
 namespace mp {
 

@@ -32,11 +32,11 @@ class Grid {
 
   [[nodiscard]] uint32_t code(int64_t row, int64_t col) const {
     if (type == MP_F32) return load<uint32_t>(row, col);
-    return is_fp8(type) ? load<uint8_t>(row, col) : load<uint16_t>(row, col);
+    return size_of(type) == 1 ? load<uint8_t>(row, col) : load<uint16_t>(row, col);
   }
   void set_code(int64_t row, int64_t col, uint32_t code) {
     if (type == MP_F32) return store<uint32_t>(row, col, code);
-    is_fp8(type) ? store<uint8_t>(row, col, code) : store<uint16_t>(row, col, code);
+    size_of(type) == 1 ? store<uint8_t>(row, col, code) : store<uint16_t>(row, col, code);
   }
 
   [[nodiscard]] float get(int64_t row, int64_t col) const {

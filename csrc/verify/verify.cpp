@@ -23,11 +23,30 @@ class DefaultRounding {
   std::fenv_t saved_{};
 };
 
-const char* malformed_field(const mp_gemm_kernel* kernel) {
-  if (kernel->name == nullptr || *kernel->name == '\0') return "name is missing";
-  for (const char* letter = kernel->name; *letter != '\0'; ++letter) {
+const char* malformed_name(const char* name) {
+  if (name == nullptr || *name == '\0') return "name is missing";
+  for (const char* letter = name; *letter != '\0'; ++letter) {
     if (*letter < ' ' || *letter > '~') return "name must be printable ASCII";
   }
+  return nullptr;
+}
+
+const char* malformed_field(const mp_int8_kernel* kernel) {
+  if (const char* problem = malformed_name(kernel->name)) return problem;
+  if (kernel->lanes < 8 || kernel->lanes > 64 || kernel->lanes % 8 != 0) {
+    return "lanes must be a multiple of 8, from 8 to 64";
+  }
+  if (kernel->note_bytes < 0 || kernel->note_bytes > 65536 || kernel->note_bytes % 64 != 0) {
+    return "note_bytes must be a multiple of 64, up to 65536";
+  }
+  if (kernel->prepare == nullptr) return "prepare is missing";
+  if (kernel->multiply == nullptr) return "multiply is missing";
+  if (kernel->few_rows == nullptr) return "few_rows is missing";
+  return nullptr;
+}
+
+const char* malformed_field(const mp_gemm_kernel* kernel) {
+  if (const char* problem = malformed_name(kernel->name)) return problem;
   if (kernel->mr < 1 || kernel->mr > 64) return "mr must be from 1 to 64";
   if (kernel->nr < 1 || kernel->nr > 64) return "nr must be from 1 to 64";
   if (kernel->depth_block < 32 || kernel->depth_block > 2048 || kernel->depth_block % 32 != 0) {

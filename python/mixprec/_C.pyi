@@ -94,6 +94,31 @@ def conv_forward(
 conv_input_gradient = conv_forward
 conv_weight_gradient = conv_forward
 
+_Scheme = tuple[int, float, int, int, int]
+
+def int8_matmul(rows: Tensor, columns: Tensor, sums: Tensor, threads: int, /) -> None: ...
+def int8_linear(
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    scheme: _Scheme,
+    dtype: torch.dtype,
+    threads: int,
+    /,
+) -> Tensor: ...
+def int8_convolution(
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    scheme: _Scheme,
+    result: Tensor,
+    options: _ConvOptions,
+    threads: int,
+    /,
+) -> None: ...
+
 _Update = tuple[
     Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, int, Sequence[float]
 ]

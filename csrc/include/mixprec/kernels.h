@@ -211,6 +211,100 @@ typedef struct mp_update_args {
   float mean_keep, mean_gain, square_keep, square_gain, root_scale;
 } mp_update_args;
 
+#define MP_INT8_GROUP 32
+#define MP_INT8_BLOCK 512
+#define MP_INT8_CHANNELS 64
+
+typedef enum mp_int8_rule { MP_GIVEN_SCALE, MP_ROW_SCALE, MP_GROUP_SCALES } mp_int8_rule;
+
+/* Rounds rows of fp32, bf16 or fp16 to 8-bit codes, to nearest even, in unfused fp32 arithmetic.
+ * The peak of some values is the largest |a|, |b| or |a + b| of their pairs (2i, 2i + 1), which is
+ * taken as 2 * ((|a| / 4 + |b| / 4) + |a / 4 + b / 4|). Their step is peak / 126.
+ *   MP_GIVEN_SCALE:  code = x / scale + zero, held from `least` to `least` + 255.
+ *   MP_ROW_SCALE:    scale = the row's step, and code = x * (1 / scale).
+ *   MP_GROUP_SCALES: each MP_INT8_BLOCK of a row has scale = its step / 256, and each
+ *                    MP_INT8_GROUP the multiplier m = ceil(its step / scale), from 1 to 256.
+ *                    code = x * (1 / (m * scale)).
+ * A chosen scale is at least 2^-126. The scale that is written for values that are not all finite
+ * is NaN, and their codes and multipliers are then any valid ones. */
+typedef struct mp_round_i8_args {
+  const void* src;
+  uint8_t* dst; /* rows are padded to whole groups, with the code of zero */
+  int64_t rows, depth, src_stride, dst_stride;
+  mp_dtype src_type;
+  mp_int8_rule rule;
+  float scale;
+  int32_t zero, least;
+  float* scales;        /* [block][row], with one block unless the rule is MP_GROUP_SCALES */
+  int32_t* multipliers; /* [row][group], padded to whole blocks */
+  int64_t scales_stride, multipliers_stride;
+} mp_round_i8_args;
+
+/* Input rows in panels of `lanes` rows, over at most MP_INT8_BLOCK values of K. Code (row, k) of a
+ * panel is its byte k / 4 * 4 * lanes + 4 * row + k % 4. Panels are 64-byte aligned, and padded
+ * with any codes to whole panels and to a depth that is a multiple of 64. */
+typedef struct mp_int8_panels {
+  const uint8_t* codes;
+  /* NULL means ones. Otherwise [panel][16 groups][lanes], from 1 to 256 wherever a group has
+   * values, and the codes are signed and from -127 to 127. */
+  const int32_t* multipliers;
+  void* notes; /* `note_bytes` for each panel, 64-byte aligned: `prepare` writes them */
+  int64_t rows, depth, panel_bytes;
+  int is_unsigned;
+} mp_int8_panels;
+
+/* sums[n][row] (+)= sum over k of multiplier * code * weights[n][k], exactly, modulo 2^32.
+ * `sums` is padded to MP_INT8_CHANNELS rows of whole panels, and its padding may be overwritten. */
+typedef struct mp_multiply_i8_args {
+  mp_int8_panels input;
+  const int8_t* weights;
+  int32_t* sums;
+  int64_t channels, weights_stride, sums_stride; /* at most MP_INT8_CHANNELS channels */
+  int accumulate;
+  void* workspace;        /* MP_INT8_CHANNELS * MP_INT8_BLOCK bytes, 64-byte aligned */
+  const int8_t* upcoming; /* the next call's weights, or an address that is harmless to prefetch */
+} mp_multiply_i8_args;
+
+/* sums[s][row][n] = sum of x[row][k] * weights[n][k] over the s-th `span` of K, modulo 2^32.
+ * `rows` is at most 4, and `span` a multiple of 64. Rows of `x` are padded with zeros to a
+ * multiple of 64, and hold no -32768. */
+typedef struct mp_few_rows_i8_args {
+  const int16_t* x;
+  const int8_t* weights;
+  int32_t* sums;
+  int64_t rows, channels, depth, span, x_stride, weights_stride, sums_stride;
+} mp_few_rows_i8_args;
+
+typedef struct mp_int8_kernel {
+  const char* name;
+  int64_t lanes;      /* a multiple of 8, up to 64 */
+  int64_t note_bytes; /* a multiple of 64, up to 65536 */
+  int takes_unsigned;
+  void (*prepare)(const mp_int8_panels*); /* runs once on panels, before any `multiply` */
+  void (*multiply)(const mp_multiply_i8_args*);
+  void (*few_rows)(const mp_few_rows_i8_args*);
+  void (*enter)(void* state); /* optional, around `multiply`, as in mp_gemm_kernel */
+  void (*leave)(void* state);
+} mp_int8_kernel;
+
+/* In unfused fp32: t = ((sums[n][row] + offset[n]) * weight_scale[n]) * input_scale[row], and
+ * t += partial[n][row] if `accumulate`. Without `dst`, t goes to `partial`. With it, t + bias[n]
+ * is rounded to fp32, bf16 or fp16 at dst[n][row], or at dst[row][n] if `transposed`.
+ * The rows of `sums`, `partial` and `input_scale` have 32 values to spare, which `partial` may
+ * lose. `offset` and `bias` may be NULL, and `channels` is at most MP_INT8_CHANNELS. */
+typedef struct mp_finish_i8_args {
+  const int32_t* sums;
+  float* partial; /* with the stride of `sums` */
+  void* dst;
+  int64_t channels, rows, sums_stride, dst_stride;
+  mp_dtype dst_type;
+  int transposed, accumulate;
+  const int32_t* offset;
+  const float* weight_scale;
+  const float* input_scale;
+  const float* bias;
+} mp_finish_i8_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. */
 typedef struct mp_backend {
   uint32_t abi_version; /* MP_ABI_VERSION */
@@ -229,6 +323,9 @@ typedef struct mp_backend {
   void (*depthwise_gradient)(const mp_depthwise_args*);
   void (*block_cast)(const mp_block_cast_args*);
   void (*update)(const mp_update_args*);
+  void (*round_i8)(const mp_round_i8_args*);
+  void (*finish_i8)(const mp_finish_i8_args*);
+  const mp_int8_kernel* gemm_i8; /* int8 weights and 8-bit codes, exact int32 sums */
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

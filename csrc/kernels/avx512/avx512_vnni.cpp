@@ -1,32 +1,21 @@
-// AVX512-VNNI: the block-integer route on vpdpwssd.
+// AVX512-VNNI: the block-integer route on vpdpwssd, and int8 on vpdpbusd.
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
+#include "kernels/common/dot_i8.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/tables.h"
+#include "kernels/x86/integer_units.h"
 
 namespace mp {
 namespace {
 
-struct VnniUnit {
-  using Sum = I32;
-  static constexpr int64_t kElementBytes = 2;
-  // GCC 12 surrounds the intrinsic with register copies.
-  static MP_INLINE I32 step(I32 sum, U32 a, U32 b) {
-#ifdef MP_EMULATED
-    return as<I32>(_mm512_dpwssd_epi32(as<__m512i>(sum), as<__m512i>(a), as<__m512i>(b)));
-#else
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#endif
-  }
-};
-
 constexpr mp_gemm_kernel kGemmI16 =
-    gemm_kernel<VnniUnit, 12, 32>("gemm_i16_12x32_avx512_vnni", 512);
+    gemm_kernel<PairUnit<VnniUnit>, 12, 32>("gemm_i16_12x32_avx512_vnni", 512);
+constexpr mp_int8_kernel kGemmI8 = DotKernel<VnniUnit, 32, 8>::table("gemm_i8_32x8_avx512_vnni");
 
 }  // namespace
 }  // namespace mp
 
 constexpr mp_backend mp_backend_avx512_vnni =
-    mp::extension_table("avx512_vnni", &mp_backend::gemm_i16, &mp::kGemmI16);
+    mp::extension_table("avx512_vnni", &mp_backend::gemm_i16, &mp::kGemmI16, &mp::kGemmI8);

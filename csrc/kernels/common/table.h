@@ -7,7 +7,9 @@
 #include "kernels/common/depthwise.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/few_rows.h"
+#include "kernels/common/finish_i8.h"
 #include "kernels/common/microkernel.h"
+#include "kernels/common/round_i8.h"
 #include "kernels/common/update.h"
 #include "kernels/tables.h"
 
@@ -16,7 +18,7 @@ namespace {
 
 // Every shared body, compiled for the including file's instruction set.
 constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32,
-                                const mp_gemm_kernel* gemm_i16) {
+                                const mp_gemm_kernel* gemm_i16, const mp_int8_kernel* gemm_i8) {
   mp_backend table = empty_table(name);
   table.convert = convert;
   table.transpose = transpose;
@@ -30,6 +32,9 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.update = update;
   table.gemm_f32 = gemm_f32;
   table.gemm_i16 = gemm_i16;
+  table.round_i8 = round_i8;
+  table.finish_i8 = finish_i8;
+  table.gemm_i8 = gemm_i8;
   return table;
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/arithmetic.h"
 
 #define MP_INLINE inline __attribute__((always_inline))
+#define MP_INLINE_LAMBDA __attribute__((always_inline))
 #define MP_UNROLL _Pragma("GCC unroll 32")
 
 namespace mp {

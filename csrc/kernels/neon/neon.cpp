@@ -4,6 +4,7 @@
 #include "kernels/neon/simd.h"
 
 // The bodies below build on simd.h.
+#include "kernels/common/dot_i8.h"
 #include "kernels/common/table.h"
 #include "kernels/neon/results.h"
 
@@ -80,10 +81,11 @@ void multiply_f32(const mp_multiply_args* args) {
 constexpr mp_gemm_kernel kGemmF32 = {
     "gemm_f32_6x16_neon", kTileRows,    kTileCols, 384,    pack_a<4, kTileRows>,
     pack_b<4, kTileCols>, multiply_f32, nullptr,   nullptr};
+constexpr mp_int8_kernel kGemmI8 = DotKernel<PlainInt8Unit, 8, 2>::table("gemm_i8_8x2_neon");
 
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_neon = mp::full_table("neon", &mp::kGemmF32, nullptr);
+constexpr mp_backend mp_backend_neon = mp::full_table("neon", &mp::kGemmF32, nullptr, &mp::kGemmI8);
 
 #endif

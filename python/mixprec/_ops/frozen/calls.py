@@ -25,13 +25,14 @@ _ARGUMENTS = (
 
 
 def multiplies_integers(codes: Tensor, scheme: Scheme, transposed: bool, groups: int) -> bool:
-    """Transposed and depthwise convolutions do not: the first has no int8 kernel, and the second
-    too short a sum to repay the rounding."""
+    """Transposed convolutions and block scales have no int8 kernel, and depthwise convolutions too
+    short a sum to repay the rounding."""
     depthwise = groups > 1 and codes.shape[1] == 1
     return (
         codes.dtype == torch.int8
         and scheme.activations != UNROUNDED
-        and not (transposed or depthwise)
+        and not (transposed or depthwise or scheme.block_rows)
+        and codes.numel() > 0
     )
 
 
@@ -199,6 +200,12 @@ def frozen_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """``codes`` is [out, in], and ``scales`` [out] or one for each block."""
+    if is_plain(input, codes, bias) and not _needs_gradient(input, bias):
+        route = integer if multiplies_integers(codes, scheme, False, 1) else widened
+        try:
+            return route.linear(input, codes, scales, bias, scheme, dtype)
+        except (RuntimeError, TypeError):
+            pass  # The kernels take only the usual arguments. What follows mends or explains.
     _check(input, codes, scales, bias)
     if codes.dim() != 2 or input.dim() == 0 or input.shape[-1] != codes.shape[1]:
         raise RuntimeError(

@@ -1,29 +1,15 @@
-"""Frozen layers that multiply int8 by int8."""
+"""Frozen layers that multiply int8 by int8, and ``torch.ops.mp.int8_matmul``."""
 
 import torch
 from torch import Tensor
 
+from mixprec import _C
+from mixprec._ops.checks import check_same_device, check_tensor
 from mixprec._ops.conv_geometry import ConvGeometry
-from mixprec._ops.frozen import widened
-from mixprec._ops.frozen.scheme import GROUPED, SIGNED, STATIC, Scheme
+from mixprec._ops.frozen.scheme import Scheme
+from mixprec._ops.library import define_kernel
 
-
-def _rounded(input: Tensor, scheme: Scheme, dims: tuple[int, ...]) -> Tensor:
-    values = input.float()
-    if values.numel() == 0:
-        return values
-    if scheme.activations == STATIC:
-        low = -128 if scheme.zero_point == SIGNED else -scheme.zero_point
-        return (values / scheme.input_scale).round().clamp(low, low + 255) * scheme.input_scale
-    if dims != (-1,):
-        scale = values.abs().amax(dims, keepdim=True).clamp(min=1e-30) / 127
-        return (values / scale).round() * scale
-    depth = values.shape[-1]
-    size = 32 if scheme.activations == GROUPED else depth + depth % 2
-    groups = torch.nn.functional.pad(values, (0, -depth % size)).unflatten(-1, (-1, size))
-    pairs = groups.unflatten(-1, (-1, 2)).sum(-1).abs().amax(-1, keepdim=True)
-    scale = torch.maximum(pairs, groups.abs().amax(-1, keepdim=True)).clamp(min=1e-30) / 127
-    return ((groups / scale).round() * scale).flatten(-2)[..., :depth]
+_LONGEST_SUM = 2**17 - 1  # One more product of -128 and -128 would overflow int32.
 
 
 def linear(
@@ -34,7 +20,7 @@ def linear(
     scheme: Scheme,
     dtype: torch.dtype,
 ) -> Tensor:
-    return widened.linear(_rounded(input, scheme, (-1,)), codes, scales, bias, scheme, dtype)
+    return _C.int8_linear(input, codes, scales, bias, scheme, dtype, torch.get_num_threads())
 
 
 def convolution(
@@ -46,5 +32,35 @@ def convolution(
     conv: ConvGeometry,
     output: Tensor,
 ) -> None:
-    images = _rounded(input, scheme, tuple(range(1, input.dim())))
-    widened.convolution(images, codes, scales, bias, scheme, conv, output)
+    options = (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last))
+    threads = torch.get_num_threads()
+    _C.int8_convolution(input, codes, scales, bias, scheme, output, options, threads)
+
+
+def _new_sums(input: Tensor, other: Tensor) -> Tensor:
+    check_tensor("input", input, (torch.int8,))
+    check_tensor("other", other, (torch.int8,))
+    check_same_device(input, other=other)
+    if input.dim() != 2 or other.dim() != 2 or input.shape[1] != other.shape[0]:
+        raise RuntimeError(
+            f"int8_matmul takes shapes [m, k] and [k, n], got {tuple(input.shape)} and"
+            f" {tuple(other.shape)}"
+        )
+    if input.shape[1] > _LONGEST_SUM:
+        raise RuntimeError(
+            f"int8_matmul takes k up to {_LONGEST_SUM}, since int32 could overflow beyond it; got"
+            f" {input.shape[1]}"
+        )
+    return input.new_empty((input.shape[0], other.shape[1]), dtype=torch.int32)
+
+
+def _matmul(input: Tensor, other: Tensor) -> Tensor:
+    sums = _new_sums(input, other)
+    if input.numel() == 0 or other.numel() == 0:
+        return sums.zero_()
+    columns = other.t().contiguous()
+    _C.int8_matmul(input.contiguous(), columns, sums.view(torch.float32), torch.get_num_threads())
+    return sums
+
+
+define_kernel("int8_matmul(Tensor input, Tensor other) -> Tensor", _matmul, _new_sums)

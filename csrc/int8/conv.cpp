@@ -1,0 +1,185 @@
+#include "int8/conv.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "formats/formats.h"
+#include "int8/images.h"
+#include "int8/linear.h"
+#include "runtime/arithmetic.h"
+#include "runtime/scratch.h"
+
+namespace mp {
+namespace {
+
+using Bytes = uint8_t __attribute__((vector_size(16)));
+constexpr int64_t kMove = sizeof(Bytes);
+// Images are rounded and multiplied about this many values at a time, so their codes stay cached.
+constexpr int64_t kPassValues = int64_t{4} << 20;
+
+// Rows `to` onward read `count` codes of a channel, one step apart from `from` on.
+struct Segment {
+  int64_t to, from, count;
+};
+
+// What one tap reads for a run of rows. It is the same for every channel.
+struct TapReads {
+  const Segment *begin, *end;
+  const uint8_t* inside;  // 0xFF for the rows that meet the image, and 0 for the rest
+};
+
+// May write up to kMove bytes too many.
+void copy_segment(uint8_t* to, const uint8_t* from, int64_t count, int64_t step) {
+  if (step == 1) {
+    for (int64_t i = 0; i < count; i += kMove) {
+      Bytes codes;
+      std::memcpy(&codes, from + i, kMove);
+      asm("" : : : "memory");  // or the loop becomes a call of memcpy, which is slow on short runs
+      std::memcpy(to + i, &codes, kMove);
+    }
+  } else if (step == 2) {
+    using Pairs = uint16_t __attribute__((vector_size(2 * kMove)));
+    for (int64_t i = 0; i < count; i += kMove) {
+      Pairs pairs;
+      std::memcpy(&pairs, from + 2 * i, sizeof(pairs));
+      const Bytes codes = __builtin_convertvector(pairs, Bytes);
+      std::memcpy(to + i, &codes, kMove);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = from[i * step];
+  }
+}
+
+// Makes words of four lines of codes.
+void interleave(const uint8_t* __restrict lines, int64_t stride, const uint8_t* const (&inside)[4],
+                uint8_t zero, int64_t count, uint8_t* __restrict words) {
+  const auto code = [&](int64_t line, int64_t i) {
+    return static_cast<uint8_t>(((lines[line * stride + i] ^ zero) & inside[line][i]) ^ zero);
+  };
+  for (int64_t i = 0; i < count; ++i) {
+    words[4 * i] = code(0, i);
+    words[4 * i + 1] = code(1, i);
+    words[4 * i + 2] = code(2, i);
+    words[4 * i + 3] = code(3, i);
+  }
+}
+
+// Rows are output positions, and K runs over channels and then taps, as in the weights.
+class PatchCodes final : public CodeSource {
+ public:
+  PatchCodes(const CodedImages& images, const Walks& walks, int64_t group_channels, uint8_t zero)
+      : images_(images), walks_(walks), group_channels_(group_channels), zero_(zero) {}
+
+  void pack(int64_t group, int64_t first, int64_t rows, const PackedRows& to) const override {
+    Scratch scratch;
+    std::vector<PositionRun> runs;
+    walks_.for_each_row(first, rows, [&](const PositionRun& run) {
+      runs.push_back(run);
+      std::fill_n(to.scales + run.index, run.count, images_.scale(run.image));
+    });
+    const int64_t padded = round_up(round_up(rows, to.lanes), kMove);
+    const int64_t taps = walks_.taps();
+    // One more tap, which reads nothing, pads K.
+    auto* const reads = scratch.take<TapReads>(taps + 1);
+    for (int64_t tap = 0; tap < taps; ++tap) reads[tap] = plan(runs, tap, padded, scratch);
+    reads[taps] = {nullptr, nullptr, scratch.take_zeroed<uint8_t>(padded)};
+
+    const int64_t stride = padded + kMove;
+    auto* const lines = scratch.take_zeroed<uint8_t>(4 * stride);
+    auto* const words = scratch.take<uint8_t>(4 * padded);
+    const int64_t depth = group_channels_ * taps;
+    const int64_t step = walks_[2].step;
+    const uint8_t* channel = images_.codes() + group * group_channels_ * images_.plane_stride;
+    for (int64_t k = 0, tap = 0; k < round_up(depth, MP_INT8_GROUP); k += 4) {
+      const uint8_t* inside[4];
+      for (int64_t line = 0; line < 4; ++line) {
+        const TapReads& read = reads[k + line < depth ? tap : taps];
+        inside[line] = read.inside;
+        for (const Segment* segment = read.begin; segment != read.end; ++segment) {
+          copy_segment(lines + line * stride + segment->to, channel + segment->from, segment->count,
+                       step);
+        }
+        if (k + line < depth && ++tap == taps) {
+          tap = 0;
+          channel += images_.plane_stride;
+        }
+      }
+      interleave(lines, stride, inside, zero_, padded, words);
+      uint8_t* panel = to.codes + k * to.lanes;
+      for (int64_t row = 0; row < rows; row += to.lanes, panel += to.panel_bytes) {
+        copy_segment(panel, words + 4 * row, 4 * to.lanes, 1);
+      }
+    }
+  }
+
+ private:
+  TapReads plan(const std::vector<PositionRun>& runs, int64_t tap, int64_t padded,
+                Scratch& scratch) const {
+    const auto& [depth, height, width] = walks_.axes();
+    auto* const inside = scratch.take_zeroed<uint8_t>(padded);
+    auto* const begin = scratch.take<Segment>(static_cast<int64_t>(runs.size()));
+    Segment* end = begin;
+    const auto source = [](const Walk& walk, int64_t position, int64_t index) {
+      return position * walk.step + walk.first + index * walk.spacing;
+    };
+    for (const PositionRun& run : runs) {
+      const int64_t slice = source(depth, run.slice, tap / width.taps / height.taps);
+      const int64_t row = source(height, run.row, tap / width.taps % height.taps);
+      const int64_t col = source(width, run.col, tap % width.taps);
+      if (!depth.reaches(slice) || !height.reaches(row) || col >= width.extent) continue;
+      const int64_t skipped = col < 0 ? ceil_div(-col, width.step) : 0;
+      const int64_t count = lesser(run.count, ceil_div(width.extent - col, width.step)) - skipped;
+      if (count <= 0) continue;
+      const Segment next{run.index + skipped,
+                         run.image * images_.channels * images_.plane_stride +
+                             (slice * height.extent + row) * width.extent + col +
+                             skipped * width.step,
+                         count};
+      std::memset(inside + next.to, 0xFF, count);
+      // Where rows follow each other alike on both sides, one copy serves them, gaps included.
+      if (end != begin && next.from - end[-1].from == (next.to - end[-1].to) * width.step) {
+        end[-1].count = next.to + count - end[-1].to;
+      } else {
+        *end++ = next;
+      }
+    }
+    return {begin, end, inside};
+  }
+
+  const CodedImages& images_;
+  const Walks& walks_;
+  const int64_t group_channels_;
+  const uint8_t zero_;
+};
+
+}  // namespace
+
+void int8_convolution(const Context& context, const ConvShape& shape, const void* input,
+                      mp_dtype input_type, const Coding& coding, const Int8Layer& layer,
+                      const Int8Output& output) {
+  const Walks walks = forward_walks(shape);
+  const int64_t positions = walks.positions();
+  const bool is_pointwise =
+      std::all_of(walks.begin(), walks.end(), [](const Walk& walk) { return walk.is_identity(); });
+  if (is_pointwise && shape.channels_last && shape.groups == 1 && coding.rule == MP_GIVEN_SCALE) {
+    return int8_linear(context, {input, input_type, shape.batch * positions}, coding, layer,
+                       output);
+  }
+
+  const int64_t values = shape.in_channels * input_walks(shape).positions();
+  const int64_t pass = even_piece(shape.batch, greater(1, kPassValues / greater(1, values)), 1);
+  CodedImages images(shape, pass);
+  const PatchCodes patches(images, walks, shape.in_channels / shape.groups,
+                           static_cast<uint8_t>(coding.zero));
+  for (int64_t first = 0; first < shape.batch; first += pass) {
+    const int64_t count = lesser(pass, shape.batch - first);
+    images.round(context, coding, advance(input, first * values * size_of(input_type)), input_type,
+                 count);
+    Int8Output part = output;
+    part.data = advance(output.data, first * positions * shape.out_channels * size_of(output.type));
+    multiply_codes(context, patches, coding, count * positions, layer, part);
+  }
+  trace_int8(context, coding, false);
+}
+
+}  // namespace mp

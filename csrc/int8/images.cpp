@@ -1,0 +1,100 @@
+#include "int8/images.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kTaskValues = 16384;
+
+}  // namespace
+
+CodedImages::CodedImages(const ConvShape& shape, int64_t most_images)
+    : channels(shape.in_channels),
+      plane(input_walks(shape).positions()),
+      plane_stride(round_up(plane, MP_INT8_GROUP)),
+      channels_last_(shape.channels_last),
+      codes_(new uint8_t[most_images * channels * plane_stride + kSlack]),
+      scales_(most_images) {}
+
+void CodedImages::choose_scales(const Context& context, const void* values, mp_dtype type,
+                                int64_t images) {
+  const int64_t size = channels * plane;
+  const int64_t pieces = ceil_div(size, kTaskValues);
+  std::vector<float> amax(images * pieces);
+  parallel_for(images * pieces, context.threads, [&](int64_t task) {
+    const int64_t first = task % pieces * kTaskValues;
+    const mp_convert_args args{advance(values, (task / pieces * size + first) * size_of(type)),
+                               nullptr,
+                               1,
+                               lesser(kTaskValues, size - first),
+                               0,
+                               0,
+                               type,
+                               type,
+                               type,
+                               1.0F,
+                               1.0F,
+                               &amax[task]};
+    context.backend.convert(&args);
+  });
+  for (int64_t image = 0; image < images; ++image) {
+    const float* first = amax.data() + image * pieces;
+    scales_[image] = std::max(*std::max_element(first, first + pieces) / 127.0F, 0x1p-126F);
+  }
+}
+
+void CodedImages::round(const Context& context, const Coding& coding, const void* values,
+                        mp_dtype type, int64_t images) {
+  std::fill(scales_.begin(), scales_.end(), coding.scale);
+  if (plane == 0) return;
+  if (coding.rule != MP_GIVEN_SCALE) choose_scales(context, values, type, images);
+
+  // A task takes a run of memory where it can, and otherwise a block that it can transpose.
+  const int64_t most_cols = channels_last_ ? greater(64, kTaskValues / channels) : kTaskValues;
+  const int64_t cols = even_piece(plane, most_cols, MP_INT8_GROUP);
+  const int64_t rows = even_piece(channels, greater(1, 2 * kTaskValues / cols), 1);
+  const int64_t across = ceil_div(plane, cols);
+  const int64_t pieces = across * ceil_div(channels, rows);
+  std::vector<char> spoilt(images * pieces);
+  parallel_for(images * pieces, context.threads, [&](int64_t task) {
+    const int64_t image = task / pieces;
+    const int64_t channel = task % pieces / across * rows;
+    const int64_t position = task % across * cols;
+    const int64_t first =
+        channels_last_ ? position * channels + channel : channel * plane + position;
+    Scratch scratch;
+    mp_round_i8_args args =
+        coding.arguments(advance(values, (image * channels * plane + first) * size_of(type)), type);
+    args.rule = MP_GIVEN_SCALE;
+    args.scale = scales_[image];
+    args.dst = codes_.get() + (image * channels + channel) * plane_stride + position;
+    args.rows = lesser(rows, channels - channel);
+    args.depth = lesser(cols, plane - position);
+    args.src_stride = plane;
+    args.dst_stride = plane_stride;
+    args.scales = scratch.take<float>(rows);
+    if (channels_last_) {
+      args.src_stride = cols + 16;
+      char* planar = scratch.take<char>(rows * args.src_stride * size_of(type));
+      const mp_transpose_args turn{args.src, planar,          args.depth,   args.rows,
+                                   channels, args.src_stride, size_of(type)};
+      context.backend.transpose(&turn);
+      args.src = planar;
+    }
+    context.backend.round_i8(&args);
+    spoilt[task] = static_cast<char>(std::any_of(args.scales, args.scales + args.rows,
+                                                 [](float scale) { return std::isnan(scale); }));
+  });
+  for (int64_t task = 0; task < images * pieces; ++task) {
+    if (spoilt[task] != 0) scales_[task / pieces] = NAN;
+  }
+}
+
+}  // namespace mp

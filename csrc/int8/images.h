@@ -1,0 +1,36 @@
+// A batch of images as 8-bit codes, channels first.
+#pragma once
+
+#include <memory>
+
+#include "conv/geometry.h"
+#include "int8/product.h"
+
+namespace mp {
+
+class CodedImages {
+ public:
+  // This many bytes after the last code may be read.
+  static constexpr int64_t kSlack = 64;
+
+  CodedImages(const ConvShape& shape, int64_t most_images);
+
+  // Unless the coding gives a scale, each image gets its own: its amax / 127.
+  void round(const Context& context, const Coding& coding, const void* values, mp_dtype type,
+             int64_t images);
+
+  [[nodiscard]] const uint8_t* codes() const { return codes_.get(); }
+  // NaN for an image with a value that is not finite.
+  [[nodiscard]] float scale(int64_t image) const { return scales_[image]; }
+
+  const int64_t channels, plane, plane_stride;
+
+ private:
+  void choose_scales(const Context& context, const void* values, mp_dtype type, int64_t images);
+
+  const bool channels_last_;
+  std::unique_ptr<uint8_t[]> codes_;
+  std::vector<float> scales_;
+};
+
+}  // namespace mp

@@ -1,0 +1,178 @@
+#include "int8/linear.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "formats/formats.h"
+#include "runtime/arithmetic.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
+constexpr int64_t kFewRows = 4;
+
+// Some rows as codes, in the input's own layout.
+struct RoundedRows {
+  RoundedRows(Scratch& scratch, int64_t rows, int64_t depth)
+      : stride(round_up(depth, 64)),
+        groups(ceil_div(depth, MP_INT8_BLOCK) * kBlockGroups),
+        codes(scratch.take<uint8_t>(rows * stride)),
+        multipliers(scratch.take<int32_t>(rows * groups)) {}
+
+  int64_t stride, groups;
+  uint8_t* codes;
+  int32_t* multipliers;
+};
+
+class RowSource final : public CodeSource {
+ public:
+  RowSource(const Backend& backend, const InputRows& input, const Coding& coding, int64_t depth)
+      : backend_(backend), input_(input), coding_(coding), depth_(depth) {}
+
+  void round(int64_t first, int64_t rows, const RoundedRows& to, float* scales,
+             int64_t scales_stride) const {
+    const char* from = advance(input_.data, first * depth_ * size_of(input_.type));
+    if (input_.type == MP_I8) {
+      std::memset(to.codes, 0, rows * to.stride);
+      for (int64_t row = 0; row < rows; ++row) {
+        std::memcpy(to.codes + row * to.stride, from + row * depth_, depth_);
+      }
+      return;
+    }
+    mp_round_i8_args args = coding_.arguments(from, input_.type);
+    args.dst = to.codes;
+    args.rows = rows;
+    args.depth = args.src_stride = depth_;
+    args.dst_stride = to.stride;
+    args.scales = scales;
+    args.scales_stride = scales_stride;
+    args.multipliers = to.multipliers;
+    args.multipliers_stride = to.groups;
+    backend_.round_i8(&args);
+  }
+
+  void pack(int64_t /*group*/, int64_t first, int64_t rows, const PackedRows& to) const override {
+    Scratch scratch;
+    const RoundedRows rounded(scratch, to.lanes, depth_);
+    for (int64_t panel = 0; panel * to.lanes < rows; ++panel) {
+      const int64_t row = panel * to.lanes;
+      const int64_t count = lesser(to.lanes, rows - row);
+      round(first + row, count, rounded, to.scales + row, to.scales_stride);
+      // Stray codes could send the whole panel down a kernel's slower path.
+      std::memset(rounded.codes + count * rounded.stride, 0, (to.lanes - count) * rounded.stride);
+      transpose_words(rounded.codes, to.lanes, round_up(depth_, MP_INT8_GROUP) / 4,
+                      rounded.stride / 4, to.codes + panel * to.panel_bytes, to.lanes);
+      for (int64_t block = 0; coding_.is_grouped() && block * MP_INT8_BLOCK < depth_; ++block) {
+        transpose_words(
+            rounded.multipliers + block * kBlockGroups, count, kBlockGroups, rounded.groups,
+            to.multipliers + (block * to.panels + panel) * kBlockGroups * to.lanes, to.lanes);
+      }
+    }
+  }
+
+ private:
+  void transpose_words(const void* from, int64_t rows, int64_t words, int64_t stride, void* to,
+                       int64_t lanes) const {
+    const mp_transpose_args args{from, to, rows, words, stride, lanes, 4};
+    backend_.transpose(&args);
+  }
+
+  const Backend& backend_;
+  const InputRows input_;
+  const Coding& coding_;
+  const int64_t depth_;
+};
+
+// Each code as the integer that it stands for, with zeros in the padding.
+void widen(const RoundedRows& rounded, const Coding& coding, int64_t rows, int64_t depth,
+           int16_t* to) {
+  const int flip = coding.is_unsigned() ? 0 : 128;
+  const int zero = coding.zero + flip;
+  for (int64_t row = 0; row < rows; ++row, to += rounded.stride) {
+    const uint8_t* codes = rounded.codes + row * rounded.stride;
+    for (int64_t k = 0; k < depth; k += MP_INT8_GROUP) {
+      const int multiplier =
+          coding.is_grouped() ? rounded.multipliers[row * rounded.groups + k / MP_INT8_GROUP] : 1;
+      int16_t values[MP_INT8_GROUP];
+      for (int64_t i = 0; i < MP_INT8_GROUP; ++i) {
+        values[i] = static_cast<int16_t>(((codes[k + i] ^ flip) - zero) * multiplier);
+      }
+      std::memcpy(to + k, values, sizeof(values));
+    }
+    std::fill(to + depth, to + rounded.stride, 0);
+  }
+}
+
+// The float steps are those of finish_i8, in its order.
+void multiply_few_rows(const Context& context, const RowSource& source, const Coding& coding,
+                       int64_t rows, const Int8Layer& layer, const Int8Output& output) {
+  constexpr int64_t kMostChannels = 256;
+  constexpr int64_t kLeastTaskBytes = 32768;
+  const int64_t spans = ceil_div(layer.depth, coding.span());
+  Scratch shared;
+  const RoundedRows rounded(shared, rows, layer.depth);
+  auto* const scales = shared.take<float>(spans * rows);
+  auto* const x = shared.take<int16_t>(rows * rounded.stride);
+  source.round(0, rows, rounded, scales, rows);
+  widen(rounded, coding, rows, layer.depth, x);
+
+  const auto finish_piece = [&](int64_t first, int64_t count, int32_t* sums, float* totals) {
+    const mp_few_rows_i8_args args{x,
+                                   layer.weights + first * layer.depth,
+                                   sums,
+                                   rows,
+                                   count,
+                                   layer.depth,
+                                   coding.span(),
+                                   rounded.stride,
+                                   layer.depth,
+                                   kMostChannels};
+    context.backend.gemm_i8->few_rows(&args);
+    for (int64_t part = 0; part < spans * rows; ++part, sums += kMostChannels) {
+      const float scale = scales[coding.is_grouped() ? part : part % rows];
+      float* total = totals + part % rows * kMostChannels;
+      if (part < rows) std::fill_n(total, count, -0.0F);
+      for (int64_t n = 0; n < count; ++n) {
+        total[n] += static_cast<float>(sums[n]) * layer.scales[first + n] * scale;
+      }
+    }
+    const mp_epilogue_args result{
+        totals,        advance(output.data, first * size_of(output.type)),
+        rows,          count,
+        kMostChannels, layer.channels,
+        output.type,   {1.0F, 1.0F},
+        nullptr,       layer.bias != nullptr ? layer.bias + first : nullptr};
+    context.backend.epilogue(&result);
+  };
+  const int64_t workers =
+      std::clamp<int64_t>(layer.channels * layer.depth / kLeastTaskBytes, 1, context.threads);
+  const int64_t share = round_up(ceil_div(layer.channels, workers), 16);
+  parallel_for(ceil_div(layer.channels, share), context.threads, [&](int64_t task) {
+    Scratch scratch;
+    auto* const sums = scratch.take<int32_t>(spans * rows * kMostChannels);
+    auto* const totals = scratch.take<float>(rows * kMostChannels);
+    const int64_t end = lesser(layer.channels, (task + 1) * share);
+    for (int64_t first = task * share; first < end; first += kMostChannels) {
+      finish_piece(first, lesser(kMostChannels, end - first), sums, totals);
+    }
+  });
+}
+
+}  // namespace
+
+void int8_linear(const Context& context, const InputRows& input, const Coding& coding,
+                 const Int8Layer& layer, const Int8Output& output) {
+  const RowSource source(context.backend, input, coding, layer.depth);
+  const bool few_rows = input.count <= kFewRows && layer.scales != nullptr;
+  if (few_rows) {
+    multiply_few_rows(context, source, coding, input.count, layer, output);
+  } else {
+    multiply_codes(context, source, coding, input.count, layer, output);
+  }
+  trace_int8(context, coding, few_rows);
+}
+
+}  // namespace mp

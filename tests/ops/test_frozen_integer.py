@@ -1,0 +1,201 @@
+"""int8 times int8: exact sums on every backend, against int64 and float64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import mixprec
+from mixprec._ops.frozen import (
+    DYNAMIC,
+    GROUPED,
+    SIGNED,
+    STATIC,
+    Scheme,
+    frozen_convolution,
+    frozen_linear,
+    quantize_weight,
+)
+
+SCHEMES = [
+    Scheme(DYNAMIC),
+    Scheme(GROUPED),
+    *(Scheme(STATIC, 0.03, zero_point) for zero_point in (SIGNED, 0, 17, 128, 255)),
+]
+STATIC_SCHEMES = SCHEMES[2:]
+
+
+def random_codes(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def random_layer(*shape):
+    return random_codes(*shape), torch.rand(shape[0]) / 100 + 0.001, torch.randn(shape[0])
+
+
+def rounded(input, scheme):
+    least = -128 if scheme.zero_point == SIGNED else -scheme.zero_point
+    scale = torch.tensor(scheme.input_scale)
+    return (input.float() / scale).round().clamp(least, least + 255).double() * scale
+
+
+def real_weight(codes, scales):
+    return codes.double() * scales.double().view(-1, *[1] * (codes.dim() - 1))
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 10), (17, 515, 67), (70, 1100, 130)])
+def test_matmul_gives_the_integer_product(backend, shape):
+    m, k, n = shape
+    a, b = random_codes(m, k), random_codes(k, n)
+    result = torch.ops.mp.int8_matmul(a, b)
+    assert result.dtype == torch.int32
+    assert torch.equal(result.long(), a.long() @ b.long())
+
+
+@pytest.mark.parametrize("first", [-128, 127])
+@pytest.mark.parametrize("second", [-128, 127])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_extreme_codes_do_not_saturate(backend, first, second, rows):
+    k = 2**17 - 1
+    a = torch.full((rows, k), first, dtype=torch.int8)
+    b = torch.full((3, k), second, dtype=torch.int8)
+    assert (torch.ops.mp.int8_matmul(a, b.t()) == first * second * k).all()
+    for zero_point, value in (SIGNED, first), (0, 255), (255, -255):
+        scheme = Scheme(STATIC, 1.0, zero_point)
+        input = torch.full((rows, k), float(value))
+        output = frozen_linear(input, b, torch.ones(3), None, scheme, torch.float32)
+        assert output.flatten().tolist() == pytest.approx([value * second * k] * 3 * rows, 1e-7)
+
+
+def test_matmul_handles_empty_operands_and_refuses_bad_ones():
+    matmul = torch.ops.mp.int8_matmul
+    assert torch.equal(matmul(random_codes(2, 0), random_codes(0, 3)), torch.zeros(2, 3).int())
+    with pytest.raises(RuntimeError, match=r"\(2, 3\) and \(4, 5\)"):
+        matmul(random_codes(2, 3), random_codes(4, 5))
+    with pytest.raises(RuntimeError, match="up to 131071"):
+        matmul(random_codes(1, 2**17), random_codes(2**17, 1))
+    with pytest.raises((RuntimeError, TypeError), match="int8"):
+        matmul(torch.ones(2, 3), random_codes(3, 5))
+
+
+@given(st.integers(1, 70), st.integers(1, 1100), st.integers(1, 140), st.sampled_from(SCHEMES))
+def test_bits_depend_on_neither_backend_threads_nor_batch(set_threads, m, k, n, scheme):
+    layer = random_layer(n, k)
+    input = torch.randn(m, k) * torch.rand(k).pow(4)
+    results = []
+    try:
+        for index, name in enumerate(mixprec.backends()):
+            mixprec.set_backend(name)
+            set_threads(1 + index % 3)
+            results.append(frozen_linear(input, *layer, scheme, torch.float32))
+            few = frozen_linear(input[: 1 + index % 4], *layer, scheme, torch.float32)
+            assert torch.equal(few, results[0][: len(few)])
+    finally:
+        mixprec.set_backend(None)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("scheme", STATIC_SCHEMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_static_linear_is_the_product_of_the_rounded_operands(scheme, dtype):
+    codes, scales, bias = random_layer(70, 600)
+    input = (2 * torch.randn(2, 150, 600)).to(dtype)
+    expected = rounded(input, scheme) @ real_weight(codes, scales).t() + bias
+    output = frozen_linear(input, codes, scales, bias, scheme, dtype)
+    assert output.dtype == dtype
+    assert relative_error(output, expected) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(("activations", "limit"), [(GROUPED, 0.008), (DYNAMIC, 0.012)])
+@pytest.mark.parametrize("magnitude", [1e-30, 1.0, 1e30])
+def test_dynamic_error_does_not_depend_on_the_size_of_a_row(activations, limit, magnitude):
+    codes, scales, _ = random_layer(96, 1500)
+    input = torch.randn(20, 1500) * torch.logspace(-3, 3, 20)[:, None] * magnitude
+    output = frozen_linear(input, codes, scales, None, Scheme(activations), torch.float32)
+    expected = input.double() @ real_weight(codes, scales).t()
+    assert ((output - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1.35 * limit
+    assert relative_error(output, expected) < 1.1 * limit
+
+
+def test_groups_confine_an_outlier():
+    codes, scales, _ = random_layer(64, 768)
+    codes[:, 5] = 0
+    input = torch.randn(8, 768)
+    input[:, 5] = 100
+    expected = input.double() @ real_weight(codes, scales).t()
+    errors = [
+        relative_error(frozen_linear(input, codes, scales, None, scheme, torch.float32), expected)
+        for scheme in (Scheme(GROUPED), Scheme(DYNAMIC))
+    ]
+    assert errors[0] < 0.06 < 0.2 < errors[1]
+
+
+@pytest.mark.parametrize("activations", [GROUPED, DYNAMIC])
+@pytest.mark.parametrize("value", [0.0, 1.0, -127.0, 3e38])
+def test_equal_values_are_held_exactly(backend, activations, value):
+    layer = quantize_weight(torch.full((4, 640), 1e-4), torch.int8)
+    input = torch.full((9, 640), value)
+    output = frozen_linear(input, *layer, None, Scheme(activations), torch.float32)
+    torch.testing.assert_close(output, torch.full((9, 4), value * 0.064), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[:4])
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+def test_a_bad_value_spoils_its_own_row_alone(backend, scheme, rows, bad):
+    layer = random_layer(10, 700)
+    input = torch.randn(rows, 700)
+    clean = frozen_linear(input, *layer, scheme, torch.float32)
+    input[1, 650] = bad
+    clean[1] = torch.nan
+    output = frozen_linear(input, *layer, scheme, torch.float32)
+    torch.testing.assert_close(output, clean, rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.data())
+def test_convolution_is_that_of_the_rounded_operands(backend, data):
+    def draw(least, most, count=None):
+        values = st.integers(least, most)
+        return data.draw(values if count is None else st.tuples(*[values] * count))
+
+    axes, groups = draw(1, 3), draw(1, 2)
+    kernel, dilation = draw(1, 3, axes), draw(1, 2, axes)
+    extra = draw(0, 36 // axes**2, axes)
+    size = [(k - 1) * d + 1 + e for k, d, e in zip(kernel, dilation, extra, strict=True)]
+    options = {"stride": draw(1, 3, axes), "padding": draw(0, 2, axes), "dilation": dilation}
+    codes, scales, bias = random_layer(groups * draw(1, 70), draw(2, 70), *kernel)
+    input = torch.randn(draw(1, 3), groups * codes.shape[1], *size)
+    if data.draw(st.booleans()):
+        input = input.movedim(1, -1).contiguous().movedim(-1, 1)
+    scheme = data.draw(st.sampled_from(SCHEMES))
+    if scheme.activations == STATIC:
+        values = rounded(input, scheme)
+    else:
+        own = [Scheme(STATIC, (image.abs().max() / 127).item()) for image in input]
+        values = torch.stack([rounded(*pair) for pair in zip(input, own, strict=True)])
+    stock = getattr(functional, f"conv{axes}d")
+    expected = stock(values, real_weight(codes, scales), bias.double(), groups=groups, **options)
+    output = frozen_convolution(
+        input, codes, scales, bias, scheme, torch.float32, groups=groups, **options
+    )
+    assert relative_error(output, expected) < 1e-6
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_large_batches_and_bad_images(layout, kernel):
+    codes, scales, bias = random_layer(3, 40, kernel, kernel)
+    input = torch.randn(5, 40, 150, 150).relu().contiguous(memory_format=layout)
+    scheme = Scheme(STATIC, 0.02, 0)
+    weight = real_weight(codes, scales).float()
+    expected = functional.conv2d(rounded(input, scheme).float(), weight, bias, padding="same")
+    input[3, 7, 20, 30] = torch.inf
+    output = frozen_convolution(input, codes, scales, bias, scheme, torch.float32, padding="same")
+    assert output.is_contiguous(memory_format=layout)
+    assert output[3, :, 20, 30].isnan().all()
+    assert relative_error(output[[0, 1, 2, 4]], expected[[0, 1, 2, 4]]) < 1e-5
