@@ -125,7 +125,9 @@ class OpLog(TorchDispatchMode):
         if self._paused or getattr(op, "is_view", False):
             return op(*args, **kwargs)
         name, precision = op.__name__.partition(".")[0].lstrip("_"), None
-        if op.namespace == "mp" and name.endswith("_forward"):
+        if op.namespace == "mp" and name == "frozen_forward":
+            name, precision = "frozen", "int8" if args[1].dtype == torch.int8 else "fp8"
+        elif op.namespace == "mp" and name.endswith("_forward"):
             name, precision = name.removesuffix("_forward"), _FORMAT_NAMES[args[6][FORWARD_FORMAT]]
         return self.watch(name, lambda: (op(*args, **kwargs), precision, None), (args, kwargs))
 

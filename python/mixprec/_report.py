@@ -1,6 +1,7 @@
 """``report``: what each layer of a model really does."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,14 +15,19 @@ from ._convert import obstacle
 from ._dry_run import dry_run
 from ._op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from ._ops import Numerics, Product, recording
+from ._quantization.quantize import why_not_quantized
 from ._recipes import DelayedScaling
+from ._report_quantized import describe, float_result
 from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
 from ._toggles import remark_on_toggles
-from .nn._classes import class_after_convert, is_convertible
-from .nn._layer import ConvertedLayer
+from .nn._classes import class_after_convert, is_convertible, supported_base
+from .nn._frozen_weight import FrozenWeight
+from .nn._layer import ConvertedLayer, OwnLayer
+from .nn._quantized_layer import QuantizedLayer
 
 _UNCONVERTED = "excluded, or not converted"
 _REACHED = "not converted, but its calls reach our kernels"
+_NEVER_CALLED = "never called for these inputs"
 _FUSED_PARENT = "its parent's fused path bypasses it in eval mode: convert the parent"
 # Listed so that nobody takes them for accelerated.
 _UNSUPPORTED = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
@@ -36,17 +42,28 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     check_model(model)
     bypassed, fused = never_called(model), behind_open_fast_path(model)
     result = Report()
-    converted: list[tuple[ConvertedLayer, Row]] = []
+    converted: list[tuple[OwnLayer, Row]] = []
+    has_quantized = any(isinstance(module, QuantizedLayer) for module in model.modules())
+    unquantized = why_not_quantized(model) if has_quantized else {}
+    listed = (*_UNSUPPORTED, nn.Embedding, nn.EmbeddingBag) if has_quantized else _UNSUPPORTED
     for name, module in model.named_modules():
-        if not is_convertible(module) and not isinstance(module, _UNSUPPORTED):
+        if not is_convertible(module) and not isinstance(module, listed):
             continue
         row = Row(name, type(module).__name__, _parameter_bytes(module))
-        row.skipped = bypassed.get(id(module)) or _why_skipped(module)
-        if row.skipped is None and isinstance(module, ConvertedLayer):
+        row.skipped = bypassed.get(id(module)) or _why_skipped(module, unquantized)
+        if row.skipped is None and isinstance(module, QuantizedLayer):
+            row.precision = module._precision()
+            row.note = _FUSED_PARENT if id(module) in fused else describe(module)
+            converted.append((module, row))
+        elif row.skipped is None and isinstance(module, ConvertedLayer):
             remark = _note_setting(row, module, module._current_setting())
             row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
-        elif row.skipped == _UNCONVERTED and not (example_inputs or kwargs):
+        elif (
+            row.skipped == _UNCONVERTED
+            and is_convertible(module)
+            and not (example_inputs or kwargs)
+        ):
             _note_region(row, module)
         result.rows.append(row)
     if example_inputs or kwargs:
@@ -102,19 +119,23 @@ def _note_products(row: Row, products: list[Product]) -> None:
         row.redone = max(p.redone for p in products)
 
 
-def _why_skipped(module: nn.Module) -> str | None:
-    if not is_convertible(module):
+def _why_skipped(module: nn.Module, unquantized: dict[int, str]) -> str | None:
+    if supported_base(type(module)) is None:
         return "this kind of layer is not supported"
-    if isinstance(module, ConvertedLayer):
+    if isinstance(module, OwnLayer):
         return None
-    return obstacle(module) or _UNCONVERTED
+    return obstacle(module) or unquantized.get(id(module)) or _UNCONVERTED
 
 
 def _parameter_bytes(module: nn.Module) -> int:
     parameters = list(module.parameters(recurse=False))
     if nn.utils.parametrize.is_parametrized(module):
         parameters += module.get_submodule("parametrizations").parameters()
-    return sum(p.numel() * p.element_size() for p in parameters if not nn.parameter.is_lazy(p))
+    stored = [
+        p.stored.tensors().values() if isinstance(p, FrozenWeight) else [p] for p in parameters
+    ]
+    tensors = [tensor for group in stored for tensor in group]
+    return sum(p.numel() * p.element_size() for p in tensors if not nn.parameter.is_lazy(p))
 
 
 def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments: Any) -> str | None:
@@ -134,7 +155,7 @@ def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments:
 
 def _measure(
     model: nn.Module,
-    converted: list[tuple[ConvertedLayer, Row]],
+    converted: list[tuple[OwnLayer, Row]],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> tuple[list[Call], NonFinite | None]:
@@ -142,13 +163,16 @@ def _measure(
     with dry_run(model):
         # Hooks would close fused paths that ordinary calls take. The dry run removes the meters.
         for layer, row in converted:
-            vars(layer)["_run"] = _Meter(layer, row, log)
+            meter: Any = _QuantizedMeter if isinstance(layer, QuantizedLayer) else _Meter
+            vars(layer)["_run"] = meter(layer, row, log)
         with log.watching():
             output = model(*args, **kwargs)
-    for _, row in converted:
-        if row.calls == 0:
+    for layer, row in converted:
+        if row.calls == 0 and isinstance(layer, QuantizedLayer):
+            row.skipped = _NEVER_CALLED  # Its weight is at 8 bits all the same.
+        elif row.calls == 0:
             row.precision, row.recipe = STOCK, None
-            row.skipped = "never called for these inputs"
+            row.skipped = _NEVER_CALLED
             row.note = _FUSED_PARENT if row.note == _FUSED_PARENT else None
     return log.calls, log.first_non_finite(output)
 
@@ -168,9 +192,10 @@ class _Meter:
             result = self._run_logged(setting, arguments)
         self._products += products
         self._count(setting, arguments)
+        reference = self._layer._multiply_in_fp32
         with self._log.unseen():
             _note_products(self._row, self._products)
-            self._compare(result, arguments, random_state)
+            _note_error(self._row, result, lambda: reference(*arguments), random_state)
         return result
 
     def _run_logged(self, setting: Setting, arguments: tuple[Any, ...]) -> Any:
@@ -182,13 +207,6 @@ class _Meter:
             lambda: (self._run(setting, *arguments), precision, None),
             (arguments, list(layer.parameters())),
         )
-
-    def _compare(self, result: Any, arguments: tuple[Any, ...], random_state: Tensor) -> None:
-        output = result[0] if isinstance(result, tuple) else result
-        if not output.is_meta:
-            with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
-                torch.set_rng_state(random_state)  # For the same dropout.
-                self._note_error(output, self._layer._multiply_in_fp32(*arguments))
 
     def _count(self, setting: Setting, arguments: tuple[Any, ...]) -> None:
         row = self._row
@@ -203,10 +221,41 @@ class _Meter:
         self._precisions.append(row.precision)
         row.precision = distinct(self._precisions)
 
-    def _note_error(self, output: Tensor, reference: Tensor) -> None:
-        error = _relative_error(output, reference)
-        if self._row.error is None or error > self._row.error or math.isnan(error):
-            self._row.error = error
+
+class _QuantizedMeter:
+    """The same for a quantized layer, which no setting changes."""
+
+    def __init__(self, layer: QuantizedLayer, row: Row, log: OpLog) -> None:
+        self._layer, self._run, self._row, self._log = layer, layer._run, row, log
+        self._products: list[Product] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        layer, row, random_state = self._layer, self._row, torch.get_rng_state()
+        with recording() as products:
+            result = self._log.watch(
+                layer._operators[0],
+                lambda: (self._run(*arguments), row.precision, None),
+                (arguments, list(layer.parameters())),
+            )
+        self._products += products
+        row.calls += 1
+        with self._log.unseen():
+            _note_products(row, self._products)
+            _note_error(row, result, lambda: float_result(layer, *arguments), random_state)
+        return result
+
+
+def _note_error(
+    row: Row, result: Any, reference: Callable[[], Tensor], random_state: Tensor
+) -> None:
+    output = result[0] if isinstance(result, tuple) else result
+    if output.is_meta:
+        return
+    with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(random_state)  # For the same dropout.
+        error = _relative_error(output, reference())
+    if row.error is None or error > row.error or math.isnan(error):
+        row.error = error
 
 
 def _saved_element_size(numerics: Numerics) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import check_model
+from .._bypasses import never_called
 from .._selection import Patterns, select
 from ..nn._layer import unwatched
 from .calibration import Calibration
@@ -33,7 +34,7 @@ def calibrate(
     """
     check_model(model)
     new_observer = _observer_factory(observer, percentile, momentum)
-    chosen = set(map(id, select(model, takes_scale, include, exclude)))
+    chosen = set(map(id, select(model, takes_scale, include, exclude))) - never_called(model).keys()
     layers = {name: layer for name, layer in model.named_modules() if id(layer) in chosen}
     calibration = Calibration(dict.fromkeys(layers))
     with contextlib.ExitStack() as stack:

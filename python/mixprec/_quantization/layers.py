@@ -3,7 +3,7 @@
 Each function takes all the layers that share one weight. ``finish`` follows the last of them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..nn import _quantized_state as state
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
 from ..nn._frozen_weight import Stored, frozen_parameter
 from ..nn._layer import ConvertedLayer
+from ..nn._quantized_attention import projection_names
 from ..nn._quantized_layer import QuantizedLayer
 from ..nn._quantized_loading import guard_loading
 from .weights import store, store_by_columns
@@ -23,23 +24,35 @@ from .weights import store, store_by_columns
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
 
 
-def obstacles(model: nn.Module) -> dict[int, str]:
-    """The id of each layer of a quantizable kind that cannot be quantized, with the reason."""
-    bypassed = never_called(model)
+def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:
+    """The id of each layer that cannot be quantized, with the reason.
+
+    ``attention`` is about to be quantized, and will then call its ``out_proj``.
+    """
+    bypassed = never_called(model, attention)
     reasons = {
         id(layer): bypassed.get(id(layer)) or _obstacle(layer)
         for layer in model.modules()
-        if is_quantizable(layer) and not isinstance(layer, QuantizedLayer)
+        if has_quantized_form(layer) and not isinstance(layer, QuantizedLayer)
     }
     return {key: reason for key, reason in reasons.items() if reason}
+
+
+def has_quantized_form(module: nn.Module) -> bool:
+    return is_quantizable(module) or isinstance(module, nn.MultiheadAttention)
+
+
+def weight_names(layer: nn.Module) -> list[str]:
+    return projection_names(layer) if isinstance(layer, nn.MultiheadAttention) else ["weight"]
 
 
 def _obstacle(layer: nn.Module) -> str | None:
     if reason := obstacle(layer):
         return reason
-    if layer._parameters.get("weight") is None or nn.utils.parametrize.is_parametrized(layer):
+    weights = [layer._parameters.get(name) for name in weight_names(layer)]
+    if any(weight is None for weight in weights) or nn.utils.parametrize.is_parametrized(layer):
         return "its weight is computed from other parameters"
-    if nn.parameter.is_lazy(layer.weight):
+    if any(map(nn.parameter.is_lazy, weights)):
         return "it is lazy and has not run yet"
     if issubclass(class_after_revert(layer), ConvertedLayer):
         return "it is a subclass of a converted layer"
@@ -67,10 +80,11 @@ def install(
     stored: Stored,
     schemes: Sequence[Scheme],
     notes: Sequence[str | None] | None = None,
+    name: str = "weight",
 ) -> None:
     """Make the layers quantized, each with its scheme. Block sizes are taken from ``stored``."""
     first: Any = layers[0]
-    weight = frozen_parameter(stored, first.weight.dtype, is_transposed(first))
+    weight = frozen_parameter(stored, getattr(first, name).dtype, is_transposed(first))
     for layer, scheme, note in zip(layers, schemes, notes or [None] * len(layers), strict=True):
         if stored.column_scales is not None and scheme.activations == STATIC:
             scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
@@ -79,7 +93,7 @@ def install(
             layer._unconfigure()
         layer.__class__ = cls
         assert isinstance(layer, QuantizedLayer)
-        layer._freeze("weight", weight, scheme, note)
+        layer._freeze(name, weight, scheme, note)
 
 
 def freeze_float(
@@ -105,21 +119,21 @@ def freeze_saved(layers: Mapping[str, nn.Module], state_dict: Mapping[str, Tenso
 
     The entries are each key with ``state.SUFFIXES``, and ``state.FORMAT`` marks a quantized layer.
     """
-    schemes, stored = [], None
+    schemes, stored, name = [], None, next(iter(layers)).rpartition(".")[2]
     for key, layer in layers.items():
         found = state.entries_in(state_dict, key)
         try:
             schemes.append(state.read_scheme(found))
             if stored is None and ("" in found or len(schemes) == len(layers)):
-                stored = _read(layer, found, schemes[-1])
+                stored = _read(layer, found, schemes[-1], name)
         except ValueError as error:
             raise ValueError(f'cannot load "{key}": {error}') from None
     assert stored is not None
-    install(list(layers.values()), stored, schemes)
+    install(list(layers.values()), stored, schemes, name=name)
 
 
-def _read(layer: Any, found: Mapping[str, Tensor], scheme: Scheme) -> Stored:
-    return state.read_stored(found, scheme, layer.weight.shape, is_transposed(layer))
+def _read(layer: Any, found: Mapping[str, Tensor], scheme: Scheme, name: str = "weight") -> Stored:
+    return state.read_stored(found, scheme, getattr(layer, name).shape, is_transposed(layer))
 
 
 def finish(model: nn.Module) -> None:

@@ -13,10 +13,20 @@ from .._selection import Patterns, select
 from ..nn._classes import is_quantizable
 from ..nn._quantized_layer import QuantizedLayer
 from .calibration import Calibration
-from .layers import finish, install, is_transposed, obstacles, round_weight
+from .layers import (
+    finish,
+    has_quantized_form,
+    install,
+    is_transposed,
+    obstacles,
+    round_weight,
+    weight_names,
+)
 from .static import static_schemes
 
 _Model = TypeVar("_Model", bound=nn.Module)
+# By a parameter's id, each module that holds it and the name under which it does.
+_Holders = dict[int, list[tuple[nn.Module, str]]]
 
 _DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _ACTIVATIONS = {"dynamic": GROUPED, "per_row": DYNAMIC, "static": STATIC, None: UNROUNDED}
@@ -42,19 +52,21 @@ def quantize(
         raise ValueError("activations='static' needs a calibration; see mixprec.calibrate")
     if mode != STATIC and calibration is not None:
         raise ValueError(f"a calibration needs activations='static', got {activations!r}")
-    ties = whole_ties(model, select(model, is_quantizable, include, exclude))
-    layers = [layer for tie in ties for layer in tie]
+    chosen = select(model, has_quantized_form, include, exclude)
+    weights = _whole_weights(model, chosen)
+    layers = [layer for _, tie in weights for layer in tie]
     schemes = {} if calibration is None else static_schemes(model, layers, calibration, dtype)
-    if not ties:
-        warnings.warn(
-            "mixprec.quantize found no layer to quantize; print(mixprec.report(model)) says why",
-            stacklevel=2,
-        )
+    if not weights:
+        reasons = why_not_quantized(model)
+        why = "; ".join(dict.fromkeys(reasons[id(x)] for x in chosen if id(x) in reasons))
+        message = "mixprec.quantize found no layer to quantize"
+        warnings.warn(f"{message}: {why}" if why else message, stacklevel=2)
         return model
-    rounded = [round_weight(tie, tie[0].get_parameter("weight"), dtype) for tie in ties]
+    rounded = [round_weight(tie, tie[0].get_parameter(name), dtype) for name, tie in weights]
     usual = Scheme(GROUPED if mode == STATIC else mode), None
-    for tie, stored in zip(ties, rounded, strict=True):
-        install(tie, stored, *zip(*(schemes.get(id(layer), usual) for layer in tie), strict=True))
+    for (name, tie), stored in zip(weights, rounded, strict=True):
+        settings = [schemes.get(id(layer), usual) for layer in tie]
+        install(tie, stored, [x[0] for x in settings], [x[1] for x in settings], name)
     finish(model)
     return model
 
@@ -77,20 +89,57 @@ def parse_activations(activations: str | None) -> int:
 
 
 def whole_ties(model: nn.Module, chosen: list[nn.Module]) -> list[list[nn.Module]]:
-    """The chosen layers that can be quantized, grouped by the weight that they share.
+    """The chosen layers whose ``weight`` can be quantized, grouped by the one that they share."""
+    return [tie for _, tie in _whole_weights(model, list(filter(is_quantizable, chosen)))]
 
-    A weight stays as it is unless all its holders are among them: nothing is untied.
+
+def _whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, list[nn.Module]]]:
+    """Each weight to quantize, as its name and the layers that hold it.
+
+    A weight stays as it is unless all its holders can be quantized: nothing is untied.
     """
+    holders = _holders(model)
     blocked = obstacles(model)
-    able = {id(x) for x in chosen if id(x) not in blocked and not isinstance(x, QuantizedLayer)}
-    holders: dict[int, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                holders.setdefault(id(parameter), []).append((module, name))
-    return [
-        [layer for layer, _ in tie]
+    attention = [
+        layer
+        for layer in chosen
+        if isinstance(layer, nn.MultiheadAttention)
+        and not (id(layer) in blocked or isinstance(layer, QuantizedLayer))
+        and not _is_tied(layer, holders)
+    ]
+    blocked = obstacles(model, attention)
+    able = {
+        id(layer)
+        for layer in filter(is_quantizable, chosen)
+        if not (id(layer) in blocked or isinstance(layer, QuantizedLayer))
+    }
+    return [(name, [layer]) for layer in attention for name in weight_names(layer)] + [
+        ("weight", [layer for layer, _ in tie])
         for tie in holders.values()
         if all(id(layer) in able and name == "weight" for layer, name in tie)
         and len({is_transposed(layer) for layer, _ in tie}) == 1
     ]
+
+
+def why_not_quantized(model: nn.Module) -> dict[int, str]:
+    """By a layer's id, what would keep ``quantize`` from it if it alone were chosen."""
+    holders, reasons = _holders(model), obstacles(model)
+    for layer in filter(has_quantized_form, model.modules()):
+        if isinstance(layer, QuantizedLayer):
+            reasons[id(layer)] = "it is quantized already"
+        elif id(layer) not in reasons and _is_tied(layer, holders):
+            reasons[id(layer)] = "its weight is tied, and not all of its holders were quantized"
+    return reasons
+
+
+def _holders(model: nn.Module) -> _Holders:
+    holders: _Holders = {}
+    for module in model.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                holders.setdefault(id(parameter), []).append((module, name))
+    return holders
+
+
+def _is_tied(layer: nn.Module, holders: _Holders) -> bool:
+    return any(len(holders[id(layer._parameters[name])]) > 1 for name in weight_names(layer))

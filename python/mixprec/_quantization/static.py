@@ -10,12 +10,13 @@ from .._ops.frozen import GROUPED, Scheme
 from ..nn._classes import is_quantizable
 from .calibration import Calibration
 
+_IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
 _UNVISITED = "dynamic, since the calibration saw no input other than zero"
 
 
 def takes_scale(module: nn.Module) -> bool:
     """Whether it is a kind of layer that has an entry in a calibration."""
-    return is_quantizable(module) and not isinstance(module, (nn.Embedding, nn.MultiheadAttention))
+    return is_quantizable(module) and not isinstance(module, nn.Embedding)
 
 
 def static_schemes(
@@ -33,8 +34,17 @@ def static_schemes(
         )
     names = _entry_names(model, calibration)
     first_names = {id(module): name for name, module in model.named_modules()}
-    schemes, unvisited = {}, []
-    for layer in filter(takes_scale, layers):
+    attention = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
+    schemes: dict[int, tuple[Scheme, str | None]] = {
+        id(layer): (Scheme(GROUPED), _IN_ATTENTION)
+        for parent in attention
+        for layer in (parent, parent.out_proj)
+        if id(layer) not in names
+    }
+    unvisited = []
+    for layer in layers:
+        if id(layer) in schemes or not takes_scale(layer):
+            continue
         if id(layer) not in names:
             raise calibration.fault(first_names[id(layer)], "its scale is missing")
         entry = calibration.layers[names[id(layer)]]

@@ -16,15 +16,116 @@ from .._ops import Numerics, linear
 from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
 from .._recipes import DelayedScaling, Recipe
 from ._attention_call import AttentionCall, additive_mask, find_fault, sizes
-from ._layer import ConvertedLayer, check_parameter_dtype, note_calibration
+from ._layer import ConvertedLayer, OwnLayer, check_parameter_dtype, note_calibration
 from ._linear import fp32_linear
 
-_Result = tuple[Tensor, Tensor | None]
+AttentionResult = tuple[Tensor, Tensor | None]
 
-_FP32 = Setting(None)
+FP32 = Setting(None)
 
 
-class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
+class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
+    """A mixin with all of attention but the projection of its inputs."""
+
+    _forward: Callable[..., Any]
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> AttentionResult:
+        options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+        return self._forward(query, key, value, *options)
+
+    def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+        """Queries, keys and values, in float32."""
+        raise NotImplementedError
+
+    def _attend(
+        self,
+        call: AttentionCall,
+        setting: Setting,
+        dtype: torch.dtype,
+        out_proj: Callable[[Tensor], Tensor],
+    ) -> AttentionResult:
+        if self._takes_nested(call):
+            return _unpadded(call, *self._attend(_padded(call), setting, dtype, out_proj))
+        if fault := find_fault(self, call):
+            self._run_stock(*call)  # For stock's own error, though its fused path checks less.
+            raise RuntimeError(fault)
+
+        heads = self._heads(call, setting)
+        batch, _, keys, _ = heads[1].shape
+        mask, causal = additive_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
+        if self._fuses(call):
+            attended, weights = attend_fused(heads, mask, causal), None
+        else:
+            own = None if setting.calibrating else setting.numerics
+            numerics = None if own is None else product_numerics(own)
+            dropout = self.dropout if self.training else 0.0
+            attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
+
+        output = self._project_out(call, attended.to(dtype), out_proj)
+        if weights is None or not call.need_weights:
+            return output, None
+        weights = weights.mean(1) if call.average_attn_weights else weights
+        return output, (weights if call.query.dim() == 3 else weights.squeeze(0)).to(dtype)
+
+    def _heads(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+        """Queries, keys and values, in float32, as [batch, heads, length, features]."""
+        projected = self._project_in(call, setting)
+        if call.query.dim() == 2:
+            projected = [x.unsqueeze(0) for x in projected]
+        elif not self.batch_first:
+            projected = [x.transpose(0, 1) for x in projected]
+        for index, bias in ((1, self.bias_k), (2, self.bias_v)):
+            x = projected[index]
+            if bias is not None:
+                x = torch.cat([x, bias.float().expand(x.shape[0], 1, -1)], dim=1)
+            projected[index] = F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+        return [x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in projected]
+
+    def _project_out(
+        self, call: AttentionCall, attended: Tensor, out_proj: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The output has stock's strides, on which ``view`` and a later dropout's mask depend."""
+        if call.query.dim() == 2:
+            return out_proj(attended.squeeze(0).transpose(0, 1).flatten(1))
+        inference = not self.training and not attended.requires_grad
+        if self.batch_first and inference and call.is_self_attention():
+            return out_proj(attended.transpose(1, 2).flatten(2))
+        output = out_proj(attended.permute(2, 0, 1, 3).flatten(2))
+        return output.transpose(0, 1) if self.batch_first else output
+
+    def _fuses(self, call: AttentionCall) -> bool:
+        """Whether torch's fused kernel applies, and the sequences are long enough to need it."""
+        masks = (call.attn_mask, call.key_padding_mask)
+        if call.need_weights or (self.training and self.dropout > 0):
+            return False
+        if any(mask is not None and mask.requires_grad for mask in masks):
+            return False
+        queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
+        return bool(queries * keys >= FUSED_FROM_SCORES)
+
+    def _takes_nested(self, call: AttentionCall) -> bool:
+        """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
+        return (
+            call.query.is_nested
+            and call.query.layout == torch.strided
+            and self.batch_first
+            and call.is_self_attention()
+            and call.key_padding_mask is None
+            and call.attn_mask is None
+        )
+
+
+class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAttention):
     """A ``torch.nn.MultiheadAttention`` whose projections multiply in ``precision``.
 
     The two attention products are bf16 in an fp8 layer, and softmax is always float32.
@@ -63,21 +164,7 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
         out_proj.__class__ = class_after_convert(out_proj)
         out_proj._configure(self._own_setting.numerics)
 
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        key_padding_mask: Tensor | None = None,
-        need_weights: bool = True,
-        attn_mask: Tensor | None = None,
-        average_attn_weights: bool = True,
-        is_causal: bool = False,
-    ) -> _Result:
-        options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        return self._forward(query, key, value, *options)
-
-    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> _Result:
+    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
         if setting.numerics is None:
             return self._run_stock(input, *rest)
         return self._attend(
@@ -87,51 +174,7 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
     def _multiply_in_fp32(self, *arguments: Any) -> Tensor:
         weight, bias = self.out_proj.weight, self.out_proj.bias
         out_proj = functools.partial(fp32_linear, weight=weight, bias=bias)
-        return self._attend(AttentionCall(*arguments), _FP32, torch.float32, out_proj)[0]
-
-    def _attend(
-        self,
-        call: AttentionCall,
-        setting: Setting,
-        dtype: torch.dtype,
-        out_proj: Callable[[Tensor], Tensor],
-    ) -> _Result:
-        if self._takes_nested(call):
-            return _unpadded(call, *self._attend(_padded(call), setting, dtype, out_proj))
-        if fault := find_fault(self, call):
-            self._run_stock(*call)  # For stock's own error, though its fused path checks less.
-            raise RuntimeError(fault)
-
-        heads = self._heads(call, setting)
-        batch, _, keys, _ = heads[1].shape
-        mask, causal = additive_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
-        if self._fuses(call):
-            attended, weights = attend_fused(heads, mask, causal), None
-        else:
-            own = None if setting.calibrating else setting.numerics
-            numerics = None if own is None else product_numerics(own)
-            dropout = self.dropout if self.training else 0.0
-            attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
-
-        output = self._project_out(call, attended.to(dtype), out_proj)
-        if weights is None or not call.need_weights:
-            return output, None
-        weights = weights.mean(1) if call.average_attn_weights else weights
-        return output, (weights if call.query.dim() == 3 else weights.squeeze(0)).to(dtype)
-
-    def _heads(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
-        """Queries, keys and values, in float32, as [batch, heads, length, features]."""
-        projected = self._project_in(call, setting)
-        if call.query.dim() == 2:
-            projected = [x.unsqueeze(0) for x in projected]
-        elif not self.batch_first:
-            projected = [x.transpose(0, 1) for x in projected]
-        for index, bias in ((1, self.bias_k), (2, self.bias_v)):
-            x = projected[index]
-            if bias is not None:
-                x = torch.cat([x, bias.float().expand(x.shape[0], 1, -1)], dim=1)
-            projected[index] = F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
-        return [x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in projected]
+        return self._attend(AttentionCall(*arguments), FP32, torch.float32, out_proj)[0]
 
     def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
         numerics, bias = setting.numerics, self.in_proj_bias
@@ -164,39 +207,6 @@ class MultiheadAttention(ConvertedLayer, torch.nn.MultiheadAttention):
         with torch.autocast("cpu", enabled=False):
             return fp32_linear(input, weight, bias)
 
-    def _project_out(
-        self, call: AttentionCall, attended: Tensor, out_proj: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """The output has stock's strides, on which ``view`` and a later dropout's mask depend."""
-        if call.query.dim() == 2:
-            return out_proj(attended.squeeze(0).transpose(0, 1).flatten(1))
-        inference = not self.training and not attended.requires_grad
-        if self.batch_first and inference and call.is_self_attention():
-            return out_proj(attended.transpose(1, 2).flatten(2))
-        output = out_proj(attended.permute(2, 0, 1, 3).flatten(2))
-        return output.transpose(0, 1) if self.batch_first else output
-
-    def _fuses(self, call: AttentionCall) -> bool:
-        """Whether torch's fused kernel applies, and the sequences are long enough to need it."""
-        masks = (call.attn_mask, call.key_padding_mask)
-        if call.need_weights or (self.training and self.dropout > 0):
-            return False
-        if any(mask is not None and mask.requires_grad for mask in masks):
-            return False
-        queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
-        return bool(queries * keys >= FUSED_FROM_SCORES)
-
-    def _takes_nested(self, call: AttentionCall) -> bool:
-        """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
-        return (
-            call.query.is_nested
-            and call.query.layout == torch.strided
-            and self.batch_first
-            and call.is_self_attention()
-            and call.key_padding_mask is None
-            and call.attn_mask is None
-        )
-
     def _remark(self, numerics: Numerics, *arguments: Any) -> str:
         ours = f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
         if not arguments:
@@ -221,7 +231,7 @@ def _padded(call: AttentionCall) -> AttentionCall:
     return call._replace(query=x, key=x, value=x, key_padding_mask=_padding_of(call.query))
 
 
-def _unpadded(call: AttentionCall, output: Tensor, weights: Tensor | None) -> _Result:
+def _unpadded(call: AttentionCall, output: Tensor, weights: Tensor | None) -> AttentionResult:
     padding = _padding_of(call.query)
     parts = [rows[~padded] for rows, padded in zip(output, padding, strict=True)]
     if weights is not None:

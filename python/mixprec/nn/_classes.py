@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
@@ -10,6 +11,7 @@ from . import _convolution, _quantized
 from ._attention import MultiheadAttention
 from ._layer import ConvertedLayer, OwnLayer
 from ._linear import Linear, TransposedLinear
+from ._quantized_attention import QuantizedMultiheadAttention
 
 # Keyed by name, so that transformers need not be imported.
 _CONVERTED: dict[str, type[ConvertedLayer]] = {
@@ -22,6 +24,7 @@ _CONVERTED: dict[str, type[ConvertedLayer]] = {
 _QUANTIZED: dict[str, type[OwnLayer]] = {
     "torch.nn.modules.linear.Linear": _quantized.QuantizedLinear,
     "transformers.pytorch_utils.Conv1D": _quantized.QuantizedTransposedLinear,
+    "torch.nn.modules.activation.MultiheadAttention": QuantizedMultiheadAttention,
     "torch.nn.modules.sparse.Embedding": _quantized.QuantizedEmbedding,
     **{f"torch.nn.modules.conv.{c.__bases__[1].__name__}": c for c in _quantized.CONVOLUTIONS},
 }
@@ -45,7 +48,9 @@ def is_convertible(module: Module) -> bool:
 
 
 def is_quantizable(module: Module) -> bool:
-    return any(_full_name(base) in _QUANTIZED for base in type(module).__mro__)
+    """Whether it is a kind of layer that is quantized through its one ``weight``."""
+    is_known = supported_base(type(module)) is not None
+    return is_known and not isinstance(module, torch.nn.MultiheadAttention)
 
 
 def replaced_methods(cls: type) -> tuple[str, ...]:

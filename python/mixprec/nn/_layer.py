@@ -66,6 +66,9 @@ class OwnLayer(torch.nn.Module):
     _operators: tuple[str, ...]
     _describe_setting: Callable[..., str]
 
+    def _run_stock(self, *arguments: Any) -> Any:
+        return super().forward(*arguments)
+
     def _trace_as_leaf(self, input: object, *rest: Any) -> Any:
         """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
         if not isinstance(input, torch.fx.Proxy):
@@ -196,9 +199,6 @@ class ConvertedLayer(OwnLayer):
         if history is not None:
             note_calibration(history, input, self.weight)  # type: ignore[arg-type]
         return output
-
-    def _run_stock(self, *arguments: Any) -> Any:
-        return super().forward(*arguments)
 
     def _history_for(
         self, recipe: DelayedScaling, calibrating: bool, name: str = _history.NAME

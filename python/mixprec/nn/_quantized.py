@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_function_stack
 
 from .._autocast.regions import output_dtype
 from .._ops.frozen import frozen_convolution, frozen_linear
 from ._convolution import padded_for, transposed_geometry
-from ._layer import unwatched
 from ._linear import map_rows
 from ._quantized_layer import Frozen, QuantizedLayer
 
@@ -25,17 +23,10 @@ def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: tor
     scaled = input * stored.column_scales
     output = frozen_linear(scaled, stored.codes, stored.scales, bias, frozen.scheme, torch.float32)
     common = (input * stored.column_means).sum(-1, keepdim=True)
-    return (output + common if output.requires_grad else output.add_(common)).to(dtype)
+    return output.add_(common).to(dtype)
 
 
 class _Product(QuantizedLayer):
-    def _forward(self, input: Tensor, *rest: Any) -> Tensor:
-        if not isinstance(input, Tensor):
-            return self._trace_as_leaf(input, *rest)
-        if _len_torch_function_stack():
-            return unwatched(self._run, input, *rest)
-        return self._run(input, *rest)
-
     def _run(self, input: Tensor) -> Tensor:
         return multiply_rows(input, self._frozen["weight"], self._bias(), output_dtype(input))
 

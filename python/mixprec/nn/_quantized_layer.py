@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_function_stack
 
 from .._ops.frozen import STATIC, Scheme
 from . import _quantized_state as state
 from ._frozen_weight import FrozenWeight, Stored, refuse_write
-from ._layer import OwnLayer
+from ._layer import OwnLayer, unwatched
 
 
 class Frozen:
@@ -27,6 +28,16 @@ class QuantizedLayer(OwnLayer):
     _transposed = False  # whether the stock weight is [in, out]
     # By the parameter's name. Calls read these, as Module.__getattr__ is slow.
     _frozen: dict[str, Frozen]
+
+    # (*arguments of forward) -> its result
+    _run: Callable[..., Any]
+
+    def _forward(self, input: Tensor, *rest: Any) -> Any:
+        if not isinstance(input, Tensor):
+            return self._trace_as_leaf(input, *rest)
+        if _len_torch_function_stack():
+            return unwatched(self._run, input, *rest)
+        return self._run(input, *rest)
 
     def _weights_only_reason(self) -> str | None:
         """Why the layer leaves its input unrounded, whatever its scheme."""
@@ -67,8 +78,12 @@ class QuantizedLayer(OwnLayer):
             self._parameters.update(weights)
         return self
 
+    def _precision(self) -> str:
+        codes = next(iter(self._frozen.values())).stored.codes
+        return "int8" if codes.dtype == torch.int8 else "fp8"
+
     def _describe_setting(self) -> str:
-        return f"quantized={precision_of(next(iter(self._frozen.values())).stored)}"
+        return f"quantized={self._precision()}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -142,10 +157,6 @@ class QuantizedLayer(OwnLayer):
             else:
                 _overwrite(frozen.stored, stored, assign)
             self._parameters[name] = weights[name].renewed(weights[name].dtype)
-
-
-def precision_of(stored: Stored) -> str:
-    return "int8" if stored.codes.dtype == torch.int8 else "fp8"
 
 
 def _follow(stored: Stored, probe: Tensor) -> None:

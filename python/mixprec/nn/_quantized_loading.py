@@ -41,10 +41,16 @@ def _check(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
             continue
         path += "." if path else ""
         formats |= {path + name + FORMAT for name in layer._frozen}
+        for name, own in layer.named_parameters(recurse=False):
+            if (shape := getattr(state_dict.get(path + name), "shape", own.shape)) != own.shape:
+                raise ValueError(
+                    f'cannot load "{path}{name}": it has shape {list(shape)}, not {list(own.shape)}'
+                )
         for name, (_, stored) in layer._read_state(state_dict, path).items():
             if stored is not None:
-                own = layer._frozen[name].stored
-                key, first = first_read.setdefault(own, (path + name, stored))
+                key, first = first_read.setdefault(
+                    layer._frozen[name].stored, (path + name, stored)
+                )
                 if first is not stored and not _same(first, stored):
                     raise ValueError(f'cannot load "{path}{name}": it differs from its tie "{key}"')
     for key in state_dict:

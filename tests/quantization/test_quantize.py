@@ -1,0 +1,239 @@
+import copy
+import gc
+import weakref
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import mixprec
+from support.quantized import (
+    TOLERANCE,
+    mlp,
+    quantized_copy,
+    relative_error,
+    snapshot,
+    tied_model,
+    tiny_gpt2,
+    tokens,
+)
+
+
+def precisions(model):
+    return {row.name: row.precision for row in mixprec.report(model)}
+
+
+def test_it_works_in_place_and_keeps_names_shapes_and_ties():
+    model = tied_model()
+    before = [(name, p.shape, p.dtype) for name, p in model.named_parameters()]
+    assert mixprec.quantize(model) is model
+    assert [(name, p.shape, p.dtype) for name, p in model.named_parameters()] == before
+    assert model[0].weight is model[4].weight
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+def test_float_weights_are_released(precision):
+    model = nn.Sequential(nn.Embedding(400, 128), nn.Linear(128, 128), nn.Linear(128, 400))
+    model[2].weight = model[0].weight
+    size = sum(p.nbytes for p in model.parameters())
+    originals = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
+    mixprec.quantize(model, precision)(tokens())
+    gc.collect()
+    assert [original() for original in originals] == [None] * 3
+    held = {x.data_ptr(): x.nbytes for x in model.state_dict().values()}
+    assert sum(held.values()) < 0.3 * size
+
+
+def test_filters_and_a_second_precision():
+    model = mixprec.quantize(tied_model(), exclude=[nn.Conv1d, "3"])
+    assert precisions(model) == {"0": "int8", "1": "stock", "3": "stock", "4": "int8"}
+    mixprec.quantize(model, "fp8", include="3")
+    assert precisions(model) == {"0": "int8", "1": "stock", "3": "fp8", "4": "int8"}
+    with pytest.warns(UserWarning, match="quantized already"):
+        mixprec.quantize(model, "fp8", include="0")
+
+
+def test_nothing_is_untied():
+    model = mixprec.quantize(tied_model(), exclude="4")
+    assert type(model[0]) is nn.Embedding and model[0].weight is model[4].weight
+    assert "tied" in mixprec.report(model)["0"].skipped
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubled(4, 4), "overrides forward"),
+        (lambda: nn.Linear(4, 4).double(), "float64"),
+        (lambda: nn.LazyLinear(4), "lazy"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "computed"),
+        (lambda: nn.Embedding(4, 4, max_norm=1.0), "max_norm"),
+        (lambda: nn.LSTM(4, 4), "not supported"),
+    ],
+)
+def test_a_skipped_layer_is_left_alone_and_explained(make, reason):
+    model = nn.ModuleList([make(), nn.Linear(4, 4)])
+    kind = type(model[0])
+    mixprec.quantize(model)
+    assert type(model[0]) is kind
+    assert reason in mixprec.report(model)["0"].skipped
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"precision": "bf16"}, "precision"),
+        ({"precision": torch.uint8}, "precision"),
+        ({"activations": True}, "activations"),
+        ({"activations": "static"}, "needs a calibration"),
+        ({"calibration": mixprec.Calibration()}, "needs activations='static'"),
+        ({"exclude": "head"}, "matches no layer"),
+    ],
+)
+def test_a_bad_argument_changes_nothing(arguments, message):
+    model = mlp()
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=message):
+        mixprec.quantize(model, **arguments)
+    assert snapshot(model) == before
+
+
+def test_convert_points_to_quantize():
+    with pytest.raises(ValueError, match=r"mixprec\.quantize"):
+        mixprec.convert(mlp(), "int8")
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_weight_reads_as_a_float_tensor(mode):
+    stock = tiny_gpt2().transformer.h[0].mlp.c_fc
+    weight = quantized_copy(stock).weight
+    assert isinstance(weight, nn.Parameter) and not weight.requires_grad
+    uses = [
+        lambda w: torch.ones(3, 32) @ w,
+        lambda w: w.t()[3:5],
+        lambda w: w.data.view(-1),
+        lambda w: w.detach().clone().mul_(2),
+        lambda w: w.bfloat16().float() + 0,
+        lambda w: torch.cat([w, w]),
+        lambda w: torch.tensor(w.detach().numpy()),
+        lambda w: torch.tensor(w.tolist()),
+    ]
+    with mode():
+        for use in uses:
+            assert relative_error(use(weight), use(stock.weight)) < 0.02
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: layer.weight.data.copy_(torch.ones(3, 4)),
+        lambda layer: layer.weight.__setitem__(0, 1.0),
+        lambda layer: torch.ones(3, 4, out=layer.weight),
+        lambda layer: setattr(layer.weight, "data", torch.ones(3, 4)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(3, 4))),
+        lambda layer: layer.reset_parameters(),
+    ],
+)
+def test_a_write_to_the_weight_is_refused(write):
+    layer = mixprec.quantize(nn.Linear(4, 3))
+    before = snapshot(layer)
+    with pytest.raises(RuntimeError, match="revert"):
+        write(layer)
+    assert snapshot(layer) == before
+
+
+def test_revert_gives_stock_layers_with_the_decoded_weights():
+    stock = tied_model()
+    stock[1].weight.requires_grad_(False)
+    model = quantized_copy(stock, "int8", None)
+    expected = model(tokens())
+    mixprec.revert(model)
+    assert snapshot(model)[0] == snapshot(stock)[0]
+    assert relative_error(model(tokens()), expected) < 1e-5
+    assert model[0].weight is model[4].weight
+    assert [p.requires_grad for p in model.parameters()] == [True, False, True, True, True]
+    assert not model._load_state_dict_pre_hooks
+    model.load_state_dict(stock.state_dict())
+
+
+def test_a_model_quantized_in_inference_mode_still_passes_gradients():
+    model, x = mlp(), torch.randn(2, 33, requires_grad=True)
+    with torch.inference_mode():
+        mixprec.quantize(model)
+    model(x).sum().backward()
+    assert x.grad.any()
+
+
+def test_master_weights_leave_frozen_weights_alone():
+    model = mixprec.quantize(mlp(), include="0")
+    codes = model[0].state_dict()["weight"].clone()
+    model, optimizer = mixprec.master_weights(model, torch.optim.AdamW(model.parameters()))
+    model(torch.randn(4, 33).bfloat16()).sum().backward()
+    optimizer.step()
+    assert torch.equal(model[0].state_dict()["weight"], codes)
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_lora_trains_on_a_frozen_base(precision):
+    config = peft.LoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True)
+    model = peft.get_peft_model(mixprec.quantize(tiny_gpt2(), precision), config).eval()
+    base = model.base_model.model.transformer.h[0].attn.c_attn.base_layer
+    before, ids, losses = snapshot(base), tokens(), []
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-2)
+    for _ in range(12):
+        optimizer.zero_grad()
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.2
+    assert snapshot(base) == before
+
+    with pytest.raises(RuntimeError, match="revert"):
+        copy.deepcopy(model).merge_and_unload()
+    merged = mixprec.revert(copy.deepcopy(model)).merge_and_unload()
+    assert relative_error(merged(ids).logits, model(ids).logits) < 2 * TOLERANCE[precision]
+
+
+class ReadsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = tied_model()
+        self.attention = nn.MultiheadAttention(50, 2)
+
+    def forward(self, ids):
+        x = self.layers(ids).to(self.layers[3].weight.dtype)
+        return self.attention(x, x, x)[0] + self.layers[3].weight.sum()
+
+
+@pytest.mark.parametrize(("precision", "activations"), [("int8", "static"), ("fp8", "dynamic")])
+def test_it_compiles_as_one_graph(precision, activations):
+    torch._dynamo.reset()
+    model = quantized_copy(ReadsWeight(), precision, activations, tokens())
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for rows in (2, 3):
+        outputs = compiled(tokens(rows)), model(tokens(rows))
+        assert relative_error(*outputs) < 1e-5
+        gradients = [torch.autograd.grad(y.sum(), model.layers[1].bias)[0] for y in outputs]
+        assert relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+    ],
+    ids=["export", "jit.trace", "fx"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_recorded_graphs(record):
+    model = mixprec.quantize(tied_model())
+    assert torch.equal(record(model, tokens())(tokens()), model(tokens()))
