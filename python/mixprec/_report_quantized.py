@@ -17,15 +17,14 @@ _SEED = 0x8B17_5EED
 def describe(layer: QuantizedLayer) -> str:
     """How the layer rounds its input, and why if that was not asked for."""
     frozen = next(iter(layer._frozen.values()))
-    if reason := layer._weights_only_reason():
-        return f"weights only: {reason}"
-    remarks = [_input_rounding(layer, frozen), frozen.note]
+    reason = layer._weights_only_reason()
+    remarks = [f"weights only: {reason}"] if reason else [_input_rounding(frozen), frozen.note]
     if isinstance(layer, nn.MultiheadAttention):
         remarks.append("attention products in fp32")
     return "; ".join(filter(None, remarks))
 
 
-def _input_rounding(layer: QuantizedLayer, frozen: Frozen) -> str:
+def _input_rounding(frozen: Frozen) -> str:
     scheme, is_int8 = frozen.scheme, frozen.stored.codes.dtype == torch.int8
     if scheme.activations == UNROUNDED:
         return "weights only"

@@ -212,15 +212,22 @@ class ReadsWeight(nn.Module):
         return self.attention(x, x, x)[0] + self.layers[3].weight.sum()
 
 
-@pytest.mark.parametrize(("precision", "activations"), [("int8", "static"), ("fp8", "dynamic")])
-def test_it_compiles_as_one_graph(precision, activations):
+@pytest.mark.parametrize(
+    ("make", "precision", "activations", "inputs"),
+    [
+        (ReadsWeight, "int8", "static", [tokens()]),
+        (mlp, "fp8", "dynamic", [torch.ones(2, 33), torch.eye(33)]),
+    ],
+)
+def test_it_compiles_as_one_graph(make, precision, activations, inputs):
     torch._dynamo.reset()
-    model = quantized_copy(ReadsWeight(), precision, activations, tokens())
+    model = quantized_copy(make(), precision, activations, inputs[0])
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for rows in (2, 3):
-        outputs = compiled(tokens(rows)), model(tokens(rows))
+    first_bias = next(p for p in model.parameters() if p.requires_grad)
+    for input in inputs:
+        outputs = compiled(input), model(input)
         assert relative_error(*outputs) < 1e-5
-        gradients = [torch.autograd.grad(y.sum(), model.layers[1].bias)[0] for y in outputs]
+        gradients = [torch.autograd.grad(y.sum(), first_bias)[0] for y in outputs]
         assert relative_error(*gradients) < 1e-4
 
 

@@ -19,7 +19,7 @@ from ..nn._layer import ConvertedLayer
 from ..nn._quantized_attention import projection_names
 from ..nn._quantized_layer import QuantizedLayer
 from ..nn._quantized_loading import guard_loading
-from .weights import store, store_by_columns
+from .weights import store, store_tied_head
 
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
 
@@ -72,7 +72,7 @@ def round_weight(layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype
     is_tied_head = {isinstance(layer, nn.Embedding) for layer in layers} == {True, False}
     with torch.inference_mode(False), torch.no_grad():
         weight = weight.t() if is_transposed(layers[0]) else weight
-        return store_by_columns(weight, dtype) if is_tied_head else store(weight, dtype)
+        return store_tied_head(weight, dtype) if is_tied_head else store(weight, dtype)
 
 
 def install(

@@ -13,7 +13,7 @@ def store(weight: Tensor, dtype: torch.dtype) -> Stored:
     return Stored(*quantize_weight(weight, dtype))
 
 
-def store_by_columns(weight: Tensor, dtype: torch.dtype) -> Stored:
+def store_tied_head(weight: Tensor, dtype: torch.dtype) -> Stored:
     """For an embedding that is also a model's head. Its columns are centred and equalised.
 
     A few features of a head's input are huge. They meet columns that are nearly constant, whose
@@ -22,11 +22,9 @@ def store_by_columns(weight: Tensor, dtype: torch.dtype) -> Stored:
     if weight.is_meta or weight.numel() == 0:
         return store(weight, dtype)
     pieces = weight.detach().split(max(1, _PIECE // weight.shape[1]))
-    means = sum(_finite(piece).sum(0) for piece in pieces) / len(weight)
-    squares = sum((_finite(piece) - means).square().sum(0) for piece in pieces)
-    spread = (squares / len(weight)).sqrt().float()  # type: ignore[attr-defined]
-    means = means.float()  # type: ignore[attr-defined]
-    columns = torch.where(spread > 0, spread / spread.max(), 1.0).clamp(min=2.0**-10)
+    means = (torch.stack([_finite(x).sum(0) for x in pieces]).sum(0) / len(weight)).float()
+    spread = torch.stack([(_finite(x) - means).norm(dim=0) for x in pieces]).norm(dim=0)
+    columns = torch.where(spread > 0, spread / spread.max(), 1.0).clamp(min=2.0**-10).float()
 
     codes = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
     scales = weight.new_empty(len(weight), dtype=torch.float32)
