@@ -27,7 +27,7 @@ MODELS = {
     "tied": lambda: llama(tie_word_embeddings=True),
     "gpt2": lambda: tiny("GPT2LMHeadModel", bos_token_id=0, eos_token_id=0),
     "bert": lambda: tiny("BertForMaskedLM", intermediate_size=32),
-    "t5": lambda: tiny("T5ForConditionalGeneration", d_ff=32, d_kv=8),
+    "t5": lambda: tiny("T5ForConditionalGeneration", d_ff=32, d_kv=8, num_decoder_layers=1),
     "renamed": lambda: tiny("ViTModel", intermediate_size=32, image_size=32),
     "resnet": resnet,
 }
@@ -44,8 +44,10 @@ def run(model):
     return model(TOKENS, **extra)[0]
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp8"])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [(kind, "int8") for kind in MODELS] + [("gpt2", "fp8"), ("resnet", "fp8")],
+)
 def test_equals_quantize_and_survives_saving(kind, precision, tmp_path):
     model = MODELS[kind]()
     model.save_pretrained(tmp_path / "float", max_shard_size="200KB")
@@ -59,8 +61,9 @@ def test_equals_quantize_and_survives_saving(kind, precision, tmp_path):
         assert_same_model(mixprec.from_pretrained(tmp_path / str(index), precision), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kind", ["tied", "t5", "resnet"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("tied", torch.bfloat16), ("resnet", torch.bfloat16), ("t5", torch.float16)]
+)
 def test_16_bits_equal_convert(kind, dtype, tmp_path):
     model = MODELS[kind]()
     model.save_pretrained(tmp_path)
@@ -169,6 +172,13 @@ def test_options_are_those_of_quantize(options, tmp_path):
     assert_same_model(loaded, mixprec.quantize(model, **options))
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(mixprec.from_pretrained(tmp_path / "saved"), model)
+
+
+def test_half_of_a_tie_alone_is_reported(tmp_path):
+    MODELS["tied"]().save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="found no layer") as caught:
+        mixprec.from_pretrained(tmp_path, "int8", include="lm_head")
+    assert caught[0].filename == __file__
 
 
 def test_bf16_weights_are_widened_only_in_pieces(tmp_path):

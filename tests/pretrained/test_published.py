@@ -1,10 +1,7 @@
 """Published 8-bit layouts, against float64 products of the values in the files."""
 
-import compressed_tensors.quantization as ct
 import pytest
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file
 
 import mixprec
@@ -17,6 +14,10 @@ from pretrained.checkpoints import (
     same_bits,
     shard,
 )
+
+# Beside torch 2.9 only older versions install.
+compressed_tensors = pytest.importorskip("compressed_tensors", minversion="0.21")
+ct = compressed_tensors.quantization
 
 LAYER = "model.layers.1.mlp.up_proj"
 SKIPPED = "model.layers.0.self_attn.o_proj"
@@ -64,13 +65,13 @@ def write_compressed(folder, preset, weights=None, inputs=None, dtype=torch.floa
             maxima = block_maxima(
                 layer.weight.detach(), *block_of(scheme.weights.strategy, layer.weight.shape)
             )
-            scale = calculate_qparams(-maxima, maxima, scheme.weights)[0]
+            scale = ct.utils.calculate_qparams(-maxima, maxima, scheme.weights)[0]
             layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
         if hasattr(layer, "input_scale"):
-            scale, zero_point = calculate_qparams(*INPUT_RANGE, scheme.input_activations)
+            scale, zero_point = ct.utils.calculate_qparams(*INPUT_RANGE, scheme.input_activations)
             layer.input_scale.data.copy_(scale)
             layer.input_zero_point.data.copy_(zero_point)
-    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor = compressed_tensors.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)

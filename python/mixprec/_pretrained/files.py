@@ -53,12 +53,12 @@ class Entry(NamedTuple):
 
 def locate(name_or_folder: str | os.PathLike[str], subfolder: str, **hub: Any) -> Path:
     """The folder with the checkpoint, after downloading only what is read from it."""
-    name = os.fspath(name_or_folder)
+    name = os.path.expanduser(name_or_folder)
     if os.path.isdir(name):
         return Path(name, subfolder)
     if os.path.exists(name):
         raise NotADirectoryError(f"{name} is a file; pass the folder that holds it and {CONFIG}")
-    if not isinstance(name_or_folder, str) or name.startswith((".", "/", "~")):
+    if not isinstance(name_or_folder, str) or name.startswith((".", "/")):
         raise FileNotFoundError(f"there is no folder {name}")
 
     def download(names: list[str]) -> Path:

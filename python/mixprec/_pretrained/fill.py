@@ -16,6 +16,7 @@ from .._quantization.static import static_schemes, takes_scale
 from .._selection import Patterns, select
 from ..nn._classes import is_quantizable
 from .files import kept
+from .memory import trimming
 from .plan import Step
 from .skeleton import assign, owner
 
@@ -50,7 +51,7 @@ def _overflowed(values: Tensor, cast: Tensor) -> bool:
 def fill_quantized(model: Module, steps: list[Step], request: Request) -> None:
     chosen = _choose(model, steps, request)
     schemes = _schemes(model, chosen, request)
-    for step in steps:
+    for step in trimming(steps):
         if step.names[0] not in chosen:
             fill_float(model, step)
             continue
@@ -100,7 +101,13 @@ def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Ste
     for step in steps:
         if step.rounded is None and id(getattr(*owner(model, step.names[0]))) in weights:
             chosen[step.names[0]] = step
-    if request.include is None and request.exclude is None:
+    if not weights:
+        warnings.warn(
+            "mixprec.from_pretrained found no layer to quantize;"
+            " print(mixprec.report(model)) says why",
+            stacklevel=5,
+        )
+    elif request.include is None and request.exclude is None:
         _warn_if_much_is_left(steps, chosen)
     return chosen
 

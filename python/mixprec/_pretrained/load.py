@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from .._convert import convert
 from . import files, layouts, skeleton
 from .fill import Request, fill_float, fill_quantized
+from .memory import trimming
 from .plan import plan
 from .schemes import Declarations
 
@@ -31,7 +32,7 @@ def load(folder: Path, name: str, request: Request, dtype: torch.dtype | None) -
         steps = plan(model, listing, tensors, declarations)
         if request.dtype in _HALVES:
             convert(model, request.dtype, None, request.include, request.exclude)
-            for step in steps:
+            for step in trimming(steps):
                 fill_float(model, step)
         else:
             fill_quantized(model, steps, request)
