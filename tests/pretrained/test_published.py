@@ -168,7 +168,7 @@ def test_layout(layout, tmp_path):
     if "static" in layout:
         rounded = static_input(input, tensors, precision == "int8")
         assert relative_error(output, rounded @ weight.t()) < 1e-3 < error
-    elif "packed" in layout:
+    elif "packed" in layout or layout == "ct-int8-block":  # The input is not rounded.
         assert error < 1e-5
     else:
         assert 1e-3 < error < (0.015 if precision == "int8" else 0.04)
