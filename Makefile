@@ -79,5 +79,5 @@ $(VENV)/wheel.ready: $(VENV)/torch.ready $(SOURCES)
 	touch $@
 
 $(VENV)/%.installed: $(VENV)/wheel.ready
-	$(PIP_INSTALL) "$$(echo $(WHEELS)/*.whl)[$*]"
+	$(PIP_INSTALL) "$(TORCH)" "$$(echo $(WHEELS)/*.whl)[$*]"
 	touch $@
