@@ -29,6 +29,7 @@ MODELS = {
     "bert": lambda: tiny("BertForMaskedLM", intermediate_size=32),
     "t5": lambda: tiny("T5ForConditionalGeneration", d_ff=32, d_kv=8, num_decoder_layers=1),
     "renamed": lambda: tiny("ViTModel", intermediate_size=32, image_size=32),
+    "attention": lambda: tiny("SiglipVisionModel", intermediate_size=32, image_size=32),
     "resnet": resnet,
 }
 

@@ -11,10 +11,9 @@ from torch.nn import Module
 
 from .._ops.frozen import GROUPED, STATIC, Scheme
 from .._quantization import Calibration, layers
-from .._quantization.quantize import whole_ties
+from .._quantization.quantize import whole_weights
 from .._quantization.static import static_schemes, takes_scale
 from .._selection import Patterns, select
-from ..nn._classes import is_quantizable
 from .files import kept
 from .memory import trimming
 from .plan import Step
@@ -61,7 +60,8 @@ def fill_quantized(model: Module, steps: list[Step], request: Request) -> None:
             stored = layers.round_weight(tie, step.source.read(), request.dtype)
         else:
             stored = step.rounded.read()
-        layers.install(tie, stored, *zip(*(schemes[id(layer)] for layer in tie), strict=True))
+        settings, notes = zip(*(schemes[id(layer)] for layer in tie), strict=True)
+        layers.install(tie, stored, settings, notes, owner(model, step.names[0])[1])
     layers.finish(model)
 
 
@@ -71,8 +71,9 @@ def _layers(model: Module, step: Step) -> list[Module]:
 
 def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Step]:
     """The steps that end at 8 bits, by their first names."""
-    allowed = select(model, is_quantizable, None, request.exclude)
-    allowed_ids, blocked = set(map(id, allowed)), layers.obstacles(model)
+    allowed = select(model, layers.has_quantized_form, None, request.exclude)
+    frozen = [layer for step in steps if step.rounded for layer in _layers(model, step)]
+    allowed_ids, blocked = set(map(id, allowed)), layers.obstacles(model, frozen)
     chosen = {}
     for step in steps:
         tie = _layers(model, step)
@@ -96,8 +97,8 @@ def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Ste
             f"{steps[0].source.parts[0].file.parent} has float weights to round, so precision must"
             " be 'int8', 'fp8', 'bf16' or 'fp16'"
         )
-    wanted = select(model, is_quantizable, request.include, request.exclude)
-    weights = {id(tie[0].weight) for tie in whole_ties(model, wanted)}
+    wanted = select(model, layers.has_quantized_form, request.include, request.exclude)
+    weights = {id(getattr(tie[0], name)) for name, tie in whole_weights(model, wanted)}
     for step in steps:
         if step.rounded is None and id(getattr(*owner(model, step.names[0]))) in weights:
             chosen[step.names[0]] = step

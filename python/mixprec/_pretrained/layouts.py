@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._ops.frozen import GROUPED, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from .._quantization.layers import is_transposed
+from .._quantization.layers import has_quantized_form, is_transposed, weight_names
 from ..nn import _quantized_state as state
-from ..nn._classes import is_quantizable
 from ..nn._frozen_weight import Stored
 from .files import Entry, kept
 from .names import Source
@@ -37,9 +36,14 @@ def is_own_format(tensors: dict[str, Entry]) -> bool:
 
 def own_names(model: Module) -> list[str]:
     """What a quantized model's state dict can have beside the stock model's names."""
-    layers = model.named_modules(remove_duplicate=False)
-    paths = [path for path, layer in layers if is_quantizable(layer)]
-    return [f"{path}.weight{suffix}" for path in paths for suffix in state.SUFFIXES if suffix]
+    return [
+        f"{path}.{name}{suffix}"
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if has_quantized_form(layer)
+        for name in weight_names(layer)
+        for suffix in state.SUFFIXES
+        if suffix
+    ]
 
 
 def read_own(

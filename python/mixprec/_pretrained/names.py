@@ -17,7 +17,7 @@ from .files import CONFIG, Entry
 
 # Buffers that older versions of transformers saved.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
-_SCALES = r"\.(weight|input|output|activation|q|k|v|kv)_(scale|zero_point|column|input|format)"
+_SCALES = r"[._](weight|input|output|activation|q|k|v|kv)_(scale|zero_point|column|input|format)"
 _NUMBER = r"\.\d+\."
 
 

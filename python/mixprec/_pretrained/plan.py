@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .._ops.frozen import WEIGHT_DTYPES
-from ..nn._classes import is_quantizable
+from .._quantization.layers import has_quantized_form, weight_names
 from . import layouts, skeleton
 from .files import CONFIG, Entry
 from .names import Source, check_unused, match
@@ -93,7 +93,7 @@ def _check_fit(model: PreTrainedModel, names: list[str], source: Source) -> None
     if source.dtype in WEIGHT_DTYPES:
         for name in names:
             layer, attribute = skeleton.owner(model, name)
-            if not is_quantizable(layer) or attribute != "weight":
+            if not has_quantized_form(layer) or attribute not in weight_names(layer):
                 raise source.error(f"is 8-bit, but {type(layer).__name__} needs a float {name!r}")
     elif wanted.is_floating_point() and not source.dtype.is_floating_point:
         raise source.error(f"is {source.dtype}, but the model needs floating-point values")

@@ -66,7 +66,7 @@ def build(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrai
 def _model_class(file: Path, config: PreTrainedConfig) -> type[PreTrainedModel]:
     if not config.architectures:
         raise ValueError(f"{file} lists no architectures, so the model's class is unknown")
-    found = getattr(transformers, str(config.architectures[0]), None)
+    found: Any = getattr(transformers, str(config.architectures[0]), None)
     is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
     if not is_model or not isinstance(config, found.config_class or ()):
         raise ValueError(

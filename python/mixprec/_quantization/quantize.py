@@ -53,7 +53,7 @@ def quantize(
     if mode != STATIC and calibration is not None:
         raise ValueError(f"a calibration needs activations='static', got {activations!r}")
     chosen = select(model, has_quantized_form, include, exclude)
-    weights = _whole_weights(model, chosen)
+    weights = whole_weights(model, chosen)
     layers = [layer for _, tie in weights for layer in tie]
     schemes = {} if calibration is None else static_schemes(model, layers, calibration, dtype)
     if not weights:
@@ -88,12 +88,7 @@ def parse_activations(activations: str | None) -> int:
     return _ACTIVATIONS[activations]
 
 
-def whole_ties(model: nn.Module, chosen: list[nn.Module]) -> list[list[nn.Module]]:
-    """The chosen layers whose ``weight`` can be quantized, grouped by the one that they share."""
-    return [tie for _, tie in _whole_weights(model, list(filter(is_quantizable, chosen)))]
-
-
-def _whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, list[nn.Module]]]:
+def whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, list[nn.Module]]]:
     """Each weight to quantize, as its name and the layers that hold it.
 
     A weight stays as it is unless all its holders can be quantized: nothing is untied.
