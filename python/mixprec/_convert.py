@@ -14,7 +14,7 @@ from ._selection import Patterns, select
 from .nn._classes import (
     class_after_convert,
     class_after_revert,
-    is_convertible,
+    is_supported,
     replaced_methods,
     supported_base,
 )
@@ -41,7 +41,7 @@ def convert(
     """
     check_model(model)
     numerics = parse_numerics(precision, recipe)
-    chosen = select(model, is_convertible, include, exclude)
+    chosen = select(model, is_supported, include, exclude)
     layers = [layer for layer in chosen if obstacle(layer) is None]
     bypassed = never_called(model, converting=layers)
     changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
@@ -98,10 +98,6 @@ def _decoded_weights(model: Module) -> dict[Stored, Parameter]:
                     values = layer.get_parameter(name).dequantize()
                     decoded[frozen.stored] = Parameter(values, frozen.was_trainable)
     return decoded
-
-
-def is_supported(module: Module) -> bool:
-    return is_convertible(module)
 
 
 def obstacle(layer: Module) -> str | None:

@@ -20,7 +20,7 @@ from ._recipes import DelayedScaling
 from ._report_quantized import describe, float_result
 from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
 from ._toggles import remark_on_toggles
-from .nn._classes import class_after_convert, is_convertible, supported_base
+from .nn._classes import class_after_convert, is_supported, supported_base
 from .nn._frozen_weight import FrozenWeight
 from .nn._layer import ConvertedLayer, OwnLayer
 from .nn._quantized_layer import QuantizedLayer
@@ -47,7 +47,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     unquantized = why_not_quantized(model) if has_quantized else {}
     listed = (*_UNSUPPORTED, nn.Embedding, nn.EmbeddingBag) if has_quantized else _UNSUPPORTED
     for name, module in model.named_modules():
-        if not is_convertible(module) and not isinstance(module, listed):
+        if not is_supported(module) and not isinstance(module, listed):
             continue
         row = Row(name, type(module).__name__, _parameter_bytes(module))
         row.skipped = bypassed.get(id(module)) or _why_skipped(module, unquantized)
@@ -60,9 +60,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
             row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
         elif (
-            row.skipped == _UNCONVERTED
-            and is_convertible(module)
-            and not (example_inputs or kwargs)
+            row.skipped == _UNCONVERTED and is_supported(module) and not (example_inputs or kwargs)
         ):
             _note_region(row, module)
         result.rows.append(row)

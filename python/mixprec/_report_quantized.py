@@ -1,5 +1,6 @@
 """What ``report`` says of a quantized layer."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -41,15 +42,15 @@ def _input_rounding(frozen: Frozen) -> str:
 def float_result(layer: QuantizedLayer, *arguments: Any) -> Tensor:
     """The stock float32 result, for weights as far from the codes as the originals were."""
     generator = torch.Generator().manual_seed(_SEED)
-    originals = [(module._parameters, dict(module._parameters)) for module in layer.modules()]
+    originals: Any = [(module._parameters, dict(module._parameters)) for module in layer.modules()]
     try:
         for slots, parameters in originals:
             for name, value in parameters.items():
                 if isinstance(value, FrozenWeight):
                     values = _unrounded(value.stored, generator)
-                    slots[name] = values.t() if value.transposed else values  # type: ignore[assignment]
+                    slots[name] = values.t() if value.transposed else values
                 elif value is not None:
-                    slots[name] = value.float()  # type: ignore[assignment]
+                    slots[name] = value.float()
         result = layer._run_stock(*tree_map_only(Tensor, _widened, arguments))
     finally:
         for slots, parameters in originals:
@@ -70,4 +71,4 @@ def _unrounded(stored: Stored, generator: torch.Generator) -> Tensor:
     else:
         steps = codes.abs().log2_().floor_().exp2_().mul_(torch.finfo(stored.codes.dtype).eps)
     codes += torch.rand(codes.shape, generator=generator).sub_(0.5).mul_(steps)
-    return Stored(**vars(stored) | {"codes": codes}).dequantized()
+    return dataclasses.replace(stored, codes=codes).dequantized()

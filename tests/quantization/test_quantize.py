@@ -148,6 +148,15 @@ def test_a_write_to_the_weight_is_refused(write):
     assert snapshot(layer) == before
 
 
+def test_unfreezing_warns():
+    layer = mixprec.quantize(nn.Linear(4, 3))
+    with pytest.warns(UserWarning, match="no gradient"):
+        layer.requires_grad_()
+    with pytest.warns(UserWarning, match="no gradient"):
+        layer.weight.requires_grad = True
+    assert not layer.weight.requires_grad
+
+
 def test_revert_gives_stock_layers_with_the_decoded_weights():
     stock = tied_model()
     stock[1].weight.requires_grad_(False)

@@ -49,7 +49,7 @@ def weight_names(layer: nn.Module) -> list[str]:
 def _obstacle(layer: nn.Module) -> str | None:
     if reason := obstacle(layer):
         return reason
-    weights = [layer._parameters.get(name) for name in weight_names(layer)]
+    weights: list[Any] = [layer._parameters.get(name) for name in weight_names(layer)]
     if any(weight is None for weight in weights) or nn.utils.parametrize.is_parametrized(layer):
         return "its weight is computed from other parameters"
     if any(map(nn.parameter.is_lazy, weights)):

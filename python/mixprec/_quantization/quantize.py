@@ -95,7 +95,7 @@ def whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, 
     """
     holders = _holders(model)
     blocked = obstacles(model)
-    attention = [
+    attention: list[nn.Module] = [
         layer
         for layer in chosen
         if isinstance(layer, nn.MultiheadAttention)

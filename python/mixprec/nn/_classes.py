@@ -43,7 +43,8 @@ def supported_base(cls: type) -> Any:
     return next((base for base in cls.__mro__ if _full_name(base) in _OURS), None)
 
 
-def is_convertible(module: Module) -> bool:
+def is_supported(module: Module) -> bool:
+    """Whether it is a kind of layer that can be converted."""
     return any(_full_name(base) in _CONVERTED for base in type(module).__mro__)
 
 

@@ -1,6 +1,7 @@
 """A weight that is stored at 8 bits, and the float tensor that stands for it."""
 
 import copy
+import warnings
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -132,7 +133,7 @@ class FrozenWeight(Tensor):
             return self
         return None
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -141,6 +142,21 @@ class FrozenWeight(Tensor):
         if not isinstance(value, FrozenWeight) or value.stored is not self.stored:
             refuse_write()
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
+        if requires_grad:
+            warnings.warn(
+                "a weight that is frozen at 8 bits gets no gradient; to train its layer, exclude "
+                "it from mixprec.quantize",
+                stacklevel=2,
+            )
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         refuse_write()

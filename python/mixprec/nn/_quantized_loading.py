@@ -35,7 +35,8 @@ def check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: A
 
 
 def _check(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
-    formats, first_read = set(), {}
+    formats: set[str] = set()
+    first_read: dict[Stored, tuple[str, Stored]] = {}
     for path, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         if not isinstance(layer, QuantizedLayer):
             continue
