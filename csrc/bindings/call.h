@@ -79,6 +79,7 @@ void bind_linear(py::module_& module);
 void bind_matmul(py::module_& module);
 void bind_conv(py::module_& module);
 void bind_int8(py::module_& module);
+void bind_widened(py::module_& module);
 void bind_optim(py::module_& module);
 
 }  // namespace mp

@@ -164,9 +164,15 @@ float* interleave_filters(const Backend& backend, const Plan& plan, const Values
   mp_convert_args args = weight.conversion(MP_F32);
   args.src = weight.data;
   args.dst = plain;
-  args.rows = 1;
-  args.cols = plan.channels.count * taps;
-  backend.convert(&args);
+  if (weight.blocks.data != nullptr) {
+    args.rows = plan.channels.count;
+    args.cols = args.src_stride = args.dst_stride = taps;
+    weight.blocks.apply(backend, args, 0, 0);
+  } else {
+    args.rows = 1;
+    args.cols = plan.channels.count * taps;
+    backend.convert(&args);
+  }
   auto* filters = scratch.take_zeroed<float>(plan.blocks * taps * plan.lanes);
   for (int64_t first = 0; first < plan.channels.count; first += plan.lanes) {
     const mp_transpose_args flip{plain + first * taps,

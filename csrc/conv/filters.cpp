@@ -19,6 +19,24 @@ FlippedFilters::FlippedFilters(const Values& weight, const ConvShape& shape, con
 
 mp_block FlippedFilters::read(const mp_backend& backend, const Window& window, mp_dtype type,
                               void* staging) const {
+  if (!rescales()) return gather_as(backend, window, type, staging);
+  Scratch scratch;
+  auto* scales = scratch.take<float>(window.depth);
+  const auto taps = static_cast<int64_t>(tap_offsets_.size());
+  for (int64_t line = 0; line < window.depth; ++line) {
+    const int64_t filter = channels_last_ ? (window.k + line) % filters_ : (window.k + line) / taps;
+    scales[line] = weight_.blocks.data[window.batch * filters_ + filter];
+  }
+  char* gathered = scratch.take<char>(staging_bytes(window.depth, window.rows));
+  const mp_block codes = gather_as(backend, window, weight_.type, gathered);
+  const mp_rescale_args args{gathered,     staging,    window.depth, window.rows, codes.stride,
+                             codes.stride, codes.type, type,         scales,      nullptr};
+  backend.rescale(&args);
+  return {staging, window.rows, window.depth, codes.stride, type, 1};
+}
+
+mp_block FlippedFilters::gather_as(const mp_backend& backend, const Window& window, mp_dtype type,
+                                   void* staging) const {
   const Gather gather(backend, weight_, window, true, type, staging,
                       row_stride_ == 1 && window.rows >= 32);
   const auto taps = static_cast<int64_t>(tap_offsets_.size());

@@ -13,8 +13,12 @@ class FlippedFilters : public Source {
 
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                 void* staging) const override;
+  [[nodiscard]] bool rescales() const override { return weight_.blocks.data != nullptr; }
 
  private:
+  mp_block gather_as(const mp_backend& backend, const Window& window, mp_dtype type,
+                     void* staging) const;
+
   const Values weight_;
   const bool channels_last_;
   const int64_t filters_;  // in a group

@@ -11,6 +11,7 @@ namespace mp {
 ImageSink::ImageSink(const Output& output, const Channels& channels, const Walks& walks)
     : data_(output.data),
       epilogue_(output.epilogue()),
+      factors_(output.factors),
       channels_(channels),
       walks_(walks),
       dense_(walks.positions() == walks.product(&Walk::target_extent)),
@@ -48,6 +49,7 @@ void ImageSink::store(const mp_backend& backend, const Tile& tile, const float* 
   const int64_t channel = tile.batch * channels_.per_group + (last ? tile.col : tile.row);
   const float* bias = epilogue_.col_bias == nullptr ? nullptr : epilogue_.col_bias + channel;
   mp_epilogue_args args = epilogue_;
+  args.sums = sums;
   args.sums_stride = stride;
   args.rows = tile.rows;
   args.cols = tile.cols;
@@ -56,10 +58,21 @@ void ImageSink::store(const mp_backend& backend, const Tile& tile, const float* 
   args.dst_stride = last ? step_ * channels_.count : plane_;
   const int64_t first = last ? tile.row : tile.col;
   const int64_t positions = last ? tile.rows : tile.cols;
+  Scratch scratch;
+  if (rescales()) {
+    const float* of_positions = factors_.samples == nullptr
+                                    ? nullptr
+                                    : repeated(factors_.samples, walks_.positions(), first,
+                                               positions, scratch.take<float>(positions));
+    const float* of_channels = factors_.channels_from(channel);
+    scale_sums(backend, args, last ? of_positions : of_channels, last ? of_channels : of_positions,
+               scratch);
+    sums = args.sums;
+  }
   for (int64_t done = 0; done < positions;) {
     const Run run = locate(first + done, channel);
     const int64_t length = lesser(run.length, positions - done);
-    args.sums = sums + done * (last ? stride : 1);
+    args.sums = sums + done * (last ? args.sums_stride : 1);
     args.dst = run.address;
     (last ? args.rows : args.cols) = length;
     if (last || step_ == 1) {

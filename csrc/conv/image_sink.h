@@ -15,6 +15,7 @@ class ImageSink : public Sink {
   void store(const mp_backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
   [[nodiscard]] Hint hint(const Tile& tile) const override;
+  [[nodiscard]] bool rescales() const override { return factors_.any(); }
 
  private:
   // The positions from a given one on that lie at equal distances.
@@ -28,6 +29,7 @@ class ImageSink : public Sink {
 
   void* const data_;
   const mp_epilogue_args epilogue_;
+  const SumScales factors_;
   const Channels channels_;
   const Walks walks_;
   const bool dense_;

@@ -35,7 +35,7 @@ static constexpr Fp8Layout fp8_layout(mp_dtype type) {
 
 // Whether every value of `narrow` is a value of `wide`.
 static constexpr bool holds(mp_dtype wide, mp_dtype narrow) {
-  return wide == narrow || wide == MP_F32 || (is_fp8(narrow) && !is_fp8(wide));
+  return wide == narrow || wide == MP_F32 || (size_of(narrow) == 1 && size_of(wide) > 1);
 }
 
 }  // namespace mp

@@ -213,7 +213,7 @@ int64_t multiply_region(const Backend& backend, const Route& route, const Produc
   Scratch scratch;
   const Blocking blocking = choose_blocking(route, region, product.k, false);
   TileMultiplier multiplier(backend, route, product, blocking, scratch);
-  Guard guard(route.unit, blocking.rows, blocking.cols, scratch);
+  Guard guard(route.unit, product.out, blocking.rows, blocking.cols, scratch);
   int64_t redone = 0;
   const auto redo = [&](const Tile& part) {
     multiply_region(backend, fma_route(backend), product, part);

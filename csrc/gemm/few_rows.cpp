@@ -42,13 +42,27 @@ void widen_rows(const Backend& backend, const Source& source, const Window& wind
   }
 }
 
-void multiply_tile(const Backend& backend, const Product& product, const Tile& tile) {
+// Codes are multiplied before their scales, which could overflow where real weights would not.
+bool could_overflow(const Backend& backend, const mp_few_rows_args& product, int64_t depth) {
+  float amax = 0.0F;
+  mp_convert_args args{};
+  args.src = product.x;
+  args.rows = product.rows;
+  args.cols = depth;
+  args.src_stride = product.x_stride;
+  args.amax = &amax;
+  backend.convert(&args);
+  return amax > 0x1p96F;
+}
+
+void multiply_tile(const Backend& backend, const Product& product, const Tile& tile,
+                   bool reads_codes) {
   const Source& weights = product.b;
   const int64_t most_depth = even_piece(product.k, kMostDepth, 32);
   // Weights that must be rounded first pass through L1, a few of their lines at a time.
   int64_t piece_cols = tile.cols;
   int64_t piece_depth = most_depth;
-  const bool staged = !weights.in_place(weights.cheapest_type);
+  const bool staged = !reads_codes && !weights.in_place(weights.cheapest_type);
   if (staged && weights.transposed) {
     piece_depth = round_up(ceil_div(4096, tile.cols), 4);
   } else if (staged) {
@@ -69,6 +83,16 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
     const int64_t depth = lesser(most_depth, product.k - first_k);
     widen_rows(backend, product.a, {tile.batch, tile.row, tile.rows, first_k, depth}, x,
                args.x_stride);
+    if (reads_codes) {
+      mp_few_rows_scaled_args scaled =
+          weights.codes({tile.batch, tile.col, tile.cols, first_k, depth});
+      scaled.product = {x, scaled.product.w, sums, tile.rows, args.x_stride, args.sums_stride};
+      if (could_overflow(backend, scaled.product, depth)) {
+        return multiply_tile(backend, product, tile, false);
+      }
+      backend.few_rows_scaled(&scaled);
+      continue;
+    }
     for (int64_t k = 0; k < depth; k += piece_depth) {
       for (int64_t col = 0; col < tile.cols; col += piece_cols) {
         const Window piece{tile.batch, tile.col + col, lesser(piece_cols, tile.cols - col),
@@ -99,7 +123,8 @@ void multiply_few_rows(const Context& context, const Product& product) {
     for (int64_t col = 0; col < share.cols; col += cols) {
       multiply_tile(
           context.backend, product,
-          {share.batch, share.row, share.rows, share.col + col, lesser(cols, share.cols - col)});
+          {share.batch, share.row, share.rows, share.col + col, lesser(cols, share.cols - col)},
+          product.b.has_codes());
     }
   });
 }

@@ -50,7 +50,8 @@ bool passes(double variance, double energy, double limit) {
 
 }  // namespace
 
-Guard::Guard(Unit unit, int64_t most_rows, int64_t most_cols, Scratch& scratch) : unit_(unit) {
+Guard::Guard(Unit unit, const Sink& out, int64_t most_rows, int64_t most_cols, Scratch& scratch)
+    : unit_(unit), tile_limit_(out.rescales() ? kTileLimit / 4 : kTileLimit) {
   if (unit != Unit::kBlockInteger) return;
   rows_ = {scratch.take<double>(most_rows), scratch.take<float>(most_rows)};
   cols_ = {scratch.take<double>(most_cols), scratch.take_zeroed<float>(most_cols + 16)};
@@ -126,7 +127,7 @@ std::vector<Tile> Guard::doubtful() const {
   });
   const double line_bias = 1 + std::sqrt(bias) / 4;
   const double deviation = std::sqrt(variance_) + std::sqrt(bias * line_bounds) / 2;
-  if (!passes(deviation * deviation, energy, kTileLimit)) return {tile_};
+  if (!passes(deviation * deviation, energy, tile_limit_)) return {tile_};
   const double line_limit = kLineLimit / (line_bias * line_bias);
 
   std::vector<Tile> parts;

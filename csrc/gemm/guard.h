@@ -3,7 +3,9 @@
 // Block-integer: the dither makes residuals independent with mean zero, so their variance adds
 // up. A row or column is redone if a bound on its error's deviation passes 2^-9 of its norm,
 // and the tile if the estimate for all of it passes 2^-11. Each tile is judged by its own
-// norms, so a result made of passing tiles passes too.
+// norms, so a result made of passing tiles passes too. A sink's factors can make an error up to
+// twice as large beside a line's norm, and four times beside the tile's, whose limit is then
+// halved.
 //
 // bf16 units flush subnormals: a tile is redone if an operand or a product could be one.
 #pragma once
@@ -16,7 +18,7 @@ namespace mp {
 
 class Guard {
  public:
-  Guard(Unit unit, int64_t most_rows, int64_t most_cols, Scratch& scratch);
+  Guard(Unit unit, const Sink& out, int64_t most_rows, int64_t most_cols, Scratch& scratch);
 
   void begin(const Tile& tile);
 
@@ -42,6 +44,7 @@ class Guard {
   };
 
   Unit unit_;
+  double tile_limit_;
   Tile tile_{};
   Lines rows_, cols_;
   double variance_ = 0;

@@ -23,20 +23,42 @@ mp_convert_args Values::conversion(mp_dtype dst_type) const {
 
 MatrixSource::MatrixSource(const Values& values, int64_t row_stride, int64_t k_stride,
                            const int64_t* batch_offsets)
-    : Source(values.format, values.is_rounded() ? values.type : MP_F32, k_stride != 1),
+    : Source(values.format,
+             values.is_rounded() && values.blocks.data == nullptr ? values.type : MP_F32,
+             k_stride != 1),
       values_(values),
       row_stride_(row_stride),
       k_stride_(k_stride),
       batch_offsets_(batch_offsets) {}
 
 bool MatrixSource::in_place(mp_dtype type) const {
-  return type == values_.type && values_.is_rounded();
+  return type == values_.type && values_.is_rounded() && !rescales();
+}
+
+bool MatrixSource::has_codes() const {
+  return rescales() && !transposed && (values_.blocks.stride == 1 || values_.blocks.cols % 32 == 0);
+}
+
+mp_few_rows_scaled_args MatrixSource::codes(const Window& window) const {
+  const BlockScales& blocks = values_.blocks;
+  mp_few_rows_scaled_args args{};
+  args.product.w = {address(window), window.rows, window.depth, row_stride_, values_.type, 0};
+  args.scales = blocks.data;
+  args.scales_stride = blocks.stride;
+  args.block_rows = blocks.rows;
+  args.block_depth = round_up(blocks.cols, 32);
+  args.first_row = offset(window) / row_stride_;
+  args.first_k = window.k;
+  return args;
+}
+
+int64_t MatrixSource::offset(const Window& window) const {
+  return (batch_offsets_ != nullptr ? batch_offsets_[window.batch] : 0) + window.row * row_stride_ +
+         window.k * k_stride_;
 }
 
 const char* MatrixSource::address(const Window& window) const {
-  const int64_t offset = (batch_offsets_ != nullptr ? batch_offsets_[window.batch] : 0) +
-                         window.row * row_stride_ + window.k * k_stride_;
-  return advance(values_.data, offset * size_of(values_.type));
+  return advance(values_.data, offset(window) * size_of(values_.type));
 }
 
 Bytes MatrixSource::memory(const Window& window) const {
@@ -58,6 +80,11 @@ mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_
   args.cols = transposed ? window.rows : window.depth;
   args.src_stride = stride;
   args.dst_stride = staging_stride(args.cols);
+  if (rescales()) {
+    const int64_t first = offset(window);
+    values_.blocks.apply(backend, args, first / stride, first % stride);
+    return {staging, window.rows, window.depth, args.dst_stride, type, transposed ? 1 : 0};
+  }
   if (stride == args.cols && args.cols <= 256) {  // short lines that touch are one long run
     args.dst_stride = stride;
     args.cols *= args.rows;
@@ -82,7 +109,10 @@ mp_epilogue_args Output::epilogue() const {
 }
 
 MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride)
-    : data_(output.data), epilogue_(output.epilogue()), batch_stride_(batch_stride) {
+    : data_(output.data),
+      epilogue_(output.epilogue()),
+      factors_(output.factors),
+      batch_stride_(batch_stride) {
   epilogue_.dst_stride = row_stride;
 }
 
@@ -101,6 +131,10 @@ void MatrixSink::store(const mp_backend& backend, const Tile& tile, const float*
   args.cols = tile.cols;
   if (args.row_bias != nullptr) args.row_bias += tile.row;
   if (args.col_bias != nullptr) args.col_bias += tile.col;
+  if (!rescales()) return backend.epilogue(&args);
+  Scratch scratch;
+  scale_sums(backend, args, factors_.samples_from(tile.row), factors_.channels_from(tile.col),
+             scratch);
   backend.epilogue(&args);
 }
 

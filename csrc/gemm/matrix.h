@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/product.h"
+#include "gemm/scales.h"
 
 namespace mp {
 
@@ -11,6 +12,8 @@ struct Values {
   mp_dtype type;
   mp_dtype format;
   float scale = 1.0F;
+  // Of 8-bit codes, applied as they are read. `format` must hold the results.
+  BlockScales blocks{};
 
   // Values stored in fp8 were divided by their scale then.
   [[nodiscard]] float divisor() const;
@@ -30,8 +33,12 @@ class MatrixSource : public Source {
                 void* staging) const override;
   [[nodiscard]] bool in_place(mp_dtype type) const override;
   [[nodiscard]] Bytes memory(const Window& window) const override;
+  [[nodiscard]] bool rescales() const override { return values_.blocks.data != nullptr; }
+  [[nodiscard]] bool has_codes() const override;
+  [[nodiscard]] mp_few_rows_scaled_args codes(const Window& window) const override;
 
  private:
+  [[nodiscard]] int64_t offset(const Window& window) const;
   [[nodiscard]] const char* address(const Window& window) const;
 
   Values values_;
@@ -46,6 +53,7 @@ struct Output {
   double scale = 1.0;
   const float* col_bias = nullptr;
   const float* row_bias = nullptr;
+  SumScales factors{};
 
   // Arguments for the epilogue, short of the sums and the destination.
   [[nodiscard]] mp_epilogue_args epilogue() const;
@@ -58,12 +66,14 @@ class MatrixSink : public Sink {
   void store(const mp_backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
   [[nodiscard]] Hint hint(const Tile& tile) const override;
+  [[nodiscard]] bool rescales() const override { return factors_.any(); }
 
  private:
   [[nodiscard]] char* address(const Tile& tile) const;
 
   void* data_;
   mp_epilogue_args epilogue_;
+  SumScales factors_;
   int64_t batch_stride_;
 };
 
@@ -74,6 +84,7 @@ class TransposingSink : public Sink {
 
   void store(const mp_backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
+  [[nodiscard]] bool rescales() const override { return target_.rescales(); }
 
  private:
   const Sink& target_;

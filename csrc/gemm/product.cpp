@@ -38,7 +38,7 @@ int64_t multiply_split(const Context& context, const Route& route, const Product
   auto* sums = scratch.take_zeroed<float>(parts * area);
   std::vector<Guard> guards;
   for (int64_t part = 0; part < parts; ++part) {
-    guards.emplace_back(route.unit, product.m, product.n, scratch).begin(whole);
+    guards.emplace_back(route.unit, product.out, product.m, product.n, scratch).begin(whole);
   }
   parallel_for(parts, context.threads, [&](int64_t part) {
     const MatrixSink out({sums + part * area, MP_F32}, stride);

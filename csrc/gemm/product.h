@@ -38,6 +38,15 @@ class Source {
   // The memory that a read of the window will touch, if that is one run.
   [[nodiscard]] virtual Bytes memory(const Window& /*window*/) const { return {}; }
 
+  // Whether a read multiplies by scales.
+  [[nodiscard]] virtual bool rescales() const { return false; }
+
+  // Whether the values are 8-bit codes that `few_rows_scaled` can read in place.
+  [[nodiscard]] virtual bool has_codes() const { return false; }
+
+  // If so, that entry's weights and scales for the window.
+  [[nodiscard]] virtual mp_few_rows_scaled_args codes(const Window& /*window*/) const { return {}; }
+
   const mp_dtype format;
   const mp_dtype cheapest_type;
   const bool transposed;  // of the blocks that `read` returns
@@ -67,6 +76,9 @@ class Sink {
 
   // Where the tile will be stored, for prefetching.
   [[nodiscard]] virtual Hint hint(const Tile& /*tile*/) const { return {}; }
+
+  // Whether each row and each column gets a factor of its own, from 1 to 2.
+  [[nodiscard]] virtual bool rescales() const { return false; }
 };
 
 struct Product {
@@ -74,6 +86,9 @@ struct Product {
   const Source& b;
   const Sink& out;
   int64_t batch, m, n, k;
+
+  // The operand that the few-row path reads once.
+  [[nodiscard]] const Source& wider() const { return m <= n ? b : a; }
 };
 
 void multiply(const Context& context, const Product& product);

@@ -22,8 +22,11 @@ Route fastest_route(const Backend& backend, const Product& product, bool fits_bf
   const int64_t narrow = lesser(product.m, product.n);
   const int64_t wide = greater(product.m, product.n);
   // Weights in place are bound by memory. Staged ones gain less from skipping the packing.
-  const Source& weights = product.m <= product.n ? product.b : product.a;
-  const int64_t few = !weights.in_place(weights.cheapest_type) ? 4 : has_bf16 ? 6 : 12;
+  const Source& weights = product.wider();
+  const int64_t few = weights.has_codes()                        ? kFewRowsOfCodes
+                      : !weights.in_place(weights.cheapest_type) ? 4
+                      : has_bf16                                 ? 6
+                                                                 : 12;
   // Dot products end in a sum over lanes, which a short K cannot repay.
   if (wide <= 16 || (narrow <= few && (product.k >= 128 || narrow <= 2))) {
     return {Unit::kFewRows, nullptr, "too few rows or columns to repay packing"};
@@ -39,8 +42,8 @@ Route fastest_route(const Backend& backend, const Product& product, bool fits_bf
   return {Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"};
 }
 
-bool is_borrowed(const Backend& backend, Unit unit) {
-  if (unit == Unit::kFewRows) return backend.borrows(Entry::few_rows);
+bool is_borrowed(const Backend& backend, const Product& product, Unit unit) {
+  if (unit == Unit::kFewRows) return backend.borrows(few_rows_entry(product));
   if (unit == Unit::kFma) return backend.borrows(Entry::gemm_f32);
   return backend.borrows(unit == Unit::kBf16 ? Entry::gemm_bf16 : Entry::gemm_i16);
 }
@@ -50,14 +53,14 @@ bool is_borrowed(const Backend& backend, Unit unit) {
 Route choose_route(const Backend& backend, const Product& product, bool exact) {
   const bool fits_bf16 = holds(MP_BF16, product.a.format) && holds(MP_BF16, product.b.format);
   const Route fastest = fastest_route(backend, product, fits_bf16, exact);
-  if (!is_borrowed(backend, fastest.unit)) return fastest;
+  if (!is_borrowed(backend, product, fastest.unit)) return fastest;
   // Whoever selects a plug-in wants its kernels to do the work, even where they are slower.
   constexpr const char* kOwn = "the plug-in's own kernel comes before borrowed ones";
   for (const Route& own :
        {Route{Unit::kBf16, fits_bf16 ? backend.gemm_bf16 : nullptr, kOwn},
         Route{Unit::kBlockInteger, fits_bf16 && !exact ? backend.gemm_i16 : nullptr, kOwn},
         fma_route(backend, kOwn)}) {
-    if (own.kernel != nullptr && !is_borrowed(backend, own.unit)) return own;
+    if (own.kernel != nullptr && !is_borrowed(backend, product, own.unit)) return own;
   }
   return fastest;
 }

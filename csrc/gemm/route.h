@@ -16,6 +16,13 @@ struct Route {
   [[nodiscard]] mp_dtype feed() const { return unit == Unit::kFma ? MP_F32 : MP_BF16; }
 };
 
+// Up to this many rows, 8-bit weights with scales are read in place.
+constexpr int64_t kFewRowsOfCodes = 16;
+
+inline Entry few_rows_entry(const Product& product) {
+  return product.wider().has_codes() ? Entry::few_rows_scaled : Entry::few_rows;
+}
+
 Route choose_route(const Backend& backend, const Product& product, bool exact);
 
 inline Route fma_route(const Backend& backend, const char* reason = "") {

@@ -16,7 +16,12 @@ bool uses(Entry entry, const Product& product, const Route& route, bool redid) {
       if (few_rows) return product.n < product.m || product.a.transposed;
       return integers && (product.a.transposed || product.b.transposed);
     case Entry::few_rows:
-      return few_rows;
+    case Entry::few_rows_scaled:
+      return few_rows && entry == few_rows_entry(product);
+    case Entry::rescale:
+      if (product.out.rescales()) return true;
+      return !(few_rows && product.wider().has_codes()) &&
+             (product.a.rescales() || product.b.rescales());
     case Entry::quantize:
     case Entry::measure:
     case Entry::gemm_i16:
@@ -43,7 +48,7 @@ Trace trace_product(const Backend& backend, const Product& product, const Route&
   std::string reason = route.reason;
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
   const std::string few_rows_owner =
-      backend.borrows(Entry::few_rows) ? backend.lender : backend.name;
+      backend.borrows(few_rows_entry(product)) ? backend.lender : backend.name;
   return {route.kernel != nullptr ? route.kernel->name : "few_rows_" + few_rows_owner, backend.name,
           reason, redone};
 }

@@ -23,7 +23,9 @@
   X(update)             \
   X(round_i8)           \
   X(finish_i8)          \
-  X(gemm_i8)
+  X(gemm_i8)            \
+  X(rescale)            \
+  X(few_rows_scaled)
 
 namespace mp {
 

@@ -1,4 +1,4 @@
-// Checks `few_rows`.
+// Checks `few_rows` and `few_rows_scaled`.
 #include <cinttypes>
 #include <cmath>
 
@@ -85,7 +85,75 @@ void check_case(Trial& trial, const mp_backend& table, const Case& test) {
   });
 }
 
+struct ScaledCase {
+  mp_dtype type;
+  int64_t rows, cols, depth, block_rows, block_depth;
+  bool every_code = false;
+};
+
+void check_scaled_case(Trial& trial, const mp_backend& table, const ScaledCase& test) {
+  constexpr int64_t kFirstRow = 4;
+  constexpr int64_t kFirstK = 96;
+  trial.begin(printed("%" PRId64 " x %" PRId64 " x %" PRId64 " (M, N, K), %s, blocks of %" PRId64
+                      " x %" PRId64,
+                      test.rows, test.cols, test.depth, reference::name(test.type), test.block_rows,
+                      test.block_depth));
+  Grid x(trial, MP_F32, test.rows, round_up(test.depth, 32), 3, Fill::kNan);
+  Grid w(trial, test.type, test.cols, test.depth, 5, Fill::kNan);
+  Grid scales(trial, MP_F32, ceil_div(kFirstRow + test.cols, test.block_rows),
+              ceil_div(kFirstK + test.depth, test.block_depth), 2, Fill::kNan);
+  Grid sums(trial, MP_F32, test.rows, round_up(test.cols, 32), 7, Fill::kMark);
+  x.each([&](int64_t row, int64_t k) {
+    x.set(row, k, k < test.depth ? static_cast<float>(2 * trial.integer(50) + 1) : 0.0F);
+  });
+  w.each([&](int64_t col, int64_t k) {
+    if (!test.every_code) return w.set(col, k, static_cast<float>(trial.integer(8)));
+    w.set_code(col, k, k == col % test.depth ? col : 0);
+  });
+  scales.each([&](int64_t row, int64_t col) {
+    scales.set(row, col, static_cast<float>(5 + trial.integer(4)));
+  });
+  const auto before = [&](int64_t row, int64_t col) {
+    return test.every_code ? 0.0F : static_cast<float>(3 * row - col);
+  };
+  sums.each([&](int64_t row, int64_t col) { sums.set(row, col, before(row, col)); });
+
+  const mp_few_rows_args product{
+      x.at<float>(),    {w.at(), test.cols, test.depth, w.stride, test.type, 0},
+      sums.at<float>(), test.rows,
+      x.stride,         sums.stride};
+  const mp_few_rows_scaled_args args{product,         scales.at<float>(), scales.stride,
+                                     test.block_rows, test.block_depth,   kFirstRow,
+                                     kFirstK};
+  table.few_rows_scaled(&args);
+
+  sums.each([&](int64_t row, int64_t col) {
+    double sum = before(row, col);
+    for (int64_t k = 0; k < test.depth && col < test.cols; ++k) {
+      sum += double{x.get(row, k)} * w.get(col, k) *
+             scales.get((kFirstRow + col) / test.block_rows, (kFirstK + k) / test.block_depth);
+    }
+    trial.expect("sums", row, col, sums.get(row, col), sum);
+  });
+}
+
 }  // namespace
+
+void check_few_rows_scaled(Trial& trial, const mp_backend& table) {
+  for (const mp_dtype type : {MP_I8, MP_E4M3, MP_E5M2}) {
+    for (const int64_t depth : trial.sizes(135, {101})) {
+      check_scaled_case(trial, table,
+                        {type, 1 + depth % 3, 5, depth, 1 + depth % 3, 32 << (depth % 4)});
+    }
+    for (const int64_t rows : trial.sizes(13, {7})) {
+      for (const int64_t cols : trial.sizes(9, {5})) {
+        check_scaled_case(trial, table, {type, rows, cols, 35, 1, 160});
+      }
+    }
+    if (trial.thorough()) check_scaled_case(trial, table, {type, 1, 17, 1000, 8, 128});
+    check_scaled_case(trial, table, {type, 1, 256, trial.thorough() ? 135 : 1, 1, 256, true});
+  }
+}
 
 void check_few_rows(Trial& trial, const mp_backend& table) {
   for (const mp_dtype type : reference::kTypes) {

@@ -35,7 +35,7 @@ int exponent_in(const Format& format, double value) {
 
 }  // namespace
 
-const char* name(mp_dtype type) { return kFormats[type].name; }
+const char* name(mp_dtype type) { return type == MP_I8 ? "int8" : kFormats[type].name; }
 
 double power_of_two(int exponent) {
   return same_bits<double>(static_cast<uint64_t>(exponent + 1023) << 52);
@@ -55,6 +55,7 @@ float round(mp_dtype type, double value) {
 }
 
 float decode(mp_dtype type, uint32_t code) {
+  if (type == MP_I8) return static_cast<int8_t>(code);
   const Format& format = kFormats[type];
   if (format.least_exponent == -126) return same_bits<float>(code << (32 - format.bits));
   const uint32_t sign = 1U << (format.bits - 1);
@@ -69,6 +70,7 @@ float decode(mp_dtype type, uint32_t code) {
 }
 
 uint32_t encode(mp_dtype type, float value) {
+  if (type == MP_I8) return static_cast<uint8_t>(static_cast<int>(value));
   const Format& format = kFormats[type];
   const uint32_t sign_bit = 1U << (format.bits - 1);
   if (std::isnan(value)) return sign_bit - 1;

@@ -118,6 +118,39 @@ def int8_convolution(
     threads: int,
     /,
 ) -> None: ...
+def widened_linear(
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    scheme: _Scheme,
+    output_dtype: dtype,
+    exact: bool,
+    threads: int,
+    /,
+) -> Tensor: ...
+def widened_linear_gradient(
+    gradient: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    scheme: _Scheme,
+    output_dtype: dtype,
+    threads: int,
+    /,
+) -> Tensor: ...
+def widened_convolution(
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    scheme: _Scheme,
+    result: Tensor,
+    transposed: bool,
+    options: _ConvOptions,
+    exact: bool,
+    threads: int,
+    /,
+) -> None: ...
 
 _Update = tuple[
     Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, int, Sequence[float]

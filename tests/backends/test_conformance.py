@@ -19,6 +19,8 @@ FAULTS = {
     "transpose": ["drops_odd_row"],
     "epilogue": ["ignores_row_bias", "merges_scales"],
     "few_rows": ["overwrites", "spoils_padding", "confuses_fp8"],
+    "few_rows_scaled": ["ignores_first_row", "ignores_first_k", "overwrites"],
+    "rescale": ["takes_one_scale", "confuses_int8"],
     "quantize": ["ignores_dither", "ignores_phase", "forgets_residual", "hides_extremes"],
     "measure": ["counts_padding", "overwrites"],
     "gemm_f32": ["never_accumulates", "drops_odd_k", "mirrors_transposed", "keeps_16_bits"],

@@ -93,6 +93,21 @@ void few_rows(const mp_few_rows_args* given) {
   mp_backend_portable.few_rows(&args);
 }
 
+void few_rows_scaled(const mp_few_rows_scaled_args* given) {
+  mp_few_rows_scaled_args args = *given;
+  if (fault == "ignores_first_row") args.first_row = 0;
+  if (fault == "ignores_first_k") args.first_k = 0;
+  if (fault == "overwrites") std::fill_n(args.product.sums, args.product.w.rows, 0.0F);
+  mp_backend_portable.few_rows_scaled(&args);
+}
+
+void rescale(const mp_rescale_args* given) {
+  mp_rescale_args args = *given;
+  if (fault == "takes_one_scale" && args.row_scales != nullptr) args.col_scales = nullptr;
+  if (fault == "confuses_int8" && args.src_type == MP_I8) args.src_type = MP_E4M3;
+  mp_backend_portable.rescale(&args);
+}
+
 void quantize(const mp_quantize_args* given) {
   static const float kNoDither[MP_DITHER_PERIOD + MP_INTEGER_BLOCK] = {};
   float lost[MP_INTEGER_BLOCK] = {};
@@ -244,6 +259,8 @@ const mp_backend* mp_plugin_backend() {
   table.transpose = transpose;
   table.epilogue = epilogue;
   table.few_rows = few_rows;
+  table.few_rows_scaled = few_rows_scaled;
+  table.rescale = rescale;
   table.quantize = quantize;
   table.measure = measure;
   table.depthwise = depthwise;

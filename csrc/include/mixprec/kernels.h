@@ -150,6 +150,27 @@ typedef struct mp_few_rows_args {
   int64_t rows, x_stride, sums_stride;
 } mp_few_rows_args;
 
+/* dst = (src * row_scales[row]) * col_scales[col] in fp32, where NULL stands for ones.
+ * `src_type` is any type or MP_I8. `dst_type` is fp32, or bf16 if that holds every result.
+ * `dst` may be `src` if both have the same type and stride. */
+typedef struct mp_rescale_args {
+  const void* src;
+  void* dst;
+  int64_t rows, cols, src_stride, dst_stride;
+  mp_dtype src_type, dst_type;
+  const float* row_scales;
+  const float* col_scales;
+} mp_rescale_args;
+
+/* As few_rows, where w is fp8 or MP_I8 and not transposed, and w(n, k) counts
+ * scales[(first_row + n) / block_rows * scales_stride + (first_k + k) / block_depth] times.
+ * `first_k` and `block_depth` are multiples of 32. A scale may be applied to its block's sum. */
+typedef struct mp_few_rows_scaled_args {
+  mp_few_rows_args product;
+  const float* scales;
+  int64_t scales_stride, block_rows, block_depth, first_row, first_k;
+} mp_few_rows_scaled_args;
+
 /* With in = input + row * input_row_stride + col * input_col_stride, and out likewise:
  *   depthwise:          out[c] = sum over taps t of in[input_offsets[t] + c] * w(t, c)
  *   depthwise_gradient: w(t, c) += sum over rows and columns of in[input_offsets[t] + c] * out[c]
@@ -326,6 +347,8 @@ typedef struct mp_backend {
   void (*round_i8)(const mp_round_i8_args*);
   void (*finish_i8)(const mp_finish_i8_args*);
   const mp_int8_kernel* gemm_i8; /* int8 weights and 8-bit codes, exact int32 sums */
+  void (*rescale)(const mp_rescale_args*);
+  void (*few_rows_scaled)(const mp_few_rows_scaled_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

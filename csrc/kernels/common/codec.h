@@ -30,6 +30,20 @@ MP_INLINE void with_type(mp_dtype type, Body body) {
   }
 }
 
+template <class Body>
+MP_INLINE void with_type_or_int8(mp_dtype type, Body body) {
+  if (type == MP_I8) return body(TypeTag<MP_I8>{});
+  with_type(type, body);
+}
+
+// Compilers make one widening load of the loop.
+MP_INLINE F32 load_int8_as_floats(const void* from) {
+  I32 integers;
+  MP_UNROLL
+  for (int64_t lane = 0; lane < kLanes; ++lane) integers[lane] = load<int8_t>(advance(from, lane));
+  return __builtin_convertvector(integers, F32);
+}
+
 // fp8 decodes through fp16, which handles subnormals at full speed in any flush mode.
 // E4M3 comes out 256 times too small, so that callers can fold the factor in later.
 template <mp_dtype Type>
@@ -44,6 +58,8 @@ MP_INLINE Pair load_unscaled(const void* from) {
             as<F32>(load_widened_u16(advance(from, kVectorBytes / 2)) << 16)};
   } else if constexpr (Type == MP_F16) {
     return halves_to_floats(load<U16>(from));
+  } else if constexpr (Type == MP_I8) {
+    return {load_int8_as_floats(from), load_int8_as_floats(advance(from, kLanes))};
   } else if constexpr (Type == MP_E5M2) {
     return halves_to_floats(load_widened_i8(from) << 8);
   } else {

@@ -9,6 +9,7 @@
 #include "kernels/common/few_rows.h"
 #include "kernels/common/finish_i8.h"
 #include "kernels/common/microkernel.h"
+#include "kernels/common/rescale.h"
 #include "kernels/common/round_i8.h"
 #include "kernels/common/update.h"
 #include "kernels/tables.h"
@@ -24,6 +25,8 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.transpose = transpose;
   table.epilogue = epilogue;
   table.few_rows = few_rows;
+  table.few_rows_scaled = few_rows_scaled;
+  table.rescale = rescale;
   table.quantize = quantize;
   table.measure = measure;
   table.depthwise = depthwise;

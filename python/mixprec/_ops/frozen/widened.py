@@ -3,20 +3,11 @@
 import torch
 from torch import Tensor
 
+from mixprec import _C
 from mixprec._ops.conv_geometry import ConvGeometry
-from mixprec._ops.frozen.scheme import STATIC, UNROUNDED, Scheme
-from mixprec._ops.frozen.weights import dequantize_weight
-
-
-def _rounded(input: Tensor, dtype: torch.dtype, scheme: Scheme, dims: tuple[int, ...]) -> Tensor:
-    values = input.float()
-    if scheme.activations == UNROUNDED or dtype == torch.int8 or values.numel() == 0:
-        return values
-    limit = torch.finfo(dtype).max
-    scale = values.abs().amax(dims, keepdim=True).clamp(min=1e-30) / limit
-    if scheme.activations == STATIC:
-        scale = torch.tensor(scheme.input_scale)
-    return (values / scale).clamp(-limit, limit).to(dtype).float() * scale
+from mixprec._ops.convolution import CONV
+from mixprec._ops.frozen.scheme import Scheme
+from mixprec._ops.state import ALWAYS_EXACT, thread_state
 
 
 def linear(
@@ -28,19 +19,17 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """All tensors are contiguous."""
-    weight = dequantize_weight(codes, scales, scheme.block_rows, scheme.block_cols)
-    with torch.autocast("cpu", enabled=False):
-        output = _rounded(input, codes.dtype, scheme, (-1,)) @ weight.t()
-    return (output if bias is None else output + bias).to(dtype)
+    exact = ALWAYS_EXACT or thread_state.exact
+    threads = torch.get_num_threads()
+    return _C.widened_linear(input, codes, scales, bias, scheme, dtype, exact, threads)
 
 
 def linear_input_gradient(
     gradient: Tensor, codes: Tensor, scales: Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> Tensor:
     """The unrounded gradient times the real weight. All tensors are contiguous."""
-    weight = dequantize_weight(codes, scales, scheme.block_rows, scheme.block_cols)
-    with torch.autocast("cpu", enabled=False):
-        return (gradient.float() @ weight).to(dtype)
+    threads = torch.get_num_threads()
+    return _C.widened_linear_gradient(gradient, codes, scales, scheme, dtype, threads)
 
 
 def convolution(
@@ -53,9 +42,18 @@ def convolution(
     output: Tensor,
 ) -> None:
     """Fills ``output``, which is dense in the geometry's memory format, as ``input`` is."""
-    images = _rounded(input, codes.dtype, scheme, tuple(range(1, input.dim())))
-    weight = dequantize_weight(codes, scales)
-    output.copy_(stock_convolution(images, weight, bias if bias is None else bias.float(), conv))
+    _C.widened_convolution(
+        input,
+        CONV.arrange(codes, conv.flatten()),
+        scales,
+        bias,
+        scheme,
+        output,
+        bool(conv.transposed),
+        (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last)),
+        ALWAYS_EXACT or thread_state.exact,
+        torch.get_num_threads(),
+    )
 
 
 def stock_convolution(
