@@ -43,11 +43,18 @@ def _onnxruntime(layer: nn.Linear) -> Layer:
     codes = (layer.weight / scale[:, None]).round().to(torch.int8).t().contiguous()
     constants = {"w": codes, "scale": scale, "zero": torch.zeros_like(codes[0]), "bias": layer.bias}
     graph = helper.make_graph(
-        [helper.make_node("DynamicQuantizeMatMul", ["x", *constants], ["y"], domain="com.microsoft")],
+        [
+            helper.make_node(
+                "DynamicQuantizeMatMul", ["x", *constants], ["y"], domain="com.microsoft"
+            )
+        ],
         "linear",
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", layer.in_features])],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["m", layer.out_features])],
-        [numpy_helper.from_array(value.detach().numpy(), name) for name, value in constants.items()],
+        [
+            numpy_helper.from_array(value.detach().numpy(), name)
+            for name, value in constants.items()
+        ],
     )
     domains = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     settings = onnxruntime.SessionOptions()

@@ -50,7 +50,7 @@ def lstm(dtype: torch.dtype) -> Call:
     return lambda: torch.autograd.grad(model(input)[0].sum(), list(model.parameters()))
 
 
-def _transformers() -> Any:
+def quiet_transformers() -> Any:
     import tqdm
     import transformers
 
@@ -61,17 +61,17 @@ def _transformers() -> Any:
     return transformers
 
 
-def _language_model(dtype: torch.dtype) -> Any:
-    return _transformers().AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=dtype)
+def language_model(dtype: torch.dtype) -> Any:
+    return quiet_transformers().AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=dtype)
 
 
 def prompt(dtype: torch.dtype) -> Call:
-    model, tokens = _language_model(dtype), torch.arange(1000, 1256)[None]
+    model, tokens = language_model(dtype), torch.arange(1000, 1256)[None]
     return torch.no_grad()(lambda: model(tokens))
 
 
 def decoding(dtype: torch.dtype) -> Call:
-    model, tokens = _language_model(dtype), torch.arange(1000, 1032)[None]
+    model, tokens = language_model(dtype), torch.arange(1000, 1032)[None]
     with torch.no_grad():
         cache = model(tokens).past_key_values
 
@@ -86,7 +86,7 @@ def decoding(dtype: torch.dtype) -> Call:
 
 
 def trainer(dtype: torch.dtype) -> Call:
-    transformers = _transformers()
+    transformers = quiet_transformers()
     if dtype == torch.float16:
         raise SystemExit("error: Trainer has no fp16 mode on the CPU; leave out that workload")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(ENCODER)

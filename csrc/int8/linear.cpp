@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "formats/formats.h"
 #include "runtime/arithmetic.h"
@@ -19,7 +20,7 @@ struct RoundedRows {
   RoundedRows(Scratch& scratch, int64_t rows, int64_t depth)
       : stride(round_up(depth, 64)),
         groups(ceil_div(depth, MP_INT8_BLOCK) * kBlockGroups),
-        codes(scratch.take<uint8_t>(rows * stride)),
+        codes(scratch.take_zeroed<uint8_t>(rows * stride)),
         multipliers(scratch.take<int32_t>(rows * groups)) {}
 
   int64_t stride, groups;
@@ -36,7 +37,6 @@ class RowSource final : public CodeSource {
              int64_t scales_stride) const {
     const char* from = advance(input_.data, first * depth_ * size_of(input_.type));
     if (input_.type == MP_I8) {
-      std::memset(to.codes, 0, rows * to.stride);
       for (int64_t row = 0; row < rows; ++row) {
         std::memcpy(to.codes + row * to.stride, from + row * depth_, depth_);
       }
@@ -86,24 +86,39 @@ class RowSource final : public CodeSource {
   const int64_t depth_;
 };
 
-// Each code as the integer that it stands for, with zeros in the padding.
-void widen(const RoundedRows& rounded, const Coding& coding, int64_t rows, int64_t depth,
-           int16_t* to) {
+// The input's fields of the few-row kernel's arguments.
+mp_few_rows_i8_args spell_out(const RoundedRows& rounded, const Coding& coding, int64_t rows,
+                              int64_t depth, Scratch& scratch) {
   const int flip = coding.is_unsigned() ? 0 : 128;
   const int zero = coding.zero + flip;
-  for (int64_t row = 0; row < rows; ++row, to += rounded.stride) {
-    const uint8_t* codes = rounded.codes + row * rounded.stride;
+  const int64_t span = coding.span();
+  auto* const x = scratch.take_zeroed<int16_t>(rows * rounded.stride);
+  auto* const multipliers = scratch.take_zeroed<int16_t>(rows * rounded.stride / 2);
+  auto* const totals = scratch.take_zeroed<int32_t>(ceil_div(depth, span) * rows);
+  for (int64_t row = 0; row < rows; ++row) {
     for (int64_t k = 0; k < depth; k += MP_INT8_GROUP) {
-      const int multiplier =
-          coding.is_grouped() ? rounded.multipliers[row * rounded.groups + k / MP_INT8_GROUP] : 1;
+      const int64_t at = row * rounded.stride + k;
+      const auto multiplier = static_cast<int16_t>(
+          coding.is_grouped() ? rounded.multipliers[row * rounded.groups + k / MP_INT8_GROUP] : 1);
       int16_t values[MP_INT8_GROUP];
       for (int64_t i = 0; i < MP_INT8_GROUP; ++i) {
-        values[i] = static_cast<int16_t>(((codes[k + i] ^ flip) - zero) * multiplier);
+        values[i] = static_cast<int16_t>(((rounded.codes[at + i] ^ flip) - zero) * multiplier);
       }
-      std::memcpy(to + k, values, sizeof(values));
+      std::memcpy(x + at, values, sizeof(values));
+      std::fill_n(multipliers + at / 2, MP_INT8_GROUP / 2, multiplier);
+      totals[k / span * rows + row] += std::accumulate(values, values + MP_INT8_GROUP, 0);
     }
-    std::fill(to + depth, to + rounded.stride, 0);
   }
+  mp_few_rows_i8_args args{};
+  args.x = x;
+  args.rows = rows;
+  args.depth = args.weights_stride = depth;
+  args.span = span;
+  args.x_stride = rounded.stride;
+  if (coding.rule != MP_GIVEN_SCALE) args.codes = reinterpret_cast<const int8_t*>(rounded.codes);
+  args.multipliers = multipliers;
+  args.totals = totals;
+  return args;
 }
 
 // The float steps are those of finish_i8, in its order.
@@ -115,21 +130,15 @@ void multiply_few_rows(const Context& context, const RowSource& source, const Co
   Scratch shared;
   const RoundedRows rounded(shared, rows, layer.depth);
   auto* const scales = shared.take<float>(spans * rows);
-  auto* const x = shared.take<int16_t>(rows * rounded.stride);
   source.round(0, rows, rounded, scales, rows);
-  widen(rounded, coding, rows, layer.depth, x);
+  const mp_few_rows_i8_args input = spell_out(rounded, coding, rows, layer.depth, shared);
 
   const auto finish_piece = [&](int64_t first, int64_t count, int32_t* sums, float* totals) {
-    const mp_few_rows_i8_args args{x,
-                                   layer.weights + first * layer.depth,
-                                   sums,
-                                   rows,
-                                   count,
-                                   layer.depth,
-                                   coding.span(),
-                                   rounded.stride,
-                                   layer.depth,
-                                   kMostChannels};
+    mp_few_rows_i8_args args = input;
+    args.weights = layer.weights + first * layer.depth;
+    args.channels = count;
+    args.sums = sums;
+    args.sums_stride = kMostChannels;
     context.backend.gemm_i8->few_rows(&args);
     for (int64_t part = 0; part < spans * rows; ++part, sums += kMostChannels) {
       const float scale = scales[coding.is_grouped() ? part : part % rows];

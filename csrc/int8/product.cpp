@@ -84,14 +84,23 @@ class Worker {
       const mp_int8_panels input = panels(block, rows);
       kernel_.prepare(&input);
     }
-    for (int64_t done = 0; done < channels; done += MP_INT8_CHANNELS) {
-      const int64_t next = done + MP_INT8_CHANNELS < channels ? done + MP_INT8_CHANNELS : 0;
-      multiply(row, rows, channel + done, lesser(MP_INT8_CHANNELS, channels - done),
-               channel + next);
+    // With few rows the weights' arrival is the limit, and fewer streams at a time come faster.
+    const int64_t step = rows <= 32 && blocks_ > 2 ? 16 : MP_INT8_CHANNELS;
+    for (int64_t done = 0; done < channels; done += step) {
+      const int64_t next = done + step < channels ? done + step : 0;
+      multiply(row, rows, channel + done, lesser(step, channels - done), channel + next);
     }
   }
 
  private:
+  [[nodiscard]] int64_t width() const { return layer_.groups * layer_.channels; }
+
+  [[nodiscard]] char* destination(int64_t row, int64_t channel) const {
+    const int64_t plane = greater(output_.plane, 1);
+    const int64_t index = (row / plane * width() + channel) * plane + row % plane;
+    return advance(output_.data, index * size_of(output_.type));
+  }
+
   [[nodiscard]] mp_int8_panels panels(int64_t block, int64_t rows) const {
     const int64_t panel = block * packed_.panels;
     return {
@@ -120,42 +129,39 @@ class Worker {
           stride_,
           k % span != 0 ? 1 : 0,
           workspace_,
-          last ? layer_.weights + next_channel * layer_.depth : weights + MP_INT8_BLOCK};
+          last ? layer_.weights + next_channel * layer_.depth : weights + MP_INT8_BLOCK,
+          last ? destination(row, channel) : nullptr,
+          (output_.plane > 0 ? 1 : width()) * size_of(output_.type),
+          greater(output_.plane, 1) * size_of(output_.type)};
       kernel_.multiply(&args);
       if (scales && (last || (k + MP_INT8_BLOCK) % span == 0)) {
         finish(row, rows, channel, channels, k / span, last);
       }
     }
     if (scales) return;
-    const mp_transpose_args args{
-        sums_,    static_cast<int32_t*>(output_.data) + row * layer_.channels + channel,
-        channels, rows,
-        stride_,  layer_.channels,
-        4};
+    const mp_transpose_args args{sums_,   destination(row, channel), channels, rows,
+                                 stride_, layer_.channels,           4};
     backend_.transpose(&args);
   }
 
   void finish(int64_t row, int64_t rows, int64_t channel, int64_t channels, int64_t span,
               bool last) {
-    const int64_t width = layer_.groups * layer_.channels;
     const int64_t plane = output_.plane;
     for (int64_t done = 0, count = 0; done < rows; done += count) {
       const int64_t at = row + done;
       count = last && plane > 0 ? lesser(rows - done, plane - at % plane) : rows;
-      const int64_t index =
-          plane > 0 ? (at / plane * width + channel) * plane + at % plane : at * width + channel;
       const mp_finish_i8_args args{
           sums_ + done,
           partial_ != nullptr ? partial_ + done : nullptr,
-          last ? advance(output_.data, index * size_of(output_.type)) : nullptr,
+          last ? destination(at, channel) : nullptr,
           channels,
           count,
           stride_,
-          plane > 0 ? plane : width,
+          plane > 0 ? plane : width(),
           output_.type,
           plane > 0 ? 0 : 1,
           span > 0 ? 1 : 0,
-          offsets_.empty() ? nullptr : offsets_.data() + span * width + channel,
+          offsets_.empty() ? nullptr : offsets_.data() + span * width() + channel,
           layer_.scales + channel,
           packed_.scales + (coding_.is_grouped() ? span * stride_ : 0) + done,
           layer_.bias != nullptr ? layer_.bias + channel : nullptr};

@@ -208,7 +208,10 @@ void check_panels(Trial& trial, const mp_int8_kernel& kernel, Codes kind, int64_
       sums.stride,
       accumulates ? 1 : 0,
       workspace.at(),
-      weights.at<int8_t>()};
+      weights.at<int8_t>(),
+      accumulates ? sums.at<char>() : nullptr,
+      4,
+      4 * sums.stride};
   if (kernel.enter != nullptr) kernel.enter(state.at());
   kernel.prepare(&args.input);
   kernel.multiply(&args);
@@ -224,17 +227,42 @@ void check_panels(Trial& trial, const mp_int8_kernel& kernel, Codes kind, int64_
 }
 
 void check_few_rows_i8(Trial& trial, const mp_int8_kernel& kernel, int64_t rows, int64_t channels,
-                       int64_t depth) {
+                       int64_t depth, bool has_codes) {
   constexpr int64_t kSpan = 128;
   trial.begin(printed("few rows, %" PRId64 " x %" PRId64 " x %" PRId64, rows, channels, depth));
-  Grid x(trial, MP_BF16, rows, round_up(depth, 64), 3, Fill::kLarge);
+  Grid x(trial, MP_BF16, rows, round_up(depth, 64), 6, Fill::kLarge);
   Grid weights(trial, MP_I8, channels, depth, 3, Fill::kLarge);
   const Grid sums(trial, MP_F32, ceil_div(depth, kSpan) * rows, channels, 3, Fill::kMark);
   fill_weights(trial, weights);
-  x.each([&](int64_t row, int64_t k) { x.set_code(row, k, k < depth ? trial.integer(32767) : 0); });
-  const mp_few_rows_i8_args args{
-      x.at<int16_t>(), weights.at<int8_t>(), sums.at<int32_t>(), rows, channels, depth, kSpan,
-      x.stride,        weights.stride,       sums.stride};
+  Grid codes(trial, MP_I8, rows, x.cols, x.stride - x.cols, Fill::kLarge);
+  Grid multipliers(trial, MP_BF16, rows, x.cols / 2, (x.stride - x.cols) / 2, Fill::kLarge);
+  std::vector<int32_t> totals(sums.rows);
+  multipliers.each([&](int64_t row, int64_t pair) {
+    const auto multiplier = static_cast<int32_t>(256 - trial.bits() % 256);
+    multipliers.set_code(row, pair, multiplier);
+    const int32_t first = trial.integer(127);
+    const int32_t second = std::clamp(trial.integer(127), -128 - first, 128 - first);
+    for (const int64_t k : {2 * pair, 2 * pair + 1}) {
+      const int32_t code = k >= depth ? 0 : k % 2 == 0 ? first : second;
+      const int32_t value = has_codes || k >= depth ? code * multiplier : trial.integer(32767);
+      codes.set_code(row, k, code);
+      x.set_code(row, k, value);
+      totals[k / kSpan * rows + row] += value;
+    }
+  });
+  const mp_few_rows_i8_args args{x.at<int16_t>(),
+                                 weights.at<int8_t>(),
+                                 sums.at<int32_t>(),
+                                 rows,
+                                 channels,
+                                 depth,
+                                 kSpan,
+                                 x.stride,
+                                 weights.stride,
+                                 sums.stride,
+                                 has_codes ? codes.at<int8_t>() : nullptr,
+                                 multipliers.at<int16_t>(),
+                                 totals.data()};
   kernel.few_rows(&args);
   sums.each([&](int64_t part, int64_t n) {
     uint32_t sum = 0;
@@ -280,7 +308,9 @@ void check_gemm_i8(Trial& trial, const mp_backend& table) {
   }
   for (int64_t rows = 1; rows <= 4; ++rows) {
     for (const int64_t size : trial.sizes(67, {67})) {
-      check_few_rows_i8(trial, kernel, rows, 1 + size % 10, 3 * size);
+      for (const bool has_codes : {false, true}) {
+        check_few_rows_i8(trial, kernel, rows, 1 + size % 10, 3 * size, has_codes);
+      }
     }
   }
 }

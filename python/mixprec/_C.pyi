@@ -103,7 +103,7 @@ def int8_linear(
     scales: Tensor,
     bias: Tensor | None,
     scheme: _Scheme,
-    dtype: torch.dtype,
+    output_dtype: dtype,
     threads: int,
     /,
 ) -> Tensor: ...

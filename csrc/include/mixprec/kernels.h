@@ -284,6 +284,8 @@ typedef struct mp_multiply_i8_args {
   int accumulate;
   void* workspace;        /* MP_INT8_CHANNELS * MP_INT8_BLOCK bytes, 64-byte aligned */
   const int8_t* upcoming; /* the next call's weights, or an address that is harmless to prefetch */
+  const char* hint;       /* if not NULL, where the results go next: worth a prefetch */
+  int64_t hint_row_bytes, hint_channel_bytes;
 } mp_multiply_i8_args;
 
 /* sums[s][row][n] = sum of x[row][k] * weights[n][k] over the s-th `span` of K, modulo 2^32.
@@ -294,6 +296,11 @@ typedef struct mp_few_rows_i8_args {
   const int8_t* weights;
   int32_t* sums;
   int64_t rows, channels, depth, span, x_stride, weights_stride, sums_stride;
+  /* If not NULL, `x` again as codes[row][k] * multipliers[row][k / 2], with rows of `x_stride`
+   * and half as many values. No pair of codes adds up to more than 128 in magnitude. */
+  const int8_t* codes;
+  const int16_t* multipliers;
+  const int32_t* totals; /* [s][row]: the sums of `x` */
 } mp_few_rows_i8_args;
 
 typedef struct mp_int8_kernel {

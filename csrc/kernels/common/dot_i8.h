@@ -52,6 +52,7 @@ struct DotKernel {
       if constexpr (IsGrouped) store(out(c, v), sums[c][v]);
     });
     for (int64_t group = 0; group < tile.groups; ++group) {
+      tile.prefetch_weights<Channels>(group);
       if constexpr (IsGrouped) {
         for_each_sum<Channels, Vectors>([&](int64_t c, int64_t v) { sums[c][v] = U32{}; });
       }

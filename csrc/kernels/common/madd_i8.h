@@ -101,6 +101,7 @@ struct MaddKernel {
       const uint8_t* const end = notes.groups[level] + notes.counts[level];
       for (const uint8_t* next = notes.groups[level]; next < end; ++next) {
         const int64_t group = *next;
+        tile.prefetch_weights<Channels>(group);
         U32 multipliers[Vectors];
         for_each_sum<1, Vectors>([&](int64_t, int64_t v) MP_INLINE_LAMBDA {
           multipliers[v] = load<U32>(notes.multipliers[group] + v * kLanes);
@@ -189,8 +190,26 @@ struct MaddKernel {
     args->input.is_unsigned != 0 ? multiply_tiles<true>(*args) : multiply_tiles<false>(*args);
   }
 
+  // Takes a third fewer steps for each row than widening the weights would.
+  struct ByteStep {
+    static constexpr int64_t kDepth = kVectorBytes;
+
+    static MP_INLINE U32 weights(const void* from) { return load<U32>(from) ^ kSignBits; }
+    static MP_INLINE U32 add(U32 sum, U32 weights, const mp_few_rows_i8_args& args, int64_t at) {
+      return Unit::add_pairs(sum, Unit::multiply_bytes(weights, load<U32>(args.codes + at)),
+                             load<U32>(advance(args.multipliers, at)));
+    }
+    static MP_INLINE uint32_t excess(const mp_few_rows_i8_args& args, int64_t part) {
+      return static_cast<uint32_t>(args.totals[part]) << 7;
+    }
+  };
+
+  static void few_rows(const mp_few_rows_i8_args* args) {
+    args->codes != nullptr ? dot_few_rows<ByteStep>(args) : few_rows_i8<Unit>(args);
+  }
+
   static constexpr mp_int8_kernel table(const char* name) {
-    return {name, Lanes, sizeof(Notes), 1, prepare, multiply, few_rows_i8<Unit>, nullptr, nullptr};
+    return {name, Lanes, sizeof(Notes), 1, prepare, multiply, few_rows, nullptr, nullptr};
   }
 };
 

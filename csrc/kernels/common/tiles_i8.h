@@ -21,6 +21,16 @@ struct Int8Tile {
   int32_t* sums;
   int64_t sums_stride;
   bool accumulate;
+  const int8_t* upcoming;
+  int64_t upcoming_stride;
+
+  // A few lines with each group: a burst would stall until memory has answered.
+  template <int64_t Channels>
+  MP_INLINE void prefetch_weights(int64_t group) const {
+    const int8_t* first = upcoming + (group & 1) * upcoming_stride + (group >> 1) * 64;
+    MP_UNROLL
+    for (int64_t c = 0; c < Channels; c += 2) __builtin_prefetch(first + c * upcoming_stride, 0, 2);
+  }
 };
 
 template <int64_t Lanes, int64_t NoteBytes>
@@ -50,22 +60,34 @@ inline void copy_weights(const mp_multiply_i8_args& args, int64_t first, int64_t
   }
 }
 
+// Each tile fetches as many lines of its panel's destination as it has results for.
+template <int64_t Lanes, int64_t Channels>
+MP_INLINE void prefetch_results(const mp_multiply_i8_args& args, int64_t panel, int64_t channel) {
+  const bool by_row = args.hint_row_bytes > args.hint_channel_bytes;
+  const int64_t stride = by_row ? args.hint_row_bytes : args.hint_channel_bytes;
+  const int64_t bytes =
+      by_row ? args.channels * args.hint_channel_bytes : Lanes * args.hint_row_bytes;
+  const int64_t first = by_row ? channel * Lanes / MP_INT8_CHANNELS : channel;
+  const int64_t end = by_row ? (channel + Channels) * Lanes / MP_INT8_CHANNELS : channel + Channels;
+  const char* line = args.hint + panel * Lanes * args.hint_row_bytes + first * stride;
+  for (int64_t i = first; i < end; ++i, line += stride) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(line + at, 0, 2);
+  }
+}
+
 // Calls run(tile, rows left in its panel) for each panel and each `Channels` channels.
 template <int64_t Lanes, int64_t Channels, int64_t NoteBytes, class Run>
 MP_INLINE void for_each_int8_tile(const mp_multiply_i8_args& args, uint32_t flip, Run run) {
   const int64_t panels = ceil_div(args.input.rows, Lanes);
-  // The next weights are fetched a share with each panel, which hides them behind the arithmetic.
-  const int64_t share = ceil_div(Channels, panels);
   for (int64_t panel = 0; panel < panels; ++panel) {
     Int8Tile tile = panel_at<Lanes, NoteBytes>(args.input, panel);
     tile.sums_stride = args.sums_stride;
     tile.accumulate = args.accumulate != 0;
     for (int64_t channel = 0; channel < args.channels; channel += Channels) {
       if (panel == 0) copy_weights(args, channel, Channels, flip);
-      for (int64_t i = panel * share; i < lesser(Channels, (panel + 1) * share); ++i) {
-        const int8_t* upcoming = args.upcoming + (channel + i) * args.weights_stride;
-        for (int64_t k = 0; k < args.input.depth; k += 64) __builtin_prefetch(upcoming + k, 0, 2);
-      }
+      if (args.hint != nullptr) prefetch_results<Lanes, Channels>(args, panel, channel);
+      tile.upcoming = args.upcoming + (panel == 0 ? channel * args.weights_stride : 0);
+      tile.upcoming_stride = panel == 0 ? args.weights_stride : 0;
       tile.weights = static_cast<const uint8_t*>(args.workspace) + channel * MP_INT8_BLOCK;
       tile.sums = args.sums + channel * args.sums_stride + panel * Lanes;
       run(tile, args.input.rows - panel * Lanes);
