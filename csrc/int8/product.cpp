@@ -212,14 +212,15 @@ void multiply_codes(const Context& context, const CodeSource& source, const Codi
                                     context.threads, false);
   // The packed rows stay in L2 while the weights stream past them.
   const int64_t limit = std::clamp<int64_t>(this_cpu().l2_bytes / 2 / layer.depth, 64, 256);
-  parallel_for(parts.tiles(), context.threads, [&](int64_t index) {
-    const Tile tile = parts.tile(index);
-    const int64_t piece = even_piece(tile.rows, limit, lanes);
-    Worker worker(context, coding, layer, output, offsets, piece);
-    for (int64_t done = 0; done < tile.rows; done += piece) {
-      worker.run(source, tile.row + done, lesser(piece, tile.rows - done),
-                 tile.batch * layer.channels + tile.col, tile.cols);
-    }
+  const int64_t piece = even_piece(parts.rows, limit, lanes);
+  // Each piece is a task, so that a slower core takes fewer.
+  parallel_for(parts.tiles() * ceil_div(parts.rows, piece), context.threads, [&](int64_t task) {
+    const Tile tile = parts.tile(task % parts.tiles());
+    const int64_t done = task / parts.tiles() * piece;
+    if (done >= tile.rows) return;
+    Worker(context, coding, layer, output, offsets, piece)
+        .run(source, tile.row + done, lesser(piece, tile.rows - done),
+             tile.batch * layer.channels + tile.col, tile.cols);
   });
 }
 
