@@ -46,7 +46,7 @@ def quantized(model: torch.nn.Module, setting: str, samples: torch.Tensor) -> to
     return mixprec.quantize(copy.deepcopy(model), precision, rounding, calibration)
 
 
-def measure(name: str, text: str, count: int, settings: list[str]) -> list[str]:
+def measure(name: str, text: str, count: int, settings: list[str]) -> None:
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
     needed = (count + CALIBRATION_WINDOWS) * WINDOW
     if len(ids) < needed:
@@ -55,8 +55,11 @@ def measure(name: str, text: str, count: int, settings: list[str]) -> list[str]:
     scored, samples = windows[:count], windows[count:]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     stock = perplexity(model, scored)
-    ours = [perplexity(quantized(model, setting, samples), scored) for setting in settings]
-    return [f"{stock:.2f}", *(f"{value / stock - 1:+.2%}" for value in ours)]
+    print_header(f"{name}, {scored.numel()} tokens", "Setting", "Perplexity", "Change")
+    print_row("fp32", f"{stock:.2f}", "")
+    for setting in settings:
+        ours = perplexity(quantized(model, setting, samples), scored)
+        print_row(setting, f"{ours:.2f}", f"{ours / stock - 1:+.2%}")
 
 
 def main() -> None:
@@ -69,12 +72,8 @@ def main() -> None:
     if arguments.windows < 1:
         parser.error("--windows must be positive")
     text = arguments.text.read_text("utf-8-sig") if arguments.text else reference_text()
-    columns = [
-        measure(name, text, arguments.windows, arguments.settings) for name in arguments.models
-    ]
-    print_header(f"Perplexity on {arguments.windows * WINDOW} tokens", "Setting", *arguments.models)
-    for row in zip(["fp32", *arguments.settings], *columns, strict=True):
-        print_row(*row)
+    for name in arguments.models:
+        measure(name, text, arguments.windows, arguments.settings)
 
 
 if __name__ == "__main__":
