@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
+from torch._C import _len_torch_function_stack
 
 from .._autocast.regions import output_dtype
 from .._ops.frozen import frozen_convolution, frozen_linear
@@ -27,6 +28,21 @@ def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: tor
 
 
 class _Product(QuantizedLayer):
+    def _multiply(self, input: Tensor) -> Tensor:
+        """`_forward` of a Linear, with the usual call spelt out to spare five Python frames."""
+        frozen, parameters = self._frozen["weight"], self._parameters
+        stored = frozen.stored
+        if (
+            type(input) is Tensor
+            and stored.column_scales is None
+            and "bias" in parameters
+            and not (_len_torch_function_stack() or input.is_nested or is_autocast_enabled("cpu"))
+        ):
+            return frozen_linear(
+                input, stored.codes, stored.scales, parameters["bias"], frozen.scheme, input.dtype
+            )
+        return self._forward(input)
+
     def _run(self, input: Tensor) -> Tensor:
         return multiply_rows(input, self._frozen["weight"], self._bias(), output_dtype(input))
 
@@ -40,7 +56,7 @@ class QuantizedLinear(_Product, torch.nn.Linear):
     _operators = ("linear",)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+        return self._multiply(input)
 
 
 class QuantizedTransposedLinear(_Product):
@@ -50,7 +66,7 @@ class QuantizedTransposedLinear(_Product):
     _transposed = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._forward(x)
+        return self._multiply(x)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"

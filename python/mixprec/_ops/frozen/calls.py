@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
 
+from mixprec._C import int8_linear
 from mixprec._ops.autograd import is_plain, is_recorded
 from mixprec._ops.checks import check_same_device, check_tensor
 from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_options, geometry_for_options
@@ -200,10 +201,12 @@ def frozen_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """``codes`` is [out, in], and ``scales`` [out] or one for each block."""
-    if is_plain(input, codes, bias) and not _needs_gradient(input, bias):
-        route = integer if multiplies_integers(codes, scheme, False, 1) else widened
+    # Decoding makes hundreds of these calls for a token, so each Python frame counts.
+    if is_plain(input, codes, bias) and not (is_grad_enabled() and _needs_gradient(input, bias)):
         try:
-            return route.linear(input, codes, scales, bias, scheme, dtype)
+            if codes.dtype is torch.int8 and scheme.activations and not scheme.block_rows:
+                return int8_linear(input, codes, scales, bias, scheme, dtype, get_num_threads())
+            return widened.linear(input, codes, scales, bias, scheme, dtype)
         except (RuntimeError, TypeError):
             pass  # The kernels take only the usual arguments. What follows mends or explains.
     _check(input, codes, scales, bias)
