@@ -12,6 +12,7 @@ namespace mp {
 namespace {
 
 constexpr int64_t kMostDepth = 8192;
+constexpr int64_t kMostInputs = 65536;  // with the fewest rows, lines are read whole
 constexpr int64_t kMostCols = 4096;
 
 // The few rows as fp32, padded with zeros.
@@ -42,8 +43,9 @@ void widen_rows(const Backend& backend, const Source& source, const Window& wind
   }
 }
 
-// Codes are multiplied before their scales, which could overflow where real weights would not.
-bool could_overflow(const Backend& backend, const mp_few_rows_args& product, int64_t depth) {
+// Inputs meet the codes before the scales, and could then leave the range of fp32 where they would
+// not with the real weights.
+bool is_extreme(const Backend& backend, const mp_few_rows_args& product, int64_t depth) {
   float amax = 0.0F;
   mp_convert_args args{};
   args.src = product.x;
@@ -52,17 +54,18 @@ bool could_overflow(const Backend& backend, const mp_few_rows_args& product, int
   args.src_stride = product.x_stride;
   args.amax = &amax;
   backend.convert(&args);
-  return amax > 0x1p96F;
+  return amax > 0x1p96F || (amax > 0.0F && amax < 0x1p-80F);
 }
 
 void multiply_tile(const Backend& backend, const Product& product, const Tile& tile,
                    bool reads_codes) {
   const Source& weights = product.b;
-  const int64_t most_depth = even_piece(product.k, kMostDepth, 32);
+  const bool staged = !reads_codes && !weights.in_place(weights.cheapest_type);
+  const int64_t most_depth =
+      even_piece(product.k, staged ? kMostDepth : greater(kMostDepth, kMostInputs / tile.rows), 32);
   // Weights that must be rounded first pass through L1, a few of their lines at a time.
   int64_t piece_cols = tile.cols;
   int64_t piece_depth = most_depth;
-  const bool staged = !reads_codes && !weights.in_place(weights.cheapest_type);
   if (staged && weights.transposed) {
     piece_depth = round_up(ceil_div(4096, tile.cols), 4);
   } else if (staged) {
@@ -87,7 +90,7 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
       mp_few_rows_scaled_args scaled =
           weights.codes({tile.batch, tile.col, tile.cols, first_k, depth});
       scaled.product = {x, scaled.product.w, sums, tile.rows, args.x_stride, args.sums_stride};
-      if (could_overflow(backend, scaled.product, depth)) {
+      if (is_extreme(backend, scaled.product, depth)) {
         return multiply_tile(backend, product, tile, false);
       }
       backend.few_rows_scaled(&scaled);

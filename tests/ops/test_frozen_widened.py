@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import mixprec
@@ -24,7 +24,16 @@ from mixprec._ops.frozen import (
 )
 from mixprec._ops.state import recording
 from support.contract import assert_product, is_block_integer, relative_error
-from support.rounding import E4M3, E5M2, FLOAT_DTYPES, all_codes, encode, rounded, widen
+from support.rounding import (
+    E4M3,
+    E5M2,
+    FLOAT_DTYPES,
+    all_codes,
+    assert_same_bits,
+    encode,
+    rounded,
+    widen,
+)
 
 ROUNDINGS = [(torch.int8, UNROUNDED)] + [
     (dtype, activations)
@@ -75,7 +84,6 @@ def check_linear(input, codes, scales, bias, scheme, dtype=torch.float32):
     return products[0] if products else None
 
 
-@settings(max_examples=60)
 @given(
     rows=st.sampled_from([0, 1, 2, 3, 7, 16, 17, 50]),
     depth=st.sampled_from([0, 1, 31, 64, 130, 577]),
@@ -100,7 +108,7 @@ def test_linear_and_its_gradient(backend, rows, depth, features, rounding, block
 
 @pytest.mark.parametrize("block", [(0, 0), (128, 128), (1, 96), (5, 100)])
 @pytest.mark.parametrize(
-    ("rows", "depth", "features"), [(2, 8300, 70), (1, 40, 9000), (40, 2100, 45)]
+    ("rows", "depth", "features"), [(9, 8300, 70), (1, 40, 9000), (40, 2100, 45)]
 )
 def test_scales_follow_the_pieces_of_a_large_layer(set_threads, rows, depth, features, block):
     set_threads(3)
@@ -143,7 +151,7 @@ def test_non_finite_values_stay_in_their_row_or_channel(rounding, rows):
 )
 @pytest.mark.parametrize("rows", [2, 96])
 @pytest.mark.parametrize(
-    ("input_size", "weight_size"), [(1e37, 1e-9), (1e-30, 1e36), (1e-18, 1e-18)]
+    ("input_size", "weight_size"), [(1e37, 1e-9), (1e-37, 1e36), (1e-18, 1e-18)]
 )
 def test_extreme_sizes_with_an_ordinary_result(rounding, rows, input_size, weight_size):
     weight = quantize_weight(torch.randn(160, 256) * weight_size, rounding[0])
@@ -179,7 +187,6 @@ def test_the_routes(backend):
         assert not is_block_integer(check_linear(input, *weight, None, Scheme(DYNAMIC)))
 
 
-@settings(max_examples=60)
 @given(
     axes=st.integers(1, 3),
     channels=st.sampled_from(
@@ -249,6 +256,25 @@ def test_each_image_of_a_large_convolution_has_its_own_scale(set_threads, layout
     assert len(products) == 1
     expected = F.conv2d(real_input(input, E4M3, scheme), real_weight(codes, scales, scheme))
     assert max(map(relative_error, output, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_DTYPES)
+@pytest.mark.parametrize("source", FLOAT_DTYPES)
+def test_a_weight_is_rounded_with_a_scale_for_each_channel(dtype, source):
+    weight = (torch.randn(3000, 200) * torch.logspace(-3, 3, 200)).to(source).t()
+    weight[3], weight[100, 7], weight[199, 0] = 0, math.inf, math.nan
+    before = weight.clone()
+    codes, scales = quantize_weight(weight, dtype)
+    assert_same_bits(weight, before)
+
+    limit = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    expected = weight.float().abs().amax(1) / limit
+    expected[3], expected[100] = 1, math.nan
+    assert_same_bits(scales, expected)
+    quotients = (weight.float() / scales[:, None]).nan_to_num(0)
+    values = quotients.round() if dtype == torch.int8 else encode(quotients, dtype)
+    assert codes.is_contiguous()
+    assert torch.equal(codes.float(), values.float())
 
 
 @pytest.mark.parametrize(

@@ -50,10 +50,11 @@ MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
   store(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
 }
 
+// Through memory, where the halves widen with none of the three shuffles that a register needs.
 MP_INLINE Pair halves_to_floats(U16 halves) {
-  const auto bits = as<__m256i>(halves);
-  return {_mm256_cvtph_ps(_mm256_castsi256_si128(bits)),
-          _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
+  asm("" : "+m"(halves));
+  return {_mm256_cvtph_ps(load<__m128i>(&halves)),
+          _mm256_cvtph_ps(load<__m128i>(advance(&halves, 16)))};
 }
 
 MP_INLINE U16 floats_to_halves(Pair values) {

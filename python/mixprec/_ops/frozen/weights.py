@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mixprec import _C
+
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _PIECE = 1 << 18  # values that are held in float32 at a time
@@ -19,16 +21,22 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     scales = torch.ones(len(weight), dtype=torch.float32, device=weight.device)
     if weight.numel() == 0:
         return codes, scales
-    rows = max(1, _PIECE // weight[0].numel())
+    rows = min(len(weight), max(1, _PIECE // weight[0].numel()))
+    room = weight.new_empty((2, rows, *weight.shape[1:]), dtype=torch.float32)
     for piece, code, scale in zip(
         weight.detach().split(rows), codes.split(rows), scales.split(rows), strict=True
     ):
-        values = piece.float().reshape(len(piece), -1)
-        amax = values.abs().amax(1)
+        values, magnitudes = room[:, : len(piece)].view(2, len(piece), -1)
+        values.view(piece.shape).copy_(piece)
+        amax = torch.abs(values, out=magnitudes).amax(1)
         step = torch.where(amax == 0, 1.0, (amax / limit).clamp(min=_LEAST_SCALE))
         scale.copy_(torch.where(amax.isfinite(), step, torch.nan))
-        scaled = (values / scale[:, None]).nan_to_num_(0.0).clamp_(-limit, limit)
-        code.copy_((scaled.round_() if dtype == torch.int8 else scaled).view(code.shape))
+        # No quotient passes the limit by more than a rounding, so none needs a clamp.
+        values.div_(scale[:, None]).nan_to_num_(0.0)
+        if dtype != torch.int8 and weight.is_cpu:  # Stock's cast to fp8 is slow.
+            _C.cast(values, code.view(values.shape), None, True, torch.get_num_threads())
+        else:
+            code.view(values.shape).copy_(values.round_() if dtype == torch.int8 else values)
     return codes, scales
 
 
