@@ -75,9 +75,9 @@ def print_all(options: argparse.Namespace) -> None:
     for threads in each_thread_count(options):
         bandwidth = memory_bandwidth()
         print_header(
-            f"Threads: {threads}. Memory reads at {bandwidth / 1e9:.1f} GB/s",
+            f"Threads: {threads}. Stock's fastest read of memory: {bandwidth / 1e9:.1f} GB/s",
             *("M x K x N", "Weights", "Stock fp32, us", "Ours, us", "Speed-up"),
-            *("Weights read, GB/s", "Of memory's speed"),
+            *("Weights read, GB/s", "Of that read"),
         )
         for shape, weights in itertools.product(options.shapes, options.precision):
             calls = layer_call(weights, *shape), layer_call("fp32", *shape)

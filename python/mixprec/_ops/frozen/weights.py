@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._ops.autograd import is_plain
 
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -21,6 +22,8 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     scales = torch.ones(len(weight), dtype=torch.float32, device=weight.device)
     if weight.numel() == 0:
         return codes, scales
+    # Stock's cast to fp8 is slow, but it is the one that a tracer can see.
+    casts_directly = dtype != torch.int8 and weight.is_cpu and is_plain(weight, codes, None)
     rows = min(len(weight), max(1, _PIECE // weight[0].numel()))
     room = weight.new_empty((2, rows, *weight.shape[1:]), dtype=torch.float32)
     for piece, code, scale in zip(
@@ -33,7 +36,7 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
         scale.copy_(torch.where(amax.isfinite(), step, torch.nan))
         # No quotient passes the limit by more than a rounding, so none needs a clamp.
         values.div_(scale[:, None]).nan_to_num_(0.0)
-        if dtype != torch.int8 and weight.is_cpu:  # Stock's cast to fp8 is slow.
+        if casts_directly:
             _C.cast(values, code.view(values.shape), None, True, torch.get_num_threads())
         else:
             code.view(values.shape).copy_(values.round_() if dtype == torch.int8 else values)
