@@ -20,6 +20,8 @@ def describe(layer: QuantizedLayer) -> str:
     frozen = next(iter(layer._frozen.values()))
     reason = layer._weights_only_reason()
     remarks = [f"weights only: {reason}"] if reason else [_input_rounding(frozen), frozen.note]
+    if frozen.stored.column_scales is not None:
+        remarks.append("a tied embedding and head are int8 in either precision")
     if isinstance(layer, nn.MultiheadAttention):
         remarks.append("attention products in fp32")
     return "; ".join(filter(None, remarks))

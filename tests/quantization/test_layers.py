@@ -81,12 +81,13 @@ def test_a_tied_head_survives_a_huge_input_on_a_constant_column(precision):
     x = torch.randn(9, 64)
     x[:, 5] = 200
     model = quantized_copy(stock, precision)
+    assert all(row.precision == "int8" and "either" in row.note for row in mixprec.report(model))
     expected = stock[1](x)
     # Against the spread of the logits, which is far smaller than their common part.
-    assert (model[1](x) - expected).std() < TOLERANCE[precision] * expected.std(1).mean()
+    assert (model[1](x) - expected).std() < TOLERANCE["int8"] * expected.std(1).mean()
     assert (model[1](x) - expected).mean().abs() < 0.1
     ids = torch.arange(300)
-    assert relative_error(model[0](ids), stock[0](ids)) < TOLERANCE[precision]
+    assert relative_error(model[0](ids), stock[0](ids)) < TOLERANCE["int8"]
     assert torch.equal(model[0](ids), model[1].weight + 0)
 
 

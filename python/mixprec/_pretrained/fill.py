@@ -82,7 +82,8 @@ def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Ste
         if reason := next((blocked[id(layer)] for layer in tie if id(layer) in blocked), None):
             raise step.source.error(f"cannot stay at 8 bits: {reason}. Exclude it to widen it")
         is_integer = step.source.dtype == torch.int8
-        if request.dtype is not None and is_integer != (request.dtype == torch.int8):
+        differs = request.dtype is not None and is_integer != (request.dtype == torch.int8)
+        if differs and not (is_integer and layers.is_tied_head(tie)):
             raise step.source.error(
                 f"is {step.source.dtype}, and is not rounded again to {request.dtype};"
                 " pass the stored precision, or None"

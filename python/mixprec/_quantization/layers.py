@@ -67,12 +67,16 @@ def is_transposed(layer: nn.Module) -> bool:
     return cls._transposed
 
 
+def is_tied_head(layers: Sequence[nn.Module]) -> bool:
+    """Whether they are an embedding and a head. Such a weight is int8 in either precision."""
+    return {isinstance(layer, nn.Embedding) for layer in layers} == {True, False}
+
+
 def round_weight(layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype) -> Stored:
     """``weight`` has the stock layers' shape. Nothing is changed."""
-    is_tied_head = {isinstance(layer, nn.Embedding) for layer in layers} == {True, False}
     with torch.inference_mode(False), torch.no_grad():
         weight = weight.t() if is_transposed(layers[0]) else weight
-        return store_tied_head(weight, dtype) if is_tied_head else store(weight, dtype)
+        return store_tied_head(weight) if is_tied_head(layers) else store(weight, dtype)
 
 
 def install(

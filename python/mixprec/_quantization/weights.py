@@ -13,12 +13,14 @@ def store(weight: Tensor, dtype: torch.dtype) -> Stored:
     return Stored(*quantize_weight(weight, dtype))
 
 
-def store_tied_head(weight: Tensor, dtype: torch.dtype) -> Stored:
+def store_tied_head(weight: Tensor) -> Stored:
     """For an embedding that is also a model's head. Its columns are centred and equalised.
 
     A few features of a head's input are huge. They meet columns that are nearly constant, whose
-    rounding errors they would otherwise multiply into every logit.
+    rounding errors they would otherwise multiply into every logit. The codes are int8 in an fp8
+    model too: with three bits of fraction, the head alone costs SmolLM2 over 2% in perplexity.
     """
+    dtype = torch.int8
     if weight.is_meta or weight.numel() == 0:
         return store(weight, dtype)
     pieces = weight.detach().split(max(1, _PIECE // weight.shape[1]))
