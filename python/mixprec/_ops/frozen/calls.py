@@ -66,11 +66,13 @@ def _unfilled(input: Tensor, codes: Tensor, *rest: Any) -> Tensor:
     return CONV.new_output(input, codes, CONV.geometry(input, codes, options), dtype)
 
 
-_forward = define_kernel(
-    "_frozen_forward" + _ARGUMENTS,
-    lambda *call: _run(*call[:4], Scheme(*call[4:9]), *call[9:]),
-    _unfilled,
-)
+def _run_call(
+    input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
+    return _run(input, codes, scales, bias, Scheme(*rest[:-2]), rest[-2], rest[-1])
+
+
+_forward = define_kernel("_frozen_forward" + _ARGUMENTS, _run_call, _unfilled)
 
 _linear_input_gradient = define_kernel(
     "_frozen_linear_gradient(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
@@ -88,13 +90,19 @@ _linear_input_gradient = define_kernel(
 )
 
 
+def _window(images: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        images = images.narrow(2 + axis, start, size)
+    return images
+
+
 def _conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) -> Tensor:
     if conv.transposed:
         mirrored = conv._replace(
             transposed=0, input_size=conv.output_size, output_size=conv.input_size
         )
         full = widened.stock_convolution(gradient, weight, None, mirrored)
-        return full[(..., *[slice(size) for size in conv.input_size])]
+        return _window(full, [0] * len(conv.input_size), conv.input_size)
     # With no padding, and room for the positions that a stride leaves unread.
     padded = [
         max(before + size, (out - 1) * step + gap * (kernel - 1) + 1)
@@ -104,8 +112,7 @@ def _conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) -
         transposed=1, input_size=conv.output_size, output_size=padded, padding=[0] * len(padded)
     )
     full = widened.stock_convolution(gradient, weight, None, mirrored)
-    kept = zip(conv.padding, conv.input_size, strict=True)
-    return full[(..., *[slice(before, before + size) for before, size in kept])]
+    return _window(full, conv.padding, conv.input_size)
 
 
 class _StraightThrough(torch.autograd.Function):
