@@ -14,7 +14,7 @@ def variants(tmp_path_factory):
         tmp_path_factory.mktemp("build") / "variants.so",
         *("-std=c++17", "-O1", "-fvisibility=hidden", "-ffp-contract=off"),
         *("-I", ROOT / "csrc", "-I", ROOT / "csrc/include"),
-        Path(__file__).with_name("variants.cpp"),
+        *Path(__file__).parent.glob("variants*.cpp"),
         ROOT / "csrc/kernels/portable/portable.cpp",
         "-ldl",
         cxx=True,

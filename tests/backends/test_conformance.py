@@ -7,7 +7,7 @@ import mixprec
 from mixprec import _C
 from support.plugins import evaluate
 
-# The faults in variants.cpp that even the quick checks must find.
+# The faults in variants*.cpp that even the quick checks must find.
 FAULTS = {
     "convert": [
         "forgets_amax",
@@ -30,6 +30,16 @@ FAULTS = {
     "depthwise_gradient": ["stops_at_9_taps"],
     "block_cast": ["ignores_power_of_two", "merges_blocks"],
     "update": ["ignores_nesterov", "ignores_peak", "ignores_noise", "drops_low_bits"],
+    "round_i8": ["ignores_zero", "clamps_as_signed", "hides_non_finite", "pads_with_0"],
+    "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
+    "gemm_i8": [
+        "saturates_signed",
+        "saturates_unsigned",
+        "takes_codes_as_signed",
+        "ignores_multipliers",
+        "never_accumulates",
+        "merges_spans",
+    ],
 }
 WRONG = [f"{entry}.{fault}" for entry, faults in FAULTS.items() for fault in faults]
 RIGHT = [f"{entry}.none" for entry in FAULTS]

@@ -24,6 +24,16 @@ BAD_TABLES = {
     "table.pack_a": "gemm_f32: pack_a is missing",
     "table.pack_b": "gemm_f32: pack_b is missing",
     "table.multiply": "gemm_f32: multiply is missing",
+    "table.no_int8_name": "gemm_i8: name is missing",
+    "table.no_lanes": "gemm_i8: lanes must be",
+    "table.odd_lanes": "gemm_i8: lanes must be",
+    "table.many_lanes": "gemm_i8: lanes must be",
+    "table.negative_notes": "gemm_i8: note_bytes must be",
+    "table.odd_notes": "gemm_i8: note_bytes must be",
+    "table.long_notes": "gemm_i8: note_bytes must be",
+    "table.prepare": "gemm_i8: prepare is missing",
+    "table.int8_multiply": "gemm_i8: multiply is missing",
+    "table.int8_few_rows": "gemm_i8: few_rows is missing",
 }
 CUTS = [100, 1000, 5000, 20000, -1]
 BAD_FILES = {

@@ -12,11 +12,13 @@
 #include "kernels/tables.h"
 #include "runtime/arithmetic.h"
 #include "runtime/entries.h"
+#include "variants.h"
+
+std::string fault;
 
 namespace {
 
 std::string name;
-std::string fault;
 
 void convert(const mp_convert_args* given) {
   mp_convert_args args = *given;
@@ -270,6 +272,7 @@ const mp_backend* mp_plugin_backend() {
   table.gemm_f32 = &gemms[0];
   table.gemm_i16 = &gemms[1];
   table.gemm_bf16 = &gemms[2];
+  add_int8_entries(table);
   if (entry == "table") {
     spoil_table(table, gemms[0]);
   } else {
