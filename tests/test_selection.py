@@ -11,9 +11,10 @@ HASWELL = {"avx2", "fma", "f16c"}
 SKYLAKE_X = HASWELL | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 ICE_LAKE = SKYLAKE_X | {"avx512_vnni"}
 ZEN_4 = ICE_LAKE | {"avx512_bf16"}
-SAPPHIRE_RAPIDS = ZEN_4 | {"avx_vnni", "amx_tile", "amx_bf16", "amx_permission"}
+SAPPHIRE_RAPIDS = ZEN_4 | {"avx_vnni", "amx_tile", "amx_bf16", "amx_int8", "amx_permission"}
 AMX_REFUSED = SAPPHIRE_RAPIDS - {"amx_permission"}
-ARM_BF16 = {"neon", "bf16"}
+ARM_V8_2 = {"neon", "dotprod"}
+ARM_V8_6 = ARM_V8_2 | {"i8mm", "bf16"}
 
 CPUS = {
     "Nehalem": ("intel", set(), ""),
@@ -31,10 +32,14 @@ CPUS = {
     "Zen 3": ("amd", HASWELL, "avx2"),
     "Zen 4": ("amd", ZEN_4, "avx512_bf16 avx512_vnni avx512 avx2"),
     "Zen 5": ("amd", ZEN_4 | {"avx_vnni"}, "avx512_bf16 avx512_vnni avx512 avx_vnni avx2"),
-    "Graviton 2": ("arm", {"neon"}, "neon"),
-    "Graviton 3": ("arm", ARM_BF16, "neon_bf16 neon"),
-    "Apple M1": ("apple", {"neon"}, "neon"),
-    "Apple M4": ("apple", ARM_BF16, "neon neon_bf16"),
+    "Graviton 1": ("arm", {"neon"}, "neon"),
+    "Graviton 2": ("arm", ARM_V8_2, "neon_dotprod neon"),
+    "Graviton 3": ("arm", ARM_V8_6, "neon_bf16 neon_i8mm neon_dotprod neon"),
+    "bf16 hidden": ("arm", ARM_V8_6 - {"bf16"}, "neon_i8mm neon_dotprod neon"),
+    "i8mm hidden": ("arm", ARM_V8_6 - {"i8mm"}, "neon_bf16 neon_dotprod neon"),
+    "bf16 alone": ("arm", {"neon", "bf16"}, "neon_bf16 neon"),
+    "Apple M1": ("apple", ARM_V8_2, "neon_dotprod neon"),
+    "Apple M4": ("apple", ARM_V8_6, "neon_i8mm neon_dotprod neon neon_bf16"),
 }
 
 
@@ -52,7 +57,7 @@ def test_order_of_backends(cpu):
     assert usable(vendor, features) == [*expected.split(), "portable"]
 
 
-@pytest.mark.parametrize("hidden", sorted(ICE_LAKE | {"amx_tile", "amx_bf16"}))
+@pytest.mark.parametrize("hidden", sorted(ICE_LAKE | {"amx_tile", "amx_bf16", "amx_int8"}))
 def test_a_feature_hidden_by_a_hypervisor_rules_out_what_builds_on_it(hidden):
     features = SAPPHIRE_RAPIDS - {hidden}
     assert "amx" not in usable("intel", features)
@@ -80,6 +85,7 @@ def test_the_reason_explains_the_rank(cpu, backend, words):
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")
 def test_detection_agrees_with_the_kernel():
-    listed = set(Path("/proc/cpuinfo").read_text().replace("asimd", "neon").split())
+    our_names = {"asimd": "neon", "asimddp": "dotprod"}
+    listed = {our_names.get(word, word) for word in Path("/proc/cpuinfo").read_text().split()}
     _, detected, _ = _C.cpu()
-    assert detected - {"amx_permission"} == listed & (AMX_REFUSED | ARM_BF16)
+    assert detected - {"amx_permission"} == listed & (AMX_REFUSED | ARM_V8_6)

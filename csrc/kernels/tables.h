@@ -12,6 +12,8 @@ extern const mp_backend mp_backend_avx512_vnni;
 extern const mp_backend mp_backend_avx512_bf16;
 extern const mp_backend mp_backend_amx;
 extern const mp_backend mp_backend_neon;
+extern const mp_backend mp_backend_neon_dotprod;
+extern const mp_backend mp_backend_neon_i8mm;
 extern const mp_backend mp_backend_neon_bf16;
 }
 
@@ -34,6 +36,10 @@ static constexpr mp_backend extension_table(const char* name,
   table.*entry = kernel;
   table.gemm_i8 = gemm_i8;
   return table;
+}
+
+static constexpr mp_backend extension_table(const char* name, const mp_int8_kernel* gemm_i8) {
+  return extension_table(name, &mp_backend::gemm_f32, nullptr, gemm_i8);
 }
 
 }  // namespace mp

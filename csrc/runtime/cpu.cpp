@@ -92,6 +92,7 @@ void detect_features(Cpu& cpu) {
   note("avx512_bf16", bit(further.eax, 5), kZmm);
   note("amx_bf16", bit(extended.edx, 22), kTiles);
   note("amx_tile", bit(extended.edx, 24), kTiles);
+  note("amx_int8", bit(extended.edx, 25), kTiles);
   if (cpu.features.count("amx_tile") != 0) {
     cpu.amx_refusal = request_amx_permission();
     if (cpu.amx_refusal.empty()) cpu.features.insert(kAmxPermission);
@@ -104,13 +105,17 @@ void detect_features(Cpu& cpu) {
   // Spelled out, since older system headers lack some of them.
   constexpr uint64_t kHasNeon = 1U << 1;
   constexpr uint64_t kCanReadId = 1U << 11;
-  constexpr uint64_t kHasBf16 = 1U << 14;  // in the second word
+  constexpr uint64_t kHasDotprod = 1U << 20;
+  constexpr uint64_t kHasI8mm = 1U << 13;  // in the second word
+  constexpr uint64_t kHasBf16 = 1U << 14;  // likewise
   constexpr uint64_t kApple = 0x61;
   const uint64_t capabilities = getauxval(AT_HWCAP);
   uint64_t id = 0;
   if ((capabilities & kCanReadId) != 0) asm volatile("mrs %0, midr_el1" : "=r"(id));
   cpu.vendor = ((id >> 24) & 0xFF) == kApple ? "apple" : "arm";
   if ((capabilities & kHasNeon) != 0) cpu.features.insert("neon");
+  if ((capabilities & kHasDotprod) != 0) cpu.features.insert("dotprod");
+  if ((getauxval(AT_HWCAP2) & kHasI8mm) != 0) cpu.features.insert("i8mm");
   if ((getauxval(AT_HWCAP2) & kHasBf16) != 0) cpu.features.insert("bf16");
 }
 
@@ -125,6 +130,8 @@ bool has(const char* name) {
 void detect_features(Cpu& cpu) {
   cpu.vendor = "apple";
   cpu.features.insert("neon");
+  if (has("hw.optional.arm.FEAT_DotProd")) cpu.features.insert("dotprod");
+  if (has("hw.optional.arm.FEAT_I8MM")) cpu.features.insert("i8mm");
   if (has("hw.optional.arm.FEAT_BF16")) cpu.features.insert("bf16");
 }
 

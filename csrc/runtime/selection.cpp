@@ -25,13 +25,20 @@ void demote(std::vector<Requirement>& all, const std::string& name, const std::s
   std::rotate(backend, backend + 1, find(all, behind) + 1);
 }
 
+// Arm's bf16 and int8 extensions come in any mixture, so neon_bf16 builds on the best that is
+// there.
+std::string best_neon_int8(const Cpu& cpu) {
+  if (cpu.features.count("i8mm") != 0) return "neon_i8mm";
+  return cpu.features.count("dotprod") != 0 ? "neon_dotprod" : "neon";
+}
+
 // Fastest first.
 std::vector<Requirement> requirements(const Cpu& cpu) {
   std::vector<Requirement> all = {
       {"amx",
        "avx512_vnni",
-       {"amx_tile", "amx_bf16", kAmxPermission},
-       "bf16 tiles outrun every vector unit"},
+       {"amx_tile", "amx_bf16", "amx_int8", kAmxPermission},
+       "bf16 and int8 tiles outrun every vector unit"},
       {"avx512_bf16", "avx512_vnni", {"avx512_bf16"}, "vdpbf16ps has twice the FMA rate on AMD"},
       {"avx512_vnni", "avx512", {"avx512_vnni"}, "vpdpwssd does in one step what takes avx512 two"},
       {"avx512",
@@ -40,7 +47,9 @@ std::vector<Requirement> requirements(const Cpu& cpu) {
        "its vectors are twice as wide as those of avx2"},
       {"avx_vnni", "avx2", {"avx_vnni"}, "vpdpwssd does in one step what takes avx2 two"},
       {"avx2", "portable", {"avx2", "fma", "f16c"}, "it adds FMA and the block-integer route"},
-      {"neon_bf16", "neon", {"bf16"}, "BFMMLA has up to four times the FMA rate"},
+      {"neon_bf16", best_neon_int8(cpu), {"bf16"}, "BFMMLA has up to four times the FMA rate"},
+      {"neon_i8mm", "neon", {"i8mm"}, "SMMLA takes twice as many int8 products as SDOT"},
+      {"neon_dotprod", "neon", {"dotprod"}, "SDOT does in one step what takes neon four"},
       {"neon", "portable", {"neon"}, "it adds FMA and fp16 conversions"},
       {"portable", "", {}, "it comes last, since it uses no special instruction"},
   };

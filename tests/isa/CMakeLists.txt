@@ -12,6 +12,9 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
+target_sources(check_backends PRIVATE bochs/signed_tiles.cpp)
+target_link_options(check_backends PRIVATE LINKER:--wrap=mp_backend_amx)
+
 add_executable(check_plugin check_plugin.cpp)
 target_link_libraries(check_plugin PRIVATE mixprec_core ${CMAKE_DL_LIBS})
 

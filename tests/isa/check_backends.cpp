@@ -3,9 +3,11 @@
 //   check_backends NAME  checks that backend's table, and whole products on it
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 
 #include "gemm/matrix.h"
+#include "int8/linear.h"
 #include "runtime/built_in.h"
 #include "runtime/selection.h"
 #include "verify/verify.h"
@@ -71,13 +73,46 @@ bool check_product(const Case& test) {
          trace.redone == 0;
 }
 
+// Rows of -128, of 127 and of any codes meet such channels, over more than one block of K.
+bool check_int8_product() {
+  constexpr int64_t kRows = 35;
+  constexpr int64_t kChannels = 19;
+  constexpr int64_t kDepth = MP_INT8_BLOCK + 71;
+  std::minstd_rand random(kDepth);
+  const auto draw_codes = [&](int64_t rows) {
+    std::vector<int8_t> codes(rows * kDepth);
+    for (int64_t i = 0; i < rows * kDepth; ++i) {
+      const int kinds[] = {-128, 127, static_cast<int>(random() % 256) - 128};
+      codes[i] = static_cast<int8_t>(kinds[i / kDepth % 3]);
+    }
+    return codes;
+  };
+  const std::vector<int8_t> input = draw_codes(kRows);
+  const std::vector<int8_t> weights = draw_codes(kChannels);
+  std::vector<int32_t> out(kRows * kChannels);
+  std::vector<Trace> traces;
+  const Backend& backend = current_backend();
+  int8_linear({backend, 1, false, &traces}, {input.data(), MP_I8, kRows},
+              Coding(*backend.gemm_i8, MP_GIVEN_SCALE, 1.0F, Coding::kSigned),
+              {weights.data(), nullptr, nullptr, 1, kChannels, kDepth}, {out.data(), MP_F32, 0});
+
+  int wrong = 0;
+  for (int64_t i = 0; i < kRows * kChannels; ++i) {
+    const int8_t* row = &input[i / kChannels * kDepth];
+    const int sum = std::inner_product(row, row + kDepth, &weights[i % kChannels * kDepth], 0);
+    if (out[i] != sum) ++wrong;
+  }
+  std::printf("product on %s: %d wrong sums\n", traces.at(0).kernel.c_str(), wrong);
+  return wrong == 0;
+}
+
 bool check_choice() {
   for (const Candidate& candidate : rank_backends(this_cpu())) {
     std::printf("%s %s: %s\n", candidate.usable ? "usable" : "unusable", candidate.name.c_str(),
                 candidate.reason.c_str());
   }
   std::printf("chosen %s\n", current_backend().name);
-  return check_product(kCases[0]);
+  return check_product(kCases[0]) && check_int8_product();
 }
 
 bool check_backend(const std::string& name) {
@@ -91,7 +126,7 @@ bool check_backend(const std::string& name) {
     }
   }
   for (const Case& test : kCases) passed = check_product(test) && passed;
-  return passed;
+  return check_int8_product() && passed;
 }
 
 }  // namespace

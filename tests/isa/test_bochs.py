@@ -1,6 +1,7 @@
 """The shipped x86 machine code on Bochs, and the choice of backend from its CPUID."""
 
 import errno
+import re
 
 import pytest
 
@@ -13,6 +14,8 @@ def test_kernels_on_sapphire_rapids(backend):
     run = on_bochs("sapphire_rapids", "check_backends", backend)
     assert run.status == 0, run.output
     assert any("gemm_" in line and f"_{backend}:" in line for line in run.output.splitlines())
+    int8_backend = "avx512_vnni" if backend == "avx512_bf16" else backend
+    assert re.search(rf"gemm_i8_\w+_{int8_backend}: 0 wrong sums", run.output)
 
 
 @pytest.mark.parametrize(

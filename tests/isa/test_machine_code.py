@@ -22,7 +22,8 @@ X86_SETS = {
 }
 ARM_SETS = {
     "bf16": r".*\tbf(mmla|dot|cvt|mlal)",
-    "int8": r".*\t(s|u|us)(dot|mmla)",
+    "dotprod": r".*\t[su]dot",
+    "i8mm": r".*\t((s|u|us)mmla|(us|su)dot)",
     "sve": r".*\t.*\bz\d+\.",
 }
 ALLOWED = {
@@ -32,13 +33,20 @@ ALLOWED = {
     "avx512": {"avx", "avx512"},
     "avx512_vnni": {"avx", "avx512", "vnni"},
     "avx512_bf16": {"avx", "avx512", "bf16"},
-    "amx": {"avx", "avx512", "amx"},
+    "amx": {"avx", "avx512", "vnni", "amx"},
     "neon": set(),
+    "neon_dotprod": {"dotprod"},
+    "neon_i8mm": {"i8mm"},
     "neon_bf16": {"bf16"},
 }
 # GCC 12 moves a vector or two to the stack and back in the widest FMA tiles.
 KNOWN_SPILLS = {"x86-avx512": 4, "x86-portable": 2}
-MULTIPLY = re.compile(r"\b(v?mulps|vfmadd|vpmaddwd|vpdp|vdpbf16ps|tdp|fmul|fmla|bfmmla)")
+# In the grouped int8 tiles it also reloads some addresses, which takes no vector unit.
+KNOWN_RELOADS = {"x86-avx_vnni": 7, "x86-avx512_vnni": 1}
+RELOAD = re.compile(r"mov\s+\S*\(%r[sb]p\),%r")
+MULTIPLY = re.compile(
+    r"\b(v?mulps|vfmadd|vpmadd|vpdp|vdpbf16ps|tdp|fmul|fmla|bfmmla|smull2|smlal|sdot|smmla)"
+)
 
 
 def wide_instructions(binary):
@@ -92,7 +100,9 @@ def test_the_multiply_loops_leave_the_stack_alone(kernel):
             if any(MULTIPLY.search(i.text) for i in loop):
                 loops += 1
                 spills = [i.text for i in loop if stack.search(i.text)]
-                assert len(spills) <= KNOWN_SPILLS.get(str(kernel), 0), name
+                reloads = sum(bool(RELOAD.match(text)) for text in spills)
+                excused = min(reloads, KNOWN_RELOADS.get(str(kernel), 0)) if "Int8" in name else 0
+                assert len(spills) - excused <= KNOWN_SPILLS.get(str(kernel), 0), name
     assert loops > 0
 
 

@@ -16,7 +16,7 @@ def on_both(trial):
 
 def test_sums_agree_bit_for_bit():
     model, bochs = (re.findall(r"hash (\w+)", result.output) for result in on_both("product"))
-    assert len(set(model)) == 3
+    assert len(set(model)) == 5
     assert model == bochs
 
 

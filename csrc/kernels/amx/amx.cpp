@@ -1,20 +1,17 @@
-// AMX: bf16 tiles in 2 x 2 blocks, which need one tile load for each multiply.
-#include "kernels/amx/tiles.h"
+// AMX: bf16 and int8 tiles.
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
+#include "kernels/amx/block.h"
+#include "kernels/amx/int8.h"
 #include "kernels/common/pack.h"
 #include "kernels/tables.h"
+#include "kernels/x86/integer_units.h"
 
 namespace mp {
 namespace {
 
-constexpr int64_t kTileSide = 16;  // in rows, and in words
-constexpr int64_t kBlockSide = 2 * kTileSide;
 constexpr int64_t kTileBytes = kTileSide * kChunkBytes;
-constexpr int64_t kBWordBytes = 4 * kBlockSide;
-
-enum TileRegister { kTopLeft, kTopRight, kBottomLeft, kBottomRight, kTop, kBottom, kLeft, kRight };
 
 // Loading a shape zeroes every tile, so one shape serves all, and panels are padded to it.
 constexpr TileConfig kFullTiles = {
@@ -65,24 +62,11 @@ class Prefetcher {
   int64_t rows_left_;
 };
 
-template <int Tile>
-MP_INLINE void begin_sums(const mp_multiply_args& args, const float* c) {
-  if (args.accumulate != 0) {
-    load_tile<Tile>(c, 4 * args.c_stride);
-  } else {
-    zero_tile<Tile>();
-  }
-}
-
-// Computes the block at column `col`. A narrow edge leaves out its bottom or its right half.
+// Computes the block at column `col`.
 template <bool HasBottom, bool HasRight>
 __attribute__((noinline)) void multiply_tile(const mp_multiply_args& args, int64_t col) {
-  float* const top = args.c + col;
-  float* const bottom = top + kTileSide * args.c_stride;
-  begin_sums<kTopLeft>(args, top);
-  if constexpr (HasRight) begin_sums<kTopRight>(args, top + kTileSide);
-  if constexpr (HasBottom) begin_sums<kBottomLeft>(args, bottom);
-  if constexpr (HasBottom && HasRight) begin_sums<kBottomRight>(args, bottom + kTileSide);
+  const SumBlock<HasBottom, HasRight> sums{args.c + col, 4 * args.c_stride};
+  sums.begin(args.accumulate != 0);
 
   Prefetcher prefetcher(args, col);
   const char* a = static_cast<const char*>(args.a);
@@ -106,12 +90,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args& args, int64
       if constexpr (HasRight) multiply_bf16_tiles<kBottomRight, kBottom, kRight>();
     }
   }
-
-  const int64_t c_bytes = 4 * args.c_stride;
-  store_tile<kTopLeft>(top, c_bytes);
-  if constexpr (HasRight) store_tile<kTopRight>(top + kTileSide, c_bytes);
-  if constexpr (HasBottom) store_tile<kBottomLeft>(bottom, c_bytes);
-  if constexpr (HasBottom && HasRight) store_tile<kBottomRight>(bottom + kTileSide, c_bytes);
+  sums.end();
 }
 
 template <bool HasBottom>
@@ -138,8 +117,19 @@ constexpr mp_gemm_kernel kGemmBf16 = {
     "gemm_bf16_32x32_amx", kBlockSide, kBlockSide, 512,  pack_a<2, kBlockSide>,
     pack_b<2, kBlockSide>, multiply,   enter,      leave};
 
+// A few rows would leave most of a tile empty.
+constexpr mp_int8_kernel kGemmI8 = {"gemm_i8_32x32_amx",
+                                    kBlockSide,
+                                    TileKernel::kNoteBytes,
+                                    1,
+                                    TileKernel::prepare,
+                                    TileKernel::multiply,
+                                    few_rows_i8<VnniUnit>,
+                                    enter,
+                                    leave};
+
 }  // namespace
 }  // namespace mp
 
 constexpr mp_backend mp_backend_amx =
-    mp::extension_table("amx", &mp_backend::gemm_bf16, &mp::kGemmBf16);
+    mp::extension_table("amx", &mp_backend::gemm_bf16, &mp::kGemmBf16, &mp::kGemmI8);

@@ -1,11 +1,11 @@
-// NEON: FMA only. The int16 multiply-add is no faster, so there is no block-integer route.
+// Plain NEON. The int16 multiply-add is no faster than FMA, so there is no block-integer route.
 #if defined(__aarch64__)  // linters open this file on x86 too
 
 #include "kernels/neon/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/dot_i8.h"
 #include "kernels/common/table.h"
+#include "kernels/neon/int8.h"
 #include "kernels/neon/results.h"
 
 namespace mp {
@@ -81,7 +81,37 @@ void multiply_f32(const mp_multiply_args* args) {
 constexpr mp_gemm_kernel kGemmF32 = {
     "gemm_f32_6x16_neon", kTileRows,    kTileCols, 384,    pack_a<4, kTileRows>,
     pack_b<4, kTileCols>, multiply_f32, nullptr,   nullptr};
-constexpr mp_int8_kernel kGemmI8 = DotKernel<PlainInt8Unit, 8, 2>::table("gemm_i8_8x2_neon");
+
+// Each product is widened at once: two of -128 x -128 would overflow an int16 lane. The sums are
+// [channel][pair of rows], with two lanes for each row.
+struct LongUnit {
+  static constexpr int64_t kChannels = 4;
+  static constexpr bool kPairs = false;
+
+  static MP_INLINE void add(UnitSums& sums, const uint8_t* codes, const uint8_t* weights) {
+    MP_UNROLL
+    for (int64_t word = 0; word < 4; ++word) {
+      U32 products[4];
+      for_each_product<kPanelRows, kChannels, 2>(
+          codes, weights, word, [&](int64_t c, int64_t v, U32 rows, U32 four) MP_INLINE_LAMBDA {
+            asm volatile("smull %0.8h, %2.8b, %3.8b\n\tsmull2 %1.8h, %2.16b, %3.16b"
+                         : "=&w"(products[2 * v]), "=w"(products[2 * v + 1])
+                         : "w"(rows), "w"(four));
+            if (v == 0) return;  // in-order cores would wait for the product
+            MP_UNROLL
+            for (int64_t j = 0; j < 4; ++j) {
+              asm volatile("sadalp %0.4s, %1.8h" : "+w"(sums[c][j]) : "w"(products[j]));
+            }
+          });
+    }
+  }
+
+  static MP_INLINE U32 total(const UnitSums& sums, int64_t channel, int64_t v) {
+    return vpaddq_u32(sums[channel][2 * v], sums[channel][2 * v + 1]);
+  }
+};
+
+constexpr mp_int8_kernel kGemmI8 = NeonKernel<LongUnit>::table("gemm_i8_8x4_neon");
 
 }  // namespace
 }  // namespace mp

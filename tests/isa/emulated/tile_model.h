@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "bf16_dot.h"
 #include "kernels/amx/tiles.h"
@@ -49,6 +50,25 @@ void for_each_row(Copy copy) {
     copy(row, unit.words[Tile][row], 4 * shape.words);
   }
   unit.config.start_row = 0;
+}
+
+// The shapes of the sums and of A.
+template <int Sums, int A, int B>
+std::pair<Shape, Shape> shapes_of_product() {
+  static_assert(Sums != A && Sums != B && A != B, "#UD: a tile is named twice");
+  const Shape sums = shape_of<Sums>();
+  const Shape a = shape_of<A>();
+  const Shape b = shape_of<B>();
+  require(sums.rows == a.rows && sums.words == b.words && a.words == b.rows,
+          "#UD: the shapes do not match");
+  return {sums, a};
+}
+
+// Bytes 0 and 2, or 1 and 3, of each word as int16.
+template <bool IsUnsigned>
+__m256i widened(__m256i words, int parity) {
+  const __m256i high = parity == 0 ? _mm256_slli_epi16(words, 8) : words;
+  return IsUnsigned ? _mm256_srli_epi16(high, 8) : _mm256_srai_epi16(high, 8);
 }
 
 }  // namespace emulated
@@ -107,12 +127,7 @@ void store_tile(void* to, int64_t stride) {
 template <int Sums, int A, int B>
 void multiply_bf16_tiles() {
   using namespace emulated;
-  static_assert(Sums != A && Sums != B && A != B, "#UD: a tile is named twice");
-  const Shape sums = shape_of<Sums>();
-  const Shape a = shape_of<A>();
-  const Shape b = shape_of<B>();
-  require(sums.rows == a.rows && sums.words == b.words && a.words == b.rows,
-          "#UD: the shapes do not match");
+  const auto [sums, a] = shapes_of_product<Sums, A, B>();
   auto& tiles = unit.words;
   for (int row = 0; row < sums.rows; ++row) {
     __m256 even[2] = {};
@@ -130,6 +145,32 @@ void multiply_bf16_tiles() {
     std::memcpy(totals, tiles[Sums][row], sizeof(totals));
     for (int half = 0; half < 2; ++half) {
       totals[half] = flushed(flushed(totals[half]) + flushed(even[half] + odd[half]));
+    }
+    std::memcpy(tiles[Sums][row], totals, 4 * sums.words);
+  }
+  unit.config.start_row = 0;
+}
+
+// The sums wrap around.
+template <bool IsBUnsigned, int Sums, int A, int B>
+void multiply_int8_tiles() {
+  using namespace emulated;
+  const auto [sums, a] = shapes_of_product<Sums, A, B>();
+  auto& tiles = unit.words;
+  for (int row = 0; row < sums.rows; ++row) {
+    __m256i totals[2];
+    std::memcpy(totals, tiles[Sums][row], sizeof(totals));
+    for (int k = 0; k < a.words; ++k) {
+      const __m256i quad = _mm256_set1_epi32(static_cast<int>(tiles[A][row][k]));
+      __m256i columns[2];
+      std::memcpy(columns, tiles[B][k], sizeof(columns));
+      for (int half = 0; half < 2; ++half) {
+        for (int parity = 0; parity < 2; ++parity) {
+          const __m256i pairs = _mm256_madd_epi16(widened<false>(quad, parity),
+                                                  widened<IsBUnsigned>(columns[half], parity));
+          totals[half] = _mm256_add_epi32(totals[half], pairs);
+        }
+      }
     }
     std::memcpy(tiles[Sums][row], totals, 4 * sums.words);
   }
