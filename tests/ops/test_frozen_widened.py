@@ -177,7 +177,9 @@ def test_the_guard_sees_uneven_scales(backend, rounding, uneven):
 def test_the_routes(backend):
     weight = quantize_weight(torch.randn(256, 512), E4M3)
     few = check_linear(torch.randn(1, 512), *weight, None, Scheme(DYNAMIC))
-    assert few.kernel == f"few_rows_{backend}"
+    # A plug-in may borrow this entry.
+    assert few.kernel.startswith("few_rows_")
+    assert few.kernel == f"few_rows_{backend}" or "borrows" in few.reason
     input = torch.randn(256, 512)
     with recording() as converted:
         torch.ops.mp.fp8_linear(input, torch.randn(256, 512))
