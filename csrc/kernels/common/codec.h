@@ -40,7 +40,10 @@ MP_INLINE void with_type_or_int8(mp_dtype type, Body body) {
 MP_INLINE F32 load_int8_as_floats(const void* from) {
   I32 integers;
   MP_UNROLL
-  for (int64_t lane = 0; lane < kLanes; ++lane) integers[lane] = load<int8_t>(advance(from, lane));
+  for (int64_t lane = 0; lane < kLanes; ++lane) {
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers
+    integers[lane] = load<int8_t>(advance(from, lane));
+  }
   return __builtin_convertvector(integers, F32);
 }
 
