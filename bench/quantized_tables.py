@@ -95,12 +95,12 @@ class ResNet:
             torch.cat([model(batch).logits for batch in self.images.split(8)])
             for model in (self.ours, self.stock)
         )
-        choice = ours.argmax(1, keepdim=True)
-        top_1, top_5 = ((stock.topk(n).indices == choice).any(1).sum().item() for n in (1, 5))
+        agrees = ours.argmax(1) == stock.argmax(1)
+        sure = stock.softmax(1).amax(1) > 0.5
         print(
-            f"\nResNet-50 in static int8 picks fp32's class for {top_1} of {len(ours)} crops, and"
-            f" one of its first five for {top_5}. They are from {len(self.comparing)} photographs;"
-            f" {len(self.calibrating)} others calibrated it."
+            f"\nResNet-50 in static int8 picks fp32's class for {agrees.sum()} of {len(ours)} crops,"
+            f" and for {agrees[sure].sum()} of the {sure.sum()} that fp32 gives over 50%. They are"
+            f" from {len(self.comparing)} photographs; {len(self.calibrating)} others calibrated it."
         )
 
 
