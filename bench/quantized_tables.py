@@ -98,9 +98,10 @@ class ResNet:
         agrees = ours.argmax(1) == stock.argmax(1)
         sure = stock.softmax(1).amax(1) > 0.5
         print(
-            f"\nResNet-50 in static int8 picks fp32's class for {agrees.sum()} of {len(ours)} crops,"
-            f" and for {agrees[sure].sum()} of the {sure.sum()} that fp32 gives over 50%. They are"
-            f" from {len(self.comparing)} photographs; {len(self.calibrating)} others calibrated it."
+            f"\nResNet-50 in static int8 picks fp32's class for {agrees.sum()} of {len(ours)}"
+            f" crops, and for {agrees[sure].sum()} of the {sure.sum()} that fp32 gives over 50%."
+            f" They are from {len(self.comparing)} photographs, and {len(self.calibrating)} others"
+            " calibrated it."
         )
 
 
