@@ -73,17 +73,16 @@ bool check_product(const Case& test) {
          trace.redone == 0;
 }
 
-// Rows of -128, of 127 and of any codes meet such channels, over more than one block of K.
-bool check_int8_product() {
+// Rows of -128, of 127 and of any codes meet channels of each kind.
+bool check_int8_product(int64_t depth) {
   constexpr int64_t kRows = 35;
   constexpr int64_t kChannels = 19;
-  constexpr int64_t kDepth = MP_INT8_BLOCK + 71;
-  std::minstd_rand random(kDepth);
+  std::minstd_rand random(depth);
   const auto draw_codes = [&](int64_t rows) {
-    std::vector<int8_t> codes(rows * kDepth);
-    for (int64_t i = 0; i < rows * kDepth; ++i) {
+    std::vector<int8_t> codes(rows * depth);
+    for (int64_t i = 0; i < rows * depth; ++i) {
       const int kinds[] = {-128, 127, static_cast<int>(random() % 256) - 128};
-      codes[i] = static_cast<int8_t>(kinds[i / kDepth % 3]);
+      codes[i] = static_cast<int8_t>(kinds[i / depth % 3]);
     }
     return codes;
   };
@@ -94,12 +93,12 @@ bool check_int8_product() {
   const Backend& backend = current_backend();
   int8_linear({backend, 1, false, &traces}, {input.data(), MP_I8, kRows},
               Coding(*backend.gemm_i8, MP_GIVEN_SCALE, 1.0F, Coding::kSigned),
-              {weights.data(), nullptr, nullptr, 1, kChannels, kDepth}, {out.data(), MP_F32, 0});
+              {weights.data(), nullptr, nullptr, 1, kChannels, depth}, {out.data(), MP_F32, 0});
 
   int wrong = 0;
   for (int64_t i = 0; i < kRows * kChannels; ++i) {
-    const int8_t* row = &input[i / kChannels * kDepth];
-    const int sum = std::inner_product(row, row + kDepth, &weights[i % kChannels * kDepth], 0);
+    const int8_t* row = &input[i / kChannels * depth];
+    const int sum = std::inner_product(row, row + depth, &weights[i % kChannels * depth], 0);
     if (out[i] != sum) ++wrong;
   }
   std::printf("product on %s: %d wrong sums\n", traces.at(0).kernel.c_str(), wrong);
@@ -112,7 +111,7 @@ bool check_choice() {
                 candidate.reason.c_str());
   }
   std::printf("chosen %s\n", current_backend().name);
-  return check_product(kCases[0]) && check_int8_product();
+  return check_product(kCases[0]) && check_int8_product(71);
 }
 
 bool check_backend(const std::string& name) {
@@ -126,7 +125,7 @@ bool check_backend(const std::string& name) {
     }
   }
   for (const Case& test : kCases) passed = check_product(test) && passed;
-  return check_int8_product() && passed;
+  return check_int8_product(MP_INT8_BLOCK + 71) && passed;
 }
 
 }  // namespace
