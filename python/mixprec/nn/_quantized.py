@@ -36,6 +36,7 @@ class _Product(QuantizedLayer):
             type(input) is Tensor
             and stored.column_scales is None
             and "bias" in parameters
+            and "_run" not in self.__dict__  # where `report` puts its meter
             and not (_len_torch_function_stack() or input.is_nested or is_autocast_enabled("cpu"))
         ):
             return frozen_linear(
