@@ -1,11 +1,13 @@
 import copy
 import gc
+import io
 import weakref
 
 import peft
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import mixprec
 from support.quantized import (
@@ -253,3 +255,42 @@ def test_it_compiles_as_one_graph(make, precision, activations, inputs):
 def test_recorded_graphs(record):
     model = mixprec.quantize(tied_model())
     assert torch.equal(record(model, tokens())(tokens()), model(tokens()))
+
+
+class ReadsWeight(nn.Sequential):
+    def forward(self, x):
+        return x @ self[0].weight.t()
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (lambda: ReadsWeight(nn.Linear(8, 4)), torch.eye(8)),
+        (tied_model, tokens()),
+        (lambda: nn.Linear(8, 4), torch.eye(8)),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.eye(8).view(4, 2, 8)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_is_saved_and_loaded(make, x, precision):
+    model, file = mixprec.quantize(make(), precision), io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, x), file)
+    assert torch.equal(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
+
+
+@pytest.mark.parametrize(("make", "x"), [(tied_model, tokens()), (mlp, torch.eye(33))])
+def test_a_functional_call_refuses_other_weights(make, x):
+    model = mixprec.quantize(make())
+    own = {name: value.detach() for name, value in model.named_parameters()}
+    assert torch.equal(torch.func.functional_call(model, own, x), model(x))
+    for other in (make(), mixprec.quantize(make())):
+        with pytest.raises(RuntimeError, match="frozen at 8 bits"):
+            torch.func.functional_call(model, dict(other.named_parameters()), x)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_forward_mode_does_not_lose_a_tangent_silently():
+    model, x = mixprec.quantize(mlp()).requires_grad_(False), torch.eye(33)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        model(forward_ad.make_dual(x, x))

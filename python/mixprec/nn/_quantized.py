@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled
 from torch._C import _len_torch_function_stack
+from torch.compiler import is_dynamo_compiling
 
 from .._autocast.regions import output_dtype
 from .._ops.frozen import frozen_convolution, frozen_linear
@@ -37,6 +38,7 @@ class _Product(QuantizedLayer):
             and stored.column_scales is None
             and "bias" in parameters
             and "_run" not in self.__dict__  # where `report` puts its meter
+            and (is_dynamo_compiling() or getattr(parameters["weight"], "stored", None) is stored)
             and not (_len_torch_function_stack() or input.is_nested or is_autocast_enabled("cpu"))
         ):
             return frozen_linear(
@@ -50,7 +52,7 @@ class _Product(QuantizedLayer):
     def _bias(self) -> Tensor | None:
         if "bias" in self._parameters:
             return self._parameters["bias"]
-        return self.bias  # type: ignore[return-value]
+        return self.bias
 
 
 class QuantizedLinear(_Product, torch.nn.Linear):

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_function_stack
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from .._ops.frozen import STATIC, Scheme
 from . import _quantized_state as state
@@ -35,9 +37,34 @@ class QuantizedLayer(OwnLayer):
     def _forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._trace_as_leaf(input, *rest)
+        if not (is_compiling() or _len_torch_dispatch_stack()):  # Tracers put in stand-ins.
+            self._check_weights()
         if _len_torch_function_stack():
             return unwatched(self._run, input, *rest)
         return self._run(input, *rest)
+
+    def _check_weights(self) -> None:
+        """``torch.func.functional_call`` swaps parameters behind the layer's back."""
+        for name, frozen in self._frozen.items():
+            if getattr(self._parameters[name], "stored", None) is not frozen.stored:
+                refuse_write()
+
+    # torch.jit.save would read a frozen weight's storage, which is empty, and crash. A trace
+    # leaves out these names, but only for a module that exports a method.
+    __jit_ignored_attributes__ = (
+        "_frozen",
+        "weight",
+        *(f"{x}_proj_weight" for x in ("in", "q", "k", "v")),
+    )
+
+    @torch.jit.export
+    def _exported(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        """A trace of a parent that reads a weight holds the codes, for the same reason."""
+        value = super().__getattr__(name)
+        return value.dequantize() if is_tracing() and isinstance(value, FrozenWeight) else value
 
     def _weights_only_reason(self) -> str | None:
         """Why the layer leaves its input unrounded, whatever its scheme."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
+from torch.autograd import forward_ad
 
 from mixprec._C import int8_linear
 from mixprec._ops.autograd import is_plain, is_recorded
@@ -166,7 +167,8 @@ def _needs_gradient(input: Tensor, bias: Tensor | None) -> bool:
 
 
 def _dispatch(*call: Any) -> Tensor:
-    if _needs_gradient(call[0], call[3]):
+    # Forward mode has no rule here. The Function says so, where the kernel would drop a tangent.
+    if _needs_gradient(call[0], call[3]) or forward_ad._current_level >= 0:
         return _StraightThrough.apply(*call[:4], Scheme(*call[4:9]), tuple(call[9]), call[10])
     return _forward(*call)
 
