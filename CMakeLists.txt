@@ -19,10 +19,20 @@ include_directories(csrc csrc/include)
 include(third_party/openmp.cmake)
 include(csrc/kernels/kernels.cmake)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/conv/*.cpp csrc/formats/*.cpp csrc/gemm/*.cpp csrc/int8/*.cpp csrc/layers/*.cpp
-  csrc/optim/*.cpp csrc/runtime/*.cpp csrc/scaling/*.cpp csrc/verify/*.cpp)
-add_library(mixprec_core STATIC ${core_sources} $<TARGET_OBJECTS:mixprec_kernels>)
+# Each folder is compiled as one file, since reading headers is most of the work. So private names
+# must differ within a folder.
+option(MIXPREC_UNITY "Compile each folder as one file" ON)
+function(mixprec_add_folders target)
+  foreach(folder ${ARGN})
+    file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
+    target_sources(${target} PRIVATE ${sources})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${MIXPREC_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()
+
+add_library(mixprec_core STATIC $<TARGET_OBJECTS:mixprec_kernels>)
+mixprec_add_folders(mixprec_core conv formats gemm int8 layers optim runtime scaling verify)
 target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 option(MIXPREC_ISA_TESTS "Build the programs of tests/isa in place of the extension" OFF)
@@ -32,9 +42,9 @@ if(MIXPREC_ISA_TESTS)
 endif()
 
 include(third_party/pybind11.cmake)
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 # NO_EXTRAS leaves out link-time optimisation, which could mix code of different backends.
-pybind11_add_module(_C NO_EXTRAS ${binding_sources})
+pybind11_add_module(_C NO_EXTRAS)
+mixprec_add_folders(_C bindings)
 target_compile_options(_C PRIVATE -O2)
 target_link_libraries(_C PRIVATE mixprec_core)
 install(TARGETS _C LIBRARY DESTINATION mixprec)

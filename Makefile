@@ -44,7 +44,7 @@ lint: $(VENV)/lint.installed $(VENV)/cmake.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DMIXPREC_UNITY=OFF \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 	printf '%s\n' $(filter %.c %.cc %.cpp,$(NATIVE)) \
 		| xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(TIDY_BUILD)

@@ -14,6 +14,11 @@ enum class Role : uint8_t { kInput, kWeight, kGradient };
 // The scales of input and weight, which a forward pass leaves for its backward pass.
 using Scales = std::pair<float, float>;
 
+// Python's `Scheme` of a frozen layer: how the input is rounded, its scale and its zero point, and
+// the sides of the weight's blocks.
+using Scheme = std::tuple<int, float, int32_t, int64_t, int64_t>;
+enum Activations : uint8_t { kUnrounded, kDynamic, kGrouped, kStatic };
+
 // A layer's numerics, as the integers that `Numerics.settings` lists.
 class Settings {
  public:

@@ -9,11 +9,7 @@
 namespace mp {
 namespace {
 
-// The fields of Python's `Scheme`: activations, input scale, zero point and the weight's blocks.
-using SchemeFields = std::tuple<int, float, int32_t, int64_t, int64_t>;
-enum Activations : uint8_t { kDynamic = 1, kGrouped, kStatic };
-
-Coding read_coding(const Context& context, const SchemeFields& fields, bool may_group) {
+Coding read_coding(const Context& context, const Scheme& fields, bool may_group) {
   const auto [activations, scale, zero_point, block_rows, block_cols] = fields;
   const mp_int8_kernel& kernel = *context.backend.gemm_i8;
   if (activations == kDynamic || activations == kGrouped) {
@@ -55,8 +51,8 @@ struct LayerTensors {
   std::optional<Array> bias;
 };
 
-py::object linear(py::handle input_object, py::handle codes, py::handle scales, py::handle bias,
-                  const SchemeFields& scheme, py::handle dtype, int threads) {
+py::object integer_linear(py::handle input_object, py::handle codes, py::handle scales,
+                          py::handle bias, const Scheme& scheme, py::handle dtype, int threads) {
   const Tensor input(input_object, "input");
   const LayerTensors tensors(codes, scales, bias);
   input.require(tensors.codes.dims == 2 && input.size(-1) == tensors.codes.size(1),
@@ -77,9 +73,9 @@ py::object linear(py::handle input_object, py::handle codes, py::handle scales, 
   return output.object;
 }
 
-void convolution(py::handle input_object, py::handle codes, py::handle scales, py::handle bias,
-                 const SchemeFields& scheme, py::handle result_object, const ConvOptions& options,
-                 int threads) {
+void integer_convolution(py::handle input_object, py::handle codes, py::handle scales,
+                         py::handle bias, const Scheme& scheme, py::handle result_object,
+                         const ConvOptions& options, int threads) {
   const Tensor input(input_object, "input");
   const LayerTensors tensors(codes, scales, bias);
   const Tensor result(result_object, "result");
@@ -98,8 +94,8 @@ void convolution(py::handle input_object, py::handle codes, py::handle scales, p
 }
 
 // `sums` is a float32 view of the int32 result.
-void matmul(py::handle rows_object, py::handle columns_object, py::handle sums_object,
-            int threads) {
+void integer_matmul(py::handle rows_object, py::handle columns_object, py::handle sums_object,
+                    int threads) {
   const Tensor rows(rows_object, "input", Tensor::Kind::kCodes);
   const Tensor columns(columns_object, "other", Tensor::Kind::kCodes);
   const Tensor sums(sums_object, "result");
@@ -123,9 +119,9 @@ void matmul(py::handle rows_object, py::handle columns_object, py::handle sums_o
 }  // namespace
 
 void bind_int8(py::module_& module) {
-  module.def("int8_linear", &linear);
-  module.def("int8_convolution", &convolution);
-  module.def("int8_matmul", &matmul);
+  module.def("int8_linear", &integer_linear);
+  module.def("int8_convolution", &integer_convolution);
+  module.def("int8_matmul", &integer_matmul);
 }
 
 }  // namespace mp

@@ -6,8 +6,8 @@ namespace {
 
 // The weight, its low bits, the gradient, the mean, the square and the peak, all laid out alike.
 // Then the noise, and the factors in the order of `Factors` in Python.
-using Fields = std::tuple<py::object, py::object, py::object, py::object, py::object, py::object,
-                          uint32_t, std::array<float, 11>>;
+using UpdateFields = std::tuple<py::object, py::object, py::object, py::object, py::object,
+                                py::object, uint32_t, std::array<float, 11>>;
 
 template <class T>
 T* companion(py::handle object, const char* name, mp_dtype type, int64_t count, bool is_needed) {
@@ -18,7 +18,7 @@ T* companion(py::handle object, const char* name, mp_dtype type, int64_t count, 
   return static_cast<T*>(tensor.dense().data);
 }
 
-mp_update_args read_update(mp_update_rule rule, const Fields& fields) {
+mp_update_args read_update(mp_update_rule rule, const UpdateFields& fields) {
   const auto& [weight_object, low, gradient_object, mean, square, peak, noise, factors] = fields;
   const Tensor weight(weight_object, "parameter");
   weight.require(weight.type == MP_BF16, "be bfloat16");
@@ -48,12 +48,12 @@ mp_update_args read_update(mp_update_rule rule, const Fields& fields) {
 }
 
 // Checks every tensor before it changes any.
-void update(int rule, const std::vector<Fields>& all_fields, int threads) {
+void update(int rule, const std::vector<UpdateFields>& all_fields, int threads) {
   if (rule < MP_SGD || rule > MP_ADAM) throw py::value_error("unknown update rule");
   std::vector<mp_update_args> updates;
   updates.reserve(all_fields.size());
   int64_t total = 0;
-  for (const Fields& fields : all_fields) {
+  for (const UpdateFields& fields : all_fields) {
     updates.push_back(read_update(static_cast<mp_update_rule>(rule), fields));
     total += updates.back().count;
   }

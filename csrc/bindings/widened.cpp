@@ -11,12 +11,6 @@
 namespace mp {
 namespace {
 
-// The fields of `Scheme`: activations, the input's scale and zero point, and the block's sides.
-using Scheme = std::tuple<int, float, int, int64_t, int64_t>;
-
-constexpr int kUnrounded = 0;
-constexpr int kStatic = 3;
-
 // The product of the sizes from dimension `first` to `end`.
 int64_t count_over(const Tensor& tensor, int first, int end) {
   int64_t count = 1;

@@ -12,8 +12,8 @@
 namespace mp {
 namespace {
 
-using Bytes = uint8_t __attribute__((vector_size(16)));
-constexpr int64_t kMove = sizeof(Bytes);
+using Run = uint8_t __attribute__((vector_size(16)));
+constexpr int64_t kMove = sizeof(Run);
 // Images are rounded and multiplied about this many values at a time, so their codes stay cached.
 constexpr int64_t kPassValues = int64_t{4} << 20;
 
@@ -32,7 +32,7 @@ struct TapReads {
 void copy_segment(uint8_t* to, const uint8_t* from, int64_t count, int64_t step) {
   if (step == 1) {
     for (int64_t i = 0; i < count; i += kMove) {
-      Bytes codes;
+      Run codes;
       std::memcpy(&codes, from + i, kMove);
       asm("" : : : "memory");  // or the loop becomes a call of memcpy, which is slow on short runs
       std::memcpy(to + i, &codes, kMove);
@@ -42,7 +42,7 @@ void copy_segment(uint8_t* to, const uint8_t* from, int64_t count, int64_t step)
     for (int64_t i = 0; i < count; i += kMove) {
       Pairs pairs;
       std::memcpy(&pairs, from + 2 * i, sizeof(pairs));
-      const Bytes codes = __builtin_convertvector(pairs, Bytes);
+      const Run codes = __builtin_convertvector(pairs, Run);
       std::memcpy(to + i, &codes, kMove);
     }
   } else {

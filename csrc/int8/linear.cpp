@@ -12,7 +12,6 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
 constexpr int64_t kFewRows = 4;
 
 // Some rows as codes, in the input's own layout.

@@ -14,7 +14,6 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
 constexpr int64_t kSpareValues = 32;  // that finish_i8 may read beyond a row
 
 // What the code of zero adds to each sum, negated: [span][channel]. Empty if that code is 0.

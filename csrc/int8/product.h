@@ -6,6 +6,7 @@
 
 namespace mp {
 
+constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
 // How many products one int32 sum may take where there are no multipliers: 255 x 128 x 2^16 fits.
 constexpr int64_t kLongestSum = int64_t{1} << 16;
 

@@ -10,21 +10,21 @@
 namespace mp {
 namespace {
 
-enum class Data : uint8_t { kIntegers, kEveryCode, kReals };
+enum class FewRowsData : uint8_t { kIntegers, kEveryCode, kReals };
 
-constexpr const char* kDataNames[] = {"integers", "every code", "reals"};
+constexpr const char* kFewRowsDataNames[] = {"integers", "every code", "reals"};
 
-struct Case {
+struct FewRowsCase {
   mp_dtype type;
   bool transposed;
   int64_t rows, cols, depth;
-  Data data = Data::kIntegers;
+  FewRowsData data = FewRowsData::kIntegers;
 };
 
 // kEveryCode gives each column one nonzero weight, so that its sums are exact.
-float draw_weight(Trial& trial, const Case& test, int64_t col, int64_t k) {
-  if (test.data == Data::kReals) return reference::round(test.type, trial.real());
-  if (test.data == Data::kIntegers) return static_cast<float>(trial.integer(8));
+float draw_weight(Trial& trial, const FewRowsCase& test, int64_t col, int64_t k) {
+  if (test.data == FewRowsData::kReals) return reference::round(test.type, trial.real());
+  if (test.data == FewRowsData::kIntegers) return static_cast<float>(trial.integer(8));
   if (k != col % test.depth) return 0.0F;
   if (col == 0 && !is_fp8(test.type)) return INFINITY;
   // The code's top byte counts up, and any lower ones are random.
@@ -32,18 +32,19 @@ float draw_weight(Trial& trial, const Case& test, int64_t col, int64_t k) {
   return reference::decode(test.type, code >> (32 - 8 * size_of(test.type)));
 }
 
-void check_case(Trial& trial, const mp_backend& table, const Case& test) {
+void check_case(Trial& trial, const mp_backend& table, const FewRowsCase& test) {
   const auto [type, transposed, rows, cols, depth, data] = test;
   trial.begin(printed("%" PRId64 " x %" PRId64 " x %" PRId64 " (M, N, K), %s%s, %s", rows, cols,
                       depth, transposed ? "transposed " : "", reference::name(type),
-                      kDataNames[static_cast<int>(data)]));
+                      kFewRowsDataNames[static_cast<int>(data)]));
   Grid x(trial, MP_F32, rows, round_up(depth, 32), 3, Fill::kNan);
   Grid w(trial, type, transposed ? depth : cols, transposed ? cols : depth, 5, Fill::kNan);
   Grid sums(trial, MP_F32, rows, round_up(cols, 32), 7, Fill::kMark);
   Grid portable(trial, MP_F32, rows, sums.cols, 7, Fill::kMark);
   x.each([&](int64_t row, int64_t k) {
     float value = static_cast<float>(trial.integer(1000));
-    if (test.data != Data::kIntegers) value = test.data == Data::kReals ? trial.real() : -1.0F;
+    if (test.data != FewRowsData::kIntegers)
+      value = test.data == FewRowsData::kReals ? trial.real() : -1.0F;
     if (k >= test.depth) value = test.transposed ? NAN : 0.0F;
     x.set(row, k, value);
   });
@@ -55,7 +56,7 @@ void check_case(Trial& trial, const mp_backend& table, const Case& test) {
     }
   }
   const auto before = [&](int64_t row, int64_t col) {
-    return test.data == Data::kIntegers ? static_cast<float>(3 * row - col) : 0.0F;
+    return test.data == FewRowsData::kIntegers ? static_cast<float>(3 * row - col) : 0.0F;
   };
   sums.each([&](int64_t row, int64_t col) {
     sums.set(row, col, before(row, col));
@@ -67,13 +68,13 @@ void check_case(Trial& trial, const mp_backend& table, const Case& test) {
                         x.stride,         sums.stride};
   table.few_rows(&args);
   args.sums = portable.at<float>();
-  if (data == Data::kReals) mp_backend_portable.few_rows(&args);
+  if (data == FewRowsData::kReals) mp_backend_portable.few_rows(&args);
 
   sums.each([&](int64_t row, int64_t col) {
     const float actual = sums.get(row, col);
     if (col >= test.cols) {
       if (!test.transposed) trial.expect("the padding of sums", row, col, actual, before(row, col));
-    } else if (test.data == Data::kReals) {
+    } else if (test.data == FewRowsData::kReals) {
       trial.expect("against portable, sums", row, col, actual, portable.get(row, col), 1e-4);
     } else {
       double sum = before(row, col);
@@ -159,21 +160,22 @@ void check_few_rows(Trial& trial, const mp_backend& table) {
   for (const mp_dtype type : reference::kTypes) {
     for (const bool transposed : {false, true}) {
       // Lines are what the weights are stored in: vectors run along them.
-      const auto check = [&](int64_t rows, int64_t lines, int64_t length, Data data) {
+      const auto check = [&](int64_t rows, int64_t lines, int64_t length, FewRowsData data) {
         check_case(trial, table,
                    {type, transposed, rows, transposed ? length : lines,
                     transposed ? lines : length, data});
       };
       for (const int64_t length : trial.sizes(67, {37})) {
-        check(1 + (length + 3) % 3, 5, length, Data::kIntegers);
+        check(1 + (length + 3) % 3, 5, length, FewRowsData::kIntegers);
       }
       for (const int64_t rows : trial.sizes(13, {7})) {
-        for (const int64_t lines : trial.sizes(9, {5})) check(rows, lines, 35, Data::kIntegers);
+        for (const int64_t lines : trial.sizes(9, {5}))
+          check(rows, lines, 35, FewRowsData::kIntegers);
       }
-      if (trial.thorough()) check(2, 17, 1000, Data::kIntegers);
-      check(1, 9, 67, Data::kReals);
+      if (trial.thorough()) check(2, 17, 1000, FewRowsData::kIntegers);
+      check(1, 9, 67, FewRowsData::kReals);
       check_case(trial, table,
-                 {type, transposed, 1, 256, trial.thorough() ? 35 : 1, Data::kEveryCode});
+                 {type, transposed, 1, 256, trial.thorough() ? 35 : 1, FewRowsData::kEveryCode});
     }
   }
 }

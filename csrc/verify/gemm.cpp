@@ -27,7 +27,7 @@ struct Kernel {
   }
 };
 
-struct Case {
+struct GemmCase {
   int64_t rows, cols, depth;
   uint32_t variant;
   Data data = Data::kIntegers;
@@ -39,7 +39,8 @@ struct Case {
 constexpr uint32_t kVariants = 16;
 
 // Row by row. Apart from kReals and kLimit, every partial sum is exact in fp32.
-std::vector<float> draw_operand(Trial& trial, const Kernel& kernel, const Case& test, bool is_a) {
+std::vector<float> draw_operand(Trial& trial, const Kernel& kernel, const GemmCase& test,
+                                bool is_a) {
   const int64_t rows = is_a ? test.rows : test.cols;
   const auto root = [&](double total) {
     return static_cast<int32_t>(std::sqrt(total / static_cast<double>(test.depth)));
@@ -68,7 +69,7 @@ std::vector<float> draw_operand(Trial& trial, const Kernel& kernel, const Case& 
 }
 
 // Packs `values` into `panels`, which has one row for each panel.
-void pack(Trial& trial, const Kernel& kernel, const Case& test, bool is_a,
+void pack(Trial& trial, const Kernel& kernel, const GemmCase& test, bool is_a,
           const std::vector<float>& values, const Grid& panels) {
   const int64_t rows = is_a ? test.rows : test.cols;
   const int64_t width = is_a ? kernel.code.mr : kernel.code.nr;
@@ -107,7 +108,7 @@ void pack(Trial& trial, const Kernel& kernel, const Case& test, bool is_a,
 }
 
 // Powers of two, as the steps of `quantize` are, and now and then 0.
-float scale_of(const Kernel& kernel, const Case& test, int64_t index) {
+float scale_of(const Kernel& kernel, const GemmCase& test, int64_t index) {
   constexpr float kScales[] = {1.0F, 0.25F, 2.0F, 0.5F, 4.0F, 0.0F, 0.125F};
   // The pattern does not repeat from panel to panel, and its zeros move from case to case.
   const int64_t place = (index + index / 7 + test.variant) % 7;
@@ -117,7 +118,7 @@ float scale_of(const Kernel& kernel, const Case& test, int64_t index) {
 float initial_sum(int64_t row, int64_t col) { return static_cast<float>(5 * row - 3 * col); }
 
 // Returns rows x cols results.
-std::vector<float> run(Trial& trial, const Kernel& kernel, const Case& test,
+std::vector<float> run(Trial& trial, const Kernel& kernel, const GemmCase& test,
                        const std::vector<float>& a, const std::vector<float>& b) {
   const mp_gemm_kernel& code = kernel.code;
   const int64_t padded_depth = round_up(test.depth, 32);
@@ -169,7 +170,7 @@ std::vector<float> run(Trial& trial, const Kernel& kernel, const Case& test,
   return results;
 }
 
-void check_case(Trial& trial, const Kernel& kernel, const Case& test) {
+void check_case(Trial& trial, const Kernel& kernel, const GemmCase& test) {
   trial.begin(printed(
       "%" PRId64 " x %" PRId64 " x %" PRId64 " (M, N, K), %s%s%s%s%s", test.rows, test.cols,
       test.depth, kDataNames[static_cast<int>(test.data)],
@@ -204,7 +205,7 @@ void check_case(Trial& trial, const Kernel& kernel, const Case& test) {
 // A subnormal in each row and at each k: the guard relies on `smallest` to find it.
 void check_smallest(Trial& trial, const Kernel& kernel, bool is_a, uint32_t variant) {
   const int64_t width = is_a ? kernel.code.mr : kernel.code.nr;
-  const Case test{width + 1, width + 1, 35, variant | 4};
+  const GemmCase test{width + 1, width + 1, 35, variant | 4};
   trial.begin(printed("one subnormal%s", test.transposed(is_a) ? ", transposed" : ""));
   const Grid panels(trial, MP_BF16, 2, width * 64, 0, Fill::kNan);
   const Grid state(trial, MP_E4M3, 1, MP_UNIT_STATE_BYTES, 0, Fill::kMark);

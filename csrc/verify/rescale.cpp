@@ -7,13 +7,13 @@
 namespace mp {
 namespace {
 
-struct Case {
+struct RescaleCase {
   mp_dtype src_type, dst_type;
   int64_t rows, cols;
   bool scales_rows, scales_cols;
 };
 
-void check_case(Trial& trial, const mp_backend& table, const Case& test) {
+void check_case(Trial& trial, const mp_backend& table, const RescaleCase& test) {
   trial.begin(printed("%" PRId64 " x %" PRId64 ", %s to %s%s%s", test.rows, test.cols,
                       reference::name(test.src_type), reference::name(test.dst_type),
                       test.scales_rows ? ", row scales" : "",
