@@ -5,9 +5,12 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# Idle OpenMP threads must sleep, or they would take the cores from the other test processes.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(TEST_JOBS)
 # Directories are listed too, so that deleting a file counts as a change.
 SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find csrc python $(wildcard third_party) -name __pycache__ -prune -o -print)
@@ -21,7 +24,7 @@ ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 .PHONY: test test-isa demo bench lint format check-wheel clean
 
 test: $(VENV)/test.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 # Runs the kernels that this CPU may lack. docs/emulation.md lists the Debian packages for it.
 test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
@@ -30,7 +33,7 @@ test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	$(BIN)/cmake --build $(ISA_BUILD)/x86_64 -j $(JOBS) -- -s
 	$(BIN)/cmake --build $(ISA_BUILD)/aarch64 -j $(JOBS) -- -s
-	ISA_BUILD=$(ISA_BUILD) $(BIN)/python -m pytest tests/isa $(ARGS)
+	ISA_BUILD=$(ISA_BUILD) $(PYTEST) --dist worksteal tests/isa $(ARGS)
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python -m mixprec info

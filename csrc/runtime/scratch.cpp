@@ -18,20 +18,24 @@ constexpr size_t kMostKept = size_t{32} << 20;
 
 std::atomic<int64_t> held_bytes{0};
 
-struct Release {
+}  // namespace
+
+struct FreeScratch {
   size_t bytes;
   void operator()(char* memory) const {
     held_bytes -= static_cast<int64_t>(bytes);
     std::free(memory);
   }
 };
-using Memory = std::unique_ptr<char, Release>;
+using Memory = std::unique_ptr<char, FreeScratch>;
+
+namespace {
 
 Memory allocate(size_t bytes, size_t alignment) {
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, bytes) != 0) throw std::bad_alloc();
   held_bytes += static_cast<int64_t>(bytes);
-  return {static_cast<char*>(memory), Release{bytes}};
+  return {static_cast<char*>(memory), FreeScratch{bytes}};
 }
 
 size_t aligned(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
@@ -40,7 +44,7 @@ size_t aligned(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * u
 
 // What does not fit the block is allocated apart, and the block grows before the next call.
 struct Scratch::Arena {
-  Memory block{nullptr, Release{0}};
+  Memory block{nullptr, FreeScratch{0}};
   std::vector<Memory> overflow;
   size_t capacity = 0, used = 0, peak = 0;
 };

@@ -192,7 +192,7 @@ def test_bf16_weights_are_widened_only_in_pieces(tmp_path):
                 self.size = max(self.size, result.numel())
             return result
 
-    model = llama(vocab_size=8000, tie_word_embeddings=True).bfloat16()
+    model = llama(vocab_size=20000, tie_word_embeddings=True).bfloat16()
     model.save_pretrained(tmp_path)
     with Largest() as largest:
         mixprec.from_pretrained(tmp_path, "int8")

@@ -212,6 +212,17 @@ def test_lora_trains_on_a_frozen_base(precision):
     assert relative_error(merged(ids).logits, model(ids).logits) < 2 * TOLERANCE[precision]
 
 
+def test_adapters_that_are_already_there_stay_trainable():
+    config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(tiny_gpt2(), config)
+    before = [name for name, x in model.named_parameters() if x.requires_grad]
+    mixprec.quantize(model, "int8")
+    assert before == [name for name, x in model.named_parameters() if x.requires_grad]
+    layer = model.base_model.model.transformer.h[0].attn.c_attn
+    assert layer.base_layer.state_dict()["weight"].dtype == torch.int8
+    assert "peft adapter" in str(mixprec.report(model))
+
+
 class ReadsWeight(nn.Module):
     def __init__(self):
         super().__init__()
