@@ -5,7 +5,7 @@ from importlib import metadata as _metadata
 # The extension shares torch's OpenMP pool only if torch is loaded first.
 import torch as _torch  # noqa: F401
 
-from . import nn
+from . import distributed, nn
 from ._accelerate import accelerate
 from ._autocast import autocast
 from ._backends import backends, set_backend
@@ -35,6 +35,7 @@ __all__ = [
     "backends",
     "calibrate",
     "convert",
+    "distributed",
     "exact",
     "from_pretrained",
     "master_weights",

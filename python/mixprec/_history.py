@@ -18,13 +18,25 @@ def key_for(name: str) -> str:
     return f"{name}{VERSION_MARK}1"
 
 
+def names_for(module: torch.nn.Module) -> tuple[str, ...]:
+    """The histories that a module can have."""
+    return getattr(type(module), "_history_names", ())
+
+
 def held_by(module: torch.nn.Module) -> dict[str, Tensor]:
     """The histories that a module has now, by name. Each is the attribute ``_<name>``."""
     return {
         name: history
-        for name in getattr(type(module), "_history_names", ())
+        for name in names_for(module)
         if (history := vars(module).get("_" + name)) is not None
     }
+
+
+def allocated(module: torch.nn.Module, name: str, length: int) -> Tensor:
+    """The module's history. One that it lacks starts empty, with ``length`` steps."""
+    if name not in held_by(module):
+        vars(module)["_" + name] = resized(None, length)
+    return held_by(module)[name]
 
 
 def length_of(history: Tensor) -> int:
