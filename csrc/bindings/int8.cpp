@@ -5,6 +5,7 @@
 #include "formats/formats.h"
 #include "int8/conv.h"
 #include "int8/linear.h"
+#include "int8/weights.h"
 
 namespace mp {
 namespace {
@@ -116,9 +117,22 @@ void integer_matmul(py::handle rows_object, py::handle columns_object, py::handl
       {sums.data, MP_F32, 0});
 }
 
+void round_to_int8(py::handle weight_object, py::handle codes, py::handle scales, int threads) {
+  const Tensor weight(weight_object, "weight");
+  const LayerTensors result(codes, scales, py::none());
+  weight.require(!is_fp8(weight.type) && weight.count == result.codes.count,
+                 "be a float tensor of the codes' size");
+  const Array values = weight.contiguous();
+  const Context context = make_context(threads);
+  const ReleaseGil release(weight.count);
+  round_weights(context, values, result.scales.count, static_cast<int8_t*>(result.codes.data),
+                static_cast<float*>(result.scales.data));
+}
+
 }  // namespace
 
 void bind_int8(py::module_& module) {
+  module.def("round_to_int8", &round_to_int8);
   module.def("int8_linear", &integer_linear);
   module.def("int8_convolution", &integer_convolution);
   module.def("int8_matmul", &integer_matmul);

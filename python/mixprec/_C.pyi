@@ -96,6 +96,7 @@ conv_weight_gradient = conv_forward
 
 _Scheme = tuple[int, float, int, int, int]
 
+def round_to_int8(weight: Tensor, codes: Tensor, scales: Tensor, threads: int, /) -> None: ...
 def int8_matmul(rows: Tensor, columns: Tensor, sums: Tensor, threads: int, /) -> None: ...
 def int8_linear(
     input: Tensor,

@@ -17,6 +17,7 @@ from .nn._classes import (
     is_supported,
     replaced_methods,
     supported_base,
+    wraps_lookup,
 )
 from .nn._frozen_weight import Stored
 from .nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
@@ -130,7 +131,9 @@ def _override(layer: Module) -> str | None:
     for method in replaced_methods(cls):
         if method in vars(layer):
             return f"{method} is replaced on the instance"
-        if getattr(cls, method) is not getattr(supported_base(cls), method):
+        if getattr(cls, method) is not getattr(supported_base(cls), method) and not wraps_lookup(
+            cls
+        ):
             return f"{cls.__name__} overrides {method}"
     return None
 

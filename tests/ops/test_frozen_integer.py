@@ -199,3 +199,15 @@ def test_large_batches_and_bad_images(layout, kernel):
     assert output.is_contiguous(memory_format=layout)
     assert output[3, :, 20, 30].isnan().all()
     assert relative_error(output[[0, 1, 2, 4]], expected[[0, 1, 2, 4]]) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_round_alike_in_either_layout(backend, dtype):
+    weight = (torch.randn(300, 277) * torch.logspace(-40, 4, 300)[:, None]).to(dtype)
+    weight[200], weight[201, 5], weight[202, 276] = 0, torch.nan, torch.inf
+    codes, scales = quantize_weight(weight, torch.int8)
+    strided = quantize_weight(weight.t().contiguous().t(), torch.int8)
+    torch.testing.assert_close((codes, scales), strided, rtol=0, atol=0, equal_nan=True)
+    assert scales.isnan().nonzero().flatten().tolist() == [201, 202]
+    error = (real_weight(codes, scales) - weight).abs().amax(1) / scales
+    assert error.nan_to_num().max() <= 0.50001

@@ -305,3 +305,18 @@ def test_forward_mode_does_not_lose_a_tangent_silently():
     model, x = mixprec.quantize(mlp()).requires_grad_(False), torch.eye(33)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
         model(forward_ad.make_dual(x, x))
+
+
+class ScaledEmbedding(nn.Embedding):
+    def forward(self, ids, offset=0):
+        return super().forward(ids + offset) * 3
+
+
+def test_an_embedding_that_wraps_the_stock_lookup_keeps_its_forward():
+    stock = nn.Sequential(ScaledEmbedding(40, 64), nn.Linear(64, 40, bias=False))
+    stock[1].weight = stock[0].weight
+    model, ids = mixprec.quantize(copy.deepcopy(stock)), torch.arange(30)
+    assert [row.precision for row in mixprec.report(model, ids)] == ["int8", "int8"]
+    assert all(row.error < 0.02 for row in mixprec.report(model, ids))
+    assert relative_error(copy.deepcopy(model)[0](ids, 2), stock[0](ids, 2)) < 0.02
+    assert type(mixprec.revert(model)[0]) is ScaledEmbedding

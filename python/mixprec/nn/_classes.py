@@ -59,6 +59,14 @@ def replaced_methods(cls: type) -> tuple[str, ...]:
     return _OURS[_full_name(supported_base(cls))]._replaced_methods
 
 
+def wraps_lookup(cls: type) -> bool:
+    """Whether it is an Embedding whose own forward goes through the stock one, as those that
+    scale their rows do. Ours then takes the stock one's place, and the override stays."""
+    code = getattr(vars(cls).get("forward"), "__code__", None)
+    names = {"super", "forward"}
+    return cls.__bases__ == (torch.nn.Embedding,) and code is not None and names <= {*code.co_names}
+
+
 def class_after_convert(layer: Module) -> type:
     return _map_class(layer, _converted_class)
 
@@ -117,7 +125,8 @@ def _generate(ours: type, stock: type) -> type:
         # A lazy layer changes its own class on its first call.
         if (initialised := getattr(stock, "cls_to_become", None)) is not None:
             namespace["cls_to_become"] = _converted_class(initialised)
-    return type(stock.__name__, (ours, stock), namespace)
+    bases = (stock, ours) if wraps_lookup(stock) else (ours, stock)
+    return type(stock.__name__, bases, namespace)
 
 
 def _reduce_generated(layer: Any, protocol: int) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._ops.autograd import is_plain
+from mixprec._ops.numerics import FLOAT_DTYPES
 
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -22,8 +23,12 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     scales = torch.ones(len(weight), dtype=torch.float32, device=weight.device)
     if weight.numel() == 0:
         return codes, scales
-    # Stock's cast to fp8 is slow, but it is the one that a tracer can see.
-    casts_directly = dtype != torch.int8 and weight.is_cpu and is_plain(weight, codes, None)
+    # Stock's operations are slower, but they are the ones that a tracer can see.
+    is_direct = weight.is_cpu and is_plain(weight, codes, None)
+    is_usual = weight.dtype in FLOAT_DTYPES and weight.is_contiguous() and not weight.is_neg()
+    if is_direct and is_usual and dtype == torch.int8:
+        _C.round_to_int8(weight, codes, scales, torch.get_num_threads())
+        return codes, scales
     rows = min(len(weight), max(1, _PIECE // weight[0].numel()))
     room = weight.new_empty((2, rows, *weight.shape[1:]), dtype=torch.float32)
     for piece, code, scale in zip(
@@ -36,7 +41,7 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
         scale.copy_(torch.where(amax.isfinite(), step, torch.nan))
         # No quotient passes the limit by more than a rounding, so none needs a clamp.
         values.div_(scale[:, None]).nan_to_num_(0.0)
-        if casts_directly:
+        if is_direct and dtype != torch.int8:
             _C.cast(values, code.view(values.shape), None, True, torch.get_num_threads())
         else:
             code.view(values.shape).copy_(values.round_() if dtype == torch.int8 else values)
