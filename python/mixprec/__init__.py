@@ -9,6 +9,7 @@ from . import distributed, nn
 from ._accelerate import accelerate
 from ._autocast import autocast
 from ._backends import backends, set_backend
+from ._checkpoints import load_checkpoint, save_checkpoint
 from ._convert import convert, revert
 from ._ops import exact
 from ._optim import GradScaler, master_weights
@@ -38,11 +39,13 @@ __all__ = [
     "distributed",
     "exact",
     "from_pretrained",
+    "load_checkpoint",
     "master_weights",
     "nn",
     "quantize",
     "report",
     "revert",
+    "save_checkpoint",
     "set_backend",
     "update_scales",
 ]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from .._atomic_files import write_atomically
 from .._ops.frozen import SIGNED, STATIC, Scheme
-from .json_files import read_json, write_atomically
+from .json_files import read_json
 
 FORMAT = "mixprec-calibration"
 VERSION = 1

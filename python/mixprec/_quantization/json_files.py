@@ -1,11 +1,8 @@
-"""Reading JSON files that people edit, and writing them safely."""
+"""Reading JSON files that people edit."""
 
 import json
 import os
 import re
-import shutil
-import uuid
-from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 16 << 20
@@ -39,20 +36,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key!r} appears twice")
         result[key] = value
     return result
-
-
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    target = Path(path).resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with open(temporary, "x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from .._atomic_files import write_atomically
 from .._quantization.calibration import Step
-from .._quantization.json_files import read_json, write_atomically
+from .._quantization.json_files import read_json
 from .table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
 
 _KINDS = {
