@@ -11,6 +11,7 @@ from ._autocast import autocast
 from ._backends import backends, set_backend
 from ._checkpoints import load_checkpoint, save_checkpoint
 from ._convert import convert, revert
+from ._executor import Executor
 from ._ops import exact
 from ._optim import GradScaler, master_weights
 from ._pretrained import from_pretrained
@@ -29,6 +30,7 @@ __all__ = [
     "Calibration",
     "CurrentScaling",
     "DelayedScaling",
+    "Executor",
     "Format",
     "GradScaler",
     "accelerate",

@@ -1,0 +1,37 @@
+"""Random streams that depend on a seed and a position, not on which process draws from them."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+
+import torch
+
+
+def derive(*position: object) -> int:
+    return _hashed(repr(position).encode())
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def peek_seed() -> int:
+    """From torch's generator, which stays where it is."""
+    return _hashed(torch.get_rng_state().numpy().tobytes())
+
+
+def start_stream(*position: object) -> None:
+    torch.default_generator.manual_seed(derive(*position))
+
+
+@contextlib.contextmanager
+def borrowed_generator() -> Iterator[None]:
+    state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(state)
+
+
+def _hashed(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")

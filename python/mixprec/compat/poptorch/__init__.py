@@ -1,0 +1,19 @@
+"""PopTorch's names for ``mixprec.Executor``: ``import mixprec.compat.poptorch as poptorch``."""
+
+from ._loader import DataLoader, DataLoaderMode
+from ._models import Error, PoplarExecutor, identity_loss, inferenceModel, trainingModel
+from ._options import AnchorMode, Options, OutputMode, ReductionType
+
+__all__ = [
+    "AnchorMode",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "Options",
+    "OutputMode",
+    "PoplarExecutor",
+    "ReductionType",
+    "identity_loss",
+    "inferenceModel",
+    "trainingModel",
+]

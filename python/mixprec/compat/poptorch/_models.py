@@ -1,0 +1,134 @@
+"""``trainingModel``, ``inferenceModel`` and ``identity_loss``."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+import mixprec
+from mixprec._arguments import check_model
+from mixprec._executor import BatchError, ExecutorError, MarkedLoss, mark_loss
+
+from ._options import Options, OutputMode, ReductionType, check_options, freeze
+
+_OUTPUTS = {
+    OutputMode.Final: "final",
+    OutputMode.EveryN: "every_n",
+    OutputMode.All: "all",
+    OutputMode.Sum: "sum",
+}
+
+
+class Error(RuntimeError):
+    """The model, its inputs or the ranks do not suit the options."""
+
+
+class _BatchSizeError(Error, AssertionError):
+    """PopTorch raises the second on a model's first call, and the first afterwards."""
+
+
+@contextlib.contextmanager
+def _poptorch_errors() -> Iterator[None]:
+    try:
+        yield
+    except ExecutorError as error:
+        kind = _BatchSizeError if isinstance(error, BatchError) else Error
+        raise kind(str(error)) from None
+
+
+class PoplarExecutor:
+    """Calls ``executor``, a ``mixprec.Executor``. Other attributes are the model's."""
+
+    def __init__(self, model: Module, options: Options | None, optimizer: Optimizer | None) -> None:
+        given = Options() if options is None else options
+        check_options(given)
+        self.model, self.options = model, given.clone()
+        if given.output_mode is OutputMode.Default:
+            self.options.outputMode(OutputMode.All if optimizer is None else OutputMode.Final)
+        training = given.Training
+        summed = training.accumulation_and_replication_reduction_type is ReductionType.Sum
+        scaled = optimizer is not None and training.automatic_loss_scaling
+        self.scaler = mixprec.GradScaler() if scaled else None
+        with _poptorch_errors():
+            self.executor = mixprec.Executor(
+                model,
+                optimizer,
+                iterations=given.device_iterations,
+                accumulation=training.gradient_accumulation,
+                replicas=given.replication_factor,
+                outputs=_OUTPUTS[self.options.output_mode],
+                period=given.output_return_period,
+                loss=None if optimizer is None else MarkedLoss(),
+                reduction="sum" if summed else "mean",
+                scaler=self.scaler,
+                seed=getattr(given, "random_seed", None),
+            )
+        freeze(given, self.options.output_mode)
+        freeze(self.options)
+        self._compiled = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with _poptorch_errors():
+            output = self.executor(*args, **kwargs)
+        self._compiled = True
+        return output
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    def setOptimizer(self, optimizer: Optimizer) -> None:
+        with _poptorch_errors():
+            self.executor.optimizer = optimizer
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """There is nothing to compile."""
+        self._compiled = True
+
+    def isCompiled(self) -> bool:
+        return self._compiled
+
+    def copyWeightsToHost(self) -> None:
+        """There is one copy of the weights, the model's own."""
+
+    def copyWeightsToDevice(self) -> None:
+        """There is one copy of the weights, the model's own."""
+
+    def destroy(self) -> None:
+        """Frees the gradients. A later call goes on from the same weights and optimizer state."""
+        if self.executor.optimizer is not None:
+            self.executor.optimizer.zero_grad(set_to_none=True)
+        self._compiled = False
+
+
+def trainingModel(
+    model: Module, options: Options | None = None, optimizer: Optimizer | None = None
+) -> PoplarExecutor:
+    """Each call trains ``model``. The default optimizer is SGD with a rate of 0.01."""
+    model = _unwrapped(model)
+    if optimizer is None:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    return PoplarExecutor(model, options, optimizer)
+
+
+def inferenceModel(model: Module, options: Options | None = None) -> PoplarExecutor:
+    """Each call runs ``model`` with its present weights, and no gradients."""
+    return PoplarExecutor(_unwrapped(model), options, None)
+
+
+def identity_loss(x: Tensor, reduction: str) -> Tensor:
+    """Marks ``x`` as a loss, after a ``reduction`` of "sum", "mean" or "none"."""
+    if reduction not in ("sum", "mean", "none"):
+        raise AssertionError(f"reduction must be 'sum', 'mean' or 'none', got {reduction!r}")
+    return mark_loss(x.clone() if reduction == "none" else getattr(x, reduction)())
+
+
+def _unwrapped(model: Module | PoplarExecutor) -> Module:
+    model = model.model if isinstance(model, PoplarExecutor) else model
+    check_model(model)
+    return model
