@@ -11,6 +11,7 @@ from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._recipes import Recipe
 from ._selection import Patterns, select
+from ._sharding import is_managed, is_shard
 from .nn._classes import (
     class_after_convert,
     class_after_revert,
@@ -119,6 +120,8 @@ def obstacle(layer: Module) -> str | None:
             return f"its weight is {tensor.dtype}"
         if tensor.device.type not in ("cpu", "meta"):
             return f"its weight is on {tensor.device}"
+        if is_shard(tensor) and is_managed(layer):  # It is whole while the layer runs.
+            continue
         if tensor.layout != torch.strided or _has_own_kernels(tensor):
             return "its weight is not a plain dense tensor"
     return None

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _history
+from ._sharding import sharding_mixin
 
 
 @contextlib.contextmanager
@@ -30,6 +31,8 @@ def dry_run(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.callback(_restore, vars(module), dict(vars(module)))
+            if isinstance(module, sharding_mixin()):  # A pass may leave its parameters gathered.
+                stack.callback(module.reshard)
             _lend_copies(module, stack)
         yield
 

@@ -32,6 +32,16 @@ def held_by(module: torch.nn.Module) -> dict[str, Tensor]:
     }
 
 
+class KeyAttribute:
+    """Shows a history under its checkpoint key, which ``torch.distributed.checkpoint`` looks up."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: torch.nn.Module | None, owner: type) -> object:
+        return self if module is None else getattr(module, "_" + self._name)
+
+
 def allocated(module: torch.nn.Module, name: str, length: int) -> Tensor:
     """The module's history. One that it lacks starts empty, with ``length`` steps."""
     if name not in held_by(module):

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from . import _history
 from ._arguments import check_model
 from ._ops import roll_history
+from ._sharding import is_managed, is_shard
 
 # Every converted layer, since a region may give any of them a history, even in compiled code.
 _layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -52,5 +53,7 @@ def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for layer, history in histories:
         parameters = list(layer.parameters())
         frozen = not any(p.requires_grad for p in parameters)
-        if frozen or any(id(p) in stepped for p in parameters):
+        # Until fully_shard puts the shards back, no optimizer holds what the layer shows.
+        gathered = is_managed(layer) and not any(map(is_shard, parameters))
+        if frozen or gathered or any(id(p) in stepped for p in parameters):
             roll_history(history)

@@ -174,11 +174,11 @@ def test_distributed_hooks_go_on_running(fused):
         wrapped = nn.parallel.DistributedDataParallel(model)
         wrapped.register_comm_hook(None, count)
         train(wrapped, optimizer, range(3))
-        with pytest.raises(ValueError, match="before wrapping"):
-            mixprec.master_weights(wrapped, optimizer)
+        mixprec.master_weights(wrapped, optimizer, fused=fused)
+        train(wrapped, optimizer, range(3))
     finally:
         torch.distributed.destroy_process_group()
-    assert sum(calls) == 3
+    assert sum(calls) == 6
 
 
 def test_a_model_cast_back_to_fp32_trains_on():

@@ -1,6 +1,7 @@
 """``master_weights``: checks its arguments, and chooses the parameters to narrow."""
 
 import collections
+import weakref
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,8 @@ from .._arguments import Precision, check_model
 from .._selection import Patterns, select
 from .checkpoints import masters_of, save_in_fp32
 from .masters import Storage, new_master
-from .optimizer import MasterOptimizer, Plan, adopt
+from .optimizer import MasterOptimizer, Plan, adopt, models_of
+from .wrappers import follow_later_wrappers, refuse_sharded, renew_buckets, wrappers_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -64,6 +66,7 @@ def master_weights(
             masters.pop(parameter, None)
         elif master is None or master.storage != storage:
             masters[parameter] = new_master(parameter, storage)
+    wrappers = wrappers_of({p for p in masters if p.dtype != storage.dtype}, storage)
 
     for module in model.modules():
         save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
@@ -72,12 +75,18 @@ def master_weights(
         masters, names = earlier.masters | masters, earlier.names | names
         left_alone = earlier.left_alone | left_alone
     adopt(optimizer, Plan(seed, fused, masters, names, left_alone))
+    models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
+    for wrapper in wrappers:
+        renew_buckets(wrapper)
+    follow_later_wrappers()
     return model, optimizer
 
 
 def narrow_for_inference(model: nn.Module, dtype: Precision, exclude: Patterns = None) -> None:
     """Rounds the parameters that ``master_weights`` would narrow, and keeps no fp32 values."""
     _check_model(model)
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ValueError("narrow the model's weights before wrapping it in DistributedDataParallel")
     narrow, left_alone = _parse_dtype(dtype), _left_alone(model, exclude)
     for parameter in model.parameters():
         if parameter not in left_alone:
@@ -94,8 +103,7 @@ def _parse_dtype(dtype: Precision) -> torch.dtype:
 
 def _check_model(model: nn.Module) -> None:
     check_model(model)
-    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
-        raise ValueError("narrow the model's weights before wrapping it in DistributedDataParallel")
+    refuse_sharded(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} is not initialised yet: call the model once first")

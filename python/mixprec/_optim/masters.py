@@ -24,6 +24,9 @@ class Storage:
 def widen_gradient(parameter: Tensor) -> None:
     """Makes the present gradient fp32. Later ones are added to it in place, and so in fp32."""
     if parameter.grad is not None and parameter.grad.dtype != torch.float32:
+        # The tensor itself may be DistributedDataParallel's view of a bucket, which must stay one.
+        if parameter.grad.dtype == (getattr(parameter, "grad_dtype", None) or parameter.dtype):
+            parameter.grad = parameter.grad.detach()
         # Assigning to .grad itself would demand the parameter's dtype.
         parameter.grad.data = parameter.grad.data.float()
 

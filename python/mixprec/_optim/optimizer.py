@@ -13,6 +13,11 @@ from torch.optim import Optimizer
 from . import fused, general
 from .masters import Master
 from .rounding import noise_for
+from .wrappers import follow_later_wrappers, is_distributed, refuse_sharded
+
+# Not part of a Plan, which is pickled with its optimizer.
+models_of: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[torch.nn.Module]]
+models_of = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -34,6 +39,10 @@ class MasterOptimizer(Optimizer):
 
     @torch._disable_dynamo
     def _step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A later fully_shard takes the parameters away, and they get no more gradients.
+        if is_distributed() and any(p.grad is None for _, p in self._parameters()):
+            for model in models_of.get(self, ()):
+                refuse_sharded(model)
         stock_step = self._stock_class.step
         if getattr(stock_step, "hooked", False):  # The hooks already run around this step.
             stock_step = stock_step.__wrapped__
@@ -82,8 +91,7 @@ class MasterOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         # A change of dtype would silently end DistributedDataParallel's averaging.
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        self._start_masters(self.param_groups[-1], may_cast=not distributed)
+        self._start_masters(self.param_groups[-1], may_cast=not is_distributed())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch casts state to its parameter's dtype. Only that part sees the stand-ins, not the
@@ -162,6 +170,7 @@ def _subclass(stock: type) -> Any:
 
 
 def _new(stock: type) -> Optimizer:
+    follow_later_wrappers()  # This may be a new process.
     return object.__new__(_subclass(stock))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._bypasses import never_called, update_fast_paths
 from .._convert import obstacle
 from .._ops.frozen import GROUPED, STATIC, Scheme
+from .._sharding import is_managed
 from ..nn import _quantized_state as state
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
 from ..nn._frozen_weight import Stored, frozen_parameter
@@ -60,6 +61,8 @@ def weight_names(layer: nn.Module) -> list[str]:
 def _obstacle(layer: nn.Module) -> str | None:
     if reason := obstacle(layer):
         return reason
+    if is_managed(layer):
+        return "fully_shard holds its weight"
     weights: list[Any] = [layer._parameters.get(name) for name in weight_names(layer)]
     if any(weight is None for weight in weights) or nn.utils.parametrize.is_parametrized(layer):
         return "its weight is computed from other parameters"

@@ -3,7 +3,7 @@
 import datetime
 import math
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,8 @@ _PENDING = slice(0, 3)
 _LENGTH, _CHECKSUM, _NEGATED_LENGTH, _NEGATED_CHECKSUM = range(3, 7)
 _COLUMNS = 7
 _FEWEST_ROWS = 256
+# A pending -0.0 says that a step saw only zeros. It has to beat 0.0, and lose to any other fp32.
+_ONLY_ZEROS = 1e-300
 
 
 class _Slot(NamedTuple):
@@ -59,15 +61,15 @@ def reduce_amax(model: Module, group: Group = None, *, timeout: float | None = N
         for slot, row, pending in zip(slots, rows, message[:, _PENDING], strict=False):
             if row[_LENGTH]:
                 history = _history.allocated(slot.layer, slot.name, int(row[_LENGTH]))
-                history[:, 0] = pending
+                history[:, 0] = pending.where(pending != _ONLY_ZEROS, -0.0)
                 if row[_CHECKSUM] != -row[_NEGATED_CHECKSUM]:
-                    diverged.append(history)
+                    diverged.append(history[:, 1:])
         if diverged:
             merged = torch.cat(diverged, dim=1)
             _take_maximum(merged, group, timeout)
-            parts = merged.split([history.shape[1] for history in diverged], dim=1)
-            for history, part in zip(diverged, parts, strict=True):
-                history.copy_(part)
+            parts = merged.split([past.shape[1] for past in diverged], dim=1)
+            for past, part in zip(diverged, parts, strict=True):
+                past.copy_(part)
 
 
 def reduce_amax_at_each_step(
@@ -109,7 +111,8 @@ def _row_for(history: Tensor | None) -> list[float]:
     values, length = history.numpy(), _history.length_of(history)
     past = values[:, 1:]
     checksum = zlib.crc32(past.tobytes()) if past.any() else 0
-    return [*values[:, 0].tolist(), length, checksum, -length, -checksum]
+    pending = [_ONLY_ZEROS if math.copysign(1, x) < 0 else x for x in values[:, 0].tolist()]
+    return [*pending, length, checksum, -length, -checksum]
 
 
 def _check_agreement(slots: list[_Slot], rows: list[list[float]]) -> None:
@@ -127,12 +130,13 @@ def _check_agreement(slots: list[_Slot], rows: list[list[float]]) -> None:
 
 
 def _take_maximum(values: Tensor, group: Group, timeout: float | None) -> None:
-    options = dist.AllreduceOptions()
+    members: Any = dist.group.WORLD if group is None else group
+    options: Any = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.MAX
     if timeout is not None:
         options.timeout = datetime.timedelta(seconds=timeout)
     try:
-        (dist.group.WORLD if group is None else group).allreduce([values], options).wait()
+        members.allreduce([values], options).wait()
     except RuntimeError as error:
         raise RuntimeError(
             "reduce_amax did not hear from every rank: one has ended, or did not call it at "

@@ -7,6 +7,7 @@ import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
+from .._sharding import sharding_mixin
 from . import _convolution, _quantized
 from ._attention import MultiheadAttention
 from ._layer import ConvertedLayer, OwnLayer
@@ -80,13 +81,20 @@ def class_after_revert(layer: Module) -> type:
 
 
 def _map_class(layer: Module, mapping: Callable[[type], type]) -> type:
-    cls = type(layer)
-    if not parametrize.is_parametrized(layer):
+    return _map_below_torch(type(layer), parametrize.is_parametrized(layer), mapping)
+
+
+def _map_below_torch(cls: type, parametrized: bool, mapping: Callable[[type], type]) -> type:
+    # fully_shard and parametrizations each add a throwaway subclass, and find the real class by
+    # its place among that one's bases. So they have to stay on top.
+    *mixins, base = cls.__bases__
+    if mixins and issubclass(mixins[0], sharding_mixin()):
+        mapped = _map_below_torch(base, parametrized, mapping)
+    elif parametrized:
+        mapped = _map_below_torch(base, False, mapping)
+    else:
         return mapping(cls)
-    # torch keeps a parametrization's properties in a throwaway subclass, and removes it by
-    # going back to that class's first base. So it has to stay on top.
-    base = mapping(cls.__bases__[0])
-    return cls if base is cls.__bases__[0] else type(cls.__name__, (base,), dict(vars(cls)))
+    return cls if mapped is base else type(cls.__name__, (*mixins, mapped), dict(vars(cls)))
 
 
 def _converted_class(stock: type) -> type:

@@ -108,6 +108,11 @@ class ConvertedLayer(OwnLayer):
 
     _own_setting = _STOCK
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in cls._history_names:
+            setattr(cls, _history.key_for(name), _history.KeyAttribute(name))
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # The one step that construction, unpickling and every kind of copy have in common.
         layer = super().__new__(cls)

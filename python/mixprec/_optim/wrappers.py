@@ -1,0 +1,101 @@
+"""Master weights under DistributedDataParallel, in either order, and not under FSDP."""
+
+import functools
+import gc
+from collections.abc import Collection
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .._sharding import is_managed
+from .checkpoints import masters_of
+from .masters import Storage
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def refuse_sharded(model: Module) -> None:
+    if any(map(is_managed, model.modules())):
+        raise ValueError(
+            "master_weights does not work with fully_shard, which keeps fp32 shards itself: "
+            "give it mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16) instead"
+        )
+
+
+def wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[DistributedDataParallel]:
+    """Those that average any of the parameters. It raises if one cannot follow their narrowing."""
+    if not parameters or not is_distributed():
+        return []
+    # A model has no link to its wrapper, which would silently stop averaging if it were missed.
+    wrappers = [
+        candidate
+        for candidate in gc.get_objects()
+        if issubclass(type(candidate), DistributedDataParallel)
+        and "_comm_hooks" in vars(candidate)
+        and any(parameter in parameters for parameter in candidate.parameters())
+    ]
+    for wrapper in wrappers:
+        _check_storage(storage)
+        if wrapper.mixed_precision or wrapper._delay_all_reduce_params or wrapper._accum_grad_hooks:
+            raise ValueError(
+                "this DistributedDataParallel has gradient hooks of its own: call master_weights "
+                "before wrapping the model"
+            )
+    return wrappers
+
+
+def renew_buckets(wrapper: DistributedDataParallel) -> None:
+    """Its buckets and autograd hooks belong to the parameters' old dtype."""
+    wrapper._remove_autograd_hooks()
+    parameters, sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(parameters)
+    wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    wrapper._has_rebuilt_buckets = False
+    if wrapper.static_graph:
+        wrapper.static_graph = False
+        wrapper._set_static_graph()
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
+
+
+@functools.cache
+def follow_later_wrappers() -> None:
+    register_module_module_registration_hook(_broadcast_masters)
+
+
+def _broadcast_masters(wrapper: Module, name: str, model: Module | None) -> None:
+    """Runs in the wrapper's constructor, whose own broadcast carries only the 16-bit weights."""
+    if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
+        return
+    if "reducer" in vars(wrapper):  # Not the constructor, so other ranks may be elsewhere.
+        return
+    live = {m.parameter: m for module in model.modules() for m in masters_of(module) if m.is_live()}
+    masters = [
+        live[parameter]
+        for key, parameter in model.named_parameters()
+        if parameter in live and key not in wrapper.parameters_to_ignore
+    ]
+    if not masters:
+        return
+    for master in masters:
+        _check_storage(master.storage)
+    group = wrapper.process_group
+    dist._verify_params_across_processes(group, [master.parameter for master in masters], None)
+    for master in masters:
+        value = master.read().contiguous()
+        dist.broadcast(value, group=group, group_src=0)
+        master.write(value)
+
+
+def _check_storage(storage: Storage) -> None:
+    if storage.fp32_gradients:
+        raise ValueError(
+            "fp32_gradients does not work with DistributedDataParallel, whose buckets have the "
+            "parameters' dtype; for fp32 gradients, use convert or autocast without master_weights"
+        )
