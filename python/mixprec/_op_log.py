@@ -122,7 +122,8 @@ class OpLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or getattr(op, "is_view", False):
+        # Collectives fill their buffers later, so until then those may hold anything.
+        if self._paused or getattr(op, "is_view", False) or op.namespace in ("c10d", "fsdp"):
             return op(*args, **kwargs)
         name, precision = op.__name__.partition(".")[0].lstrip("_"), None
         if op.namespace == "mp" and name == "frozen_forward":

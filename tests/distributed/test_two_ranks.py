@@ -380,6 +380,7 @@ def sharded_tools():
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     assert_identical(before, state_of(model))
     assert report.first_non_finite is None
+    assert "gather" not in str(report.ops)
     loss_of(model, *batch(0)).backward()
     final_loss(model)  # It leaves the root's parameters gathered.
     optimizer.step()
