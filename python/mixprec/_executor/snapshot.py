@@ -1,6 +1,7 @@
 """What a forward pass may change in a model: its buffers and its pending amax values."""
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -74,5 +75,5 @@ def _form(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype, tensor.layout
 
 
-def _is_plain(buffer: Tensor | None) -> bool:
+def _is_plain(buffer: Tensor | None) -> TypeGuard[Tensor]:
     return type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta

@@ -100,7 +100,7 @@ class PoplarExecutor:
         """There is one copy of the weights, the model's own."""
 
     def destroy(self) -> None:
-        """Frees the gradients. A later call goes on from the same weights and optimizer state."""
+        """Drops the gradients. A later call goes on from the same weights and optimizer state."""
         if self.executor.optimizer is not None:
             self.executor.optimizer.zero_grad(set_to_none=True)
         self._compiled = False
