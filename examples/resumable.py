@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import mixprec
-import mixprec.distributed
 
 BATCH, FEATURES = 96, 64
 

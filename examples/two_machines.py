@@ -70,6 +70,9 @@ class Machine:
 
     def stop(self) -> None:
         self.process.terminate()  # torchrun then ends its rank.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(40)  # It gives the rank 30 s, and is deaf in its own exit barrier.
+        self.process.kill()
         self.process.wait()
 
 
@@ -87,6 +90,10 @@ def finish(folder: Path, options: list[str]) -> set[str]:
     with job(folder, options) as machines:
         start = machines[0].wait_for(r"starts after step (\d+)")
         weights = {machine.wait_for(r"finished with weights (\w+)\n") for machine in machines}
+        if any(machine.process.wait(PATIENCE) for machine in machines):
+            sys.exit(
+                "torchrun failed after training:\n" + "".join(m.log.read_text() for m in machines)
+            )
     print(f"  from step {start}, the ranks finish with the weights {weights}", flush=True)
     return weights
 
@@ -111,8 +118,9 @@ def disturb(
         survivors = fault(machines)
         errors = [machine.wait_for(r"\[rank\d\]: ([\w.]*Error: .*)\n") for machine in survivors]
         print(f"  errors after {time.monotonic() - start:.1f} s:", *errors, sep="\n    ")
-        codes = [machine.process.wait(PATIENCE) for machine in survivors]
-        print(f"  torchrun ended with {codes} after {time.monotonic() - start:.1f} s", flush=True)
+        for machine in survivors:
+            code, seconds = machine.process.wait(PATIENCE), time.monotonic() - start
+            print(f"  a torchrun had ended with status {code} after {seconds:.1f} s", flush=True)
     ip(f"-n {NAMES[1]} link set {LINK} up")
 
 

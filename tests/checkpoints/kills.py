@@ -20,7 +20,7 @@ import torch
 import torch._dynamo  # The optimizer would import it in each fork.
 import torch.distributed as dist
 
-import mixprec.distributed  # noqa: F401
+import mixprec  # noqa: F401
 
 
 def die_at(owner, name, call):

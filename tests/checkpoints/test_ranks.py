@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import mixprec
-from checkpoints.runs import assert_same, draw, new_run, seed_all, state_of, train
+from checkpoints.runs import assert_same, draw, new_model, new_run, seed_all, state_of, train
 from support.ranks import launch
+
+BATCH = torch.linspace(-1, 1, 12 * 7).view(12, 7)
 
 
 def own(folder, name):
@@ -27,31 +29,59 @@ def shard(model, group=None):
     return fully_shard(model, mesh=mesh)
 
 
-def straight_and_resumed(path, mode, wrap):
-    run = new_run(dist.get_rank(), mode, wrap)
+def straight_and_resumed(path, build, warm_up=0):
+    run = build(dist.get_rank())
     train(run, 3)
     mixprec.save_checkpoint(path, run | {"rank": dist.get_rank()})
     saved = state_of(run)
     train(run, 3)
-    resumed = new_run(9, mode, wrap)
-    if wrap is DistributedDataParallel:  # Its first pass sums three ranks in another order.
-        train(resumed, 1)
+    resumed = build(9)
+    train(resumed, warm_up)
     assert mixprec.load_checkpoint(path, resumed) == {"rank": dist.get_rank()}
     train(resumed, 3)
     return saved, state_of(run), state_of(resumed)
 
 
 def ddp(folder):
-    return straight_and_resumed(own(folder, "ddp"), "fp8", DistributedDataParallel)
+    build = functools.partial(new_run, wrap=DistributedDataParallel)
+    # DDP's first pass sums three ranks in another order.
+    return straight_and_resumed(own(folder, "ddp"), build, warm_up=1)
 
 
 def masters(folder):
     wrap = functools.partial(DistributedDataParallel, find_unused_parameters=True)
-    return straight_and_resumed(own(folder, "masters"), "bf16", wrap)
+    return straight_and_resumed(own(folder, "masters"), lambda seed: new_run(seed, "bf16", wrap))
 
 
 def fsdp(folder):
-    return straight_and_resumed(own(folder, "fsdp"), "fp8", shard)
+    return straight_and_resumed(own(folder, "fsdp"), lambda seed: new_run(seed, wrap=shard))
+
+
+def compressed_run(seed, group=None):
+    def wrap(model):
+        return DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
+
+    run = new_run(seed, wrap=wrap)
+    hook = mixprec.distributed.compress_gradients(run["model"], "fp8", scaler=run["scaler"])
+    return run | {"compression": hook}
+
+
+def compressed(folder):
+    return straight_and_resumed(own(folder, "compressed"), compressed_run)
+
+
+def residuals_from_three_to_two_to_three(folder):
+    rank, path, residuals = dist.get_rank(), own(folder, "residuals"), []
+    for group in (None, dist.new_group([0, 1]), None):
+        if group is not None and rank == 2:
+            residuals.append(None)
+            continue
+        run = compressed_run(rank, group)
+        if not mixprec.load_checkpoint(path, run, missing_ok=True, group=group):
+            train(run, 2)
+        mixprec.save_checkpoint(path, run | {"saved": True}, group=group)
+        residuals.append(run["compression"].state_dict()["residuals"]["0.weight"])
+    return residuals
 
 
 def two_shards_to_three(folder):
@@ -82,6 +112,31 @@ def one_process_to_three_shards(folder):
     run = new_run(9, wrap=shard)
     mixprec.load_checkpoint(path, run)
     return (state_of(run), draw()), expected
+
+
+class WithLoss(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = new_model()
+
+    def forward(self, inputs):
+        return self.inner(inputs).square().mean()
+
+
+def executor_run(seed):
+    torch.manual_seed(seed)
+    model = WithLoss()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    executor = mixprec.Executor(model, optimizer, iterations=2, replicas=3)
+    return {"model": model, "optimizer": optimizer, "executor": executor}
+
+
+def executor(folder):
+    run = executor_run(0)
+    run["executor"](BATCH)
+    mixprec.save_checkpoint(own(folder, "executor"), run)
+    run["executor"](BATCH)
+    return state_of(run)
 
 
 def failures(folder):
@@ -125,10 +180,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranks(folder):
     scenarios = [ddp, masters, fsdp, two_shards_to_three, one_process_to_three_shards, failures]
+    scenarios += [executor, compressed, residuals_from_three_to_two_to_three]
     return launch(scenarios, ranks=3, arguments=(folder,))
 
 
-@pytest.mark.parametrize("scenario", [ddp, masters, fsdp])
+@pytest.mark.parametrize("scenario", [ddp, masters, fsdp, compressed])
 def test_the_same_ranks_resume_bit_identically(ranks, folder, scenario):
     for _, straight, resumed in ranks.results(scenario):
         assert_same(resumed, straight)
@@ -151,6 +207,22 @@ def test_more_ranks_get_the_same_state_and_streams_of_their_own(ranks):
         assert saved is None or first == saved[1]
         assert "those of rank 0" in warning
     assert len({number for _, _, draws, _ in results for number in draws[0]}) == 9
+
+
+def test_the_mean_error_feedback_survives_a_change_of_ranks(ranks):
+    stages = zip(*ranks.results(residuals_from_three_to_two_to_three), strict=True)
+    first, *later = (torch.stack([r for r in stage if r is not None]).mean(0) for stage in stages)
+    assert first.norm() > 0
+    for mean in later:
+        assert (mean - first).norm() < 1e-6 * first.norm()
+
+
+def test_an_executor_resumes_in_one_process(ranks, folder):
+    expected, run = ranks.results(executor)[0], executor_run(9)
+    mixprec.load_checkpoint(folder / "0" / "executor", run)
+    run["executor"](BATCH)
+    assert run["executor"].state_dict() == expected["executor"]
+    torch.testing.assert_close(run["model"].state_dict(), expected["model"])
 
 
 def test_shards_resume_what_one_process_saved(ranks):

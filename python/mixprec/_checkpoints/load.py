@@ -148,6 +148,8 @@ class _Plan:
             return states[rank]
         if name in GENERATORS:
             self.seeds[name] = seed_for_new_rank(states, rank)
+        elif name in self._targets and (tree := self._targets[name].regroup(states, rank, now)):
+            return tree
         else:
             self._from_rank_0.append(name)
         return states[0]

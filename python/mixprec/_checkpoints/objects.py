@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..distributed import GradientCompression
 from .values import Path
 
 VALUE = "value"
@@ -33,6 +34,9 @@ class Stateful:
 
     def check(self, state: Any) -> None:
         """Refuses what `set` would wrongly accept. The tensors in `state` are on meta."""
+
+    def regroup(self, trees: list[Any], rank: int, count: int) -> Any:
+        """This rank's encoded state, from those of another number of ranks. None if unknown."""
 
     def layout_at(self, path: Path, current: Any) -> Any:
         """The tensor to imitate at `path` in the state. `current` is from `get`."""
@@ -58,6 +62,24 @@ class _Scheduler(Stateful):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         self.kind = f"{type(target).__name__} scheduler"  # Each would take any other's state.
+
+
+class _Compression(Stateful):
+    kind = "gradient compression"
+
+    def regroup(self, trees: list[Any], rank: int, count: int) -> Any:
+        # It could take every old rank's state, but that is a model's size for each of them.
+        own = trees[rank::count]
+        return ["tuple", count if own else 0, *(own or trees[:1])]
+
+    def set(self, state: Any) -> None:
+        if type(state) is tuple:
+            # It divides by the old number of ranks, and the next step will by the new one.
+            weight, *state = state
+            for part in state:
+                for residual in part["residuals"].values():
+                    residual.mul_(weight)
+        self.target.load_state_dict(state)
 
 
 class _Model(Stateful):
@@ -141,6 +163,8 @@ def adapt(entries: Mapping[str, Any]) -> dict[str, Stateful]:
             result[name] = _Optimizer(entry, names)
         elif isinstance(entry, LRScheduler):
             result[name] = _Scheduler(entry)
+        elif isinstance(entry, GradientCompression):
+            result[name] = _Compression(entry)
         elif isinstance(entry, torch.Generator):
             result[name] = _Generator(entry)
         elif hasattr(entry, "state_dict") and hasattr(entry, "load_state_dict"):
