@@ -26,7 +26,7 @@ ConvShape shape_of(const Tensor& input, const Tensor& weight, const Tensor& outp
                  "have 1 to 3 axes, each with a stride, a padding and a dilation");
   for (const Tensor* tensor : {&input, &weight, &output}) {
     require_layout(*tensor, static_cast<int>(axes) + 2,
-                   channels_last && !(tensor == &weight && weight_is_channels_first));
+                   channels_last && (tensor != &weight || !weight_is_channels_first));
   }
   weight.require(groups >= 1 && groups <= kMostStep && weight.size(0) % groups == 0 &&
                      weight.size(0) == output.size(1) && weight.size(1) * groups == input.size(1) &&

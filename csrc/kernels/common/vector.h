@@ -10,7 +10,11 @@
 
 #define MP_INLINE inline __attribute__((always_inline))
 #define MP_INLINE_LAMBDA __attribute__((always_inline))
+#ifdef MP_EMULATED
+#define MP_UNROLL  // vectors wider than the registers would take minutes to compile
+#else
 #define MP_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace mp {
 namespace {
