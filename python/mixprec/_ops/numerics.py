@@ -51,9 +51,6 @@ class Numerics:
     def operand_dtypes(self) -> tuple[torch.dtype, ...]:
         return DTYPES if self.precision == "fp8" else FLOAT_DTYPES
 
-    def with_exact(self, exact: bool) -> "Numerics":
-        return self if exact == self.exact else Numerics(self.precision, self.recipe, exact)
-
     def settings(self, records: bool) -> Settings:
         """With ``records``, passes note their amax values in the layer's history."""
         exact = self.exact or thread_state.exact or ALWAYS_EXACT

@@ -19,12 +19,6 @@ class Operand(NamedTuple):
         return Operand(self.tensor.mT, self.format, self.scale)
 
 
-def readable(matrices: Tensor) -> Tensor:
-    """The tensor itself if the kernels can read its matrices in place."""
-    *_, row_stride, column_stride = matrices.stride()
-    return matrices if column_stride == 1 or row_stride == 1 else matrices.contiguous()
-
-
 def multiply(
     a: Operand, b: Operand, bias: Tensor | None, output: Tensor, exact: bool, scale: float = 1.0
 ) -> None:

@@ -3,54 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import numpy
-import torch
+from typing import Any
 
 from .._atomic_files import write_atomically
-from .._ops.frozen import SIGNED, STATIC, Scheme
+from .ipex_files import parse_table, resembles_table
+from .ipex_table import Entry
 from .json_files import read_json
+from .ranges import LARGEST, Range, Step, covering
 
 FORMAT = "mixprec-calibration"
 VERSION = 1
-
-_LARGEST = torch.finfo(torch.float32).max
-_LEAST_SCALE = torch.finfo(torch.float32).tiny
-
-
-def _static(scale: float, zero_point: int = SIGNED) -> Scheme:
-    # As a state dict holds it, so that a reloaded layer rounds in the same way.
-    return Scheme(STATIC, float(numpy.float32(min(max(scale, _LEAST_SCALE), _LARGEST))), zero_point)
-
-
-class Range(NamedTuple):
-    """Real values, which suit either precision."""
-
-    min: float
-    max: float
-
-    def scheme(self, dtype: torch.dtype) -> Scheme | None:
-        amax = max(-self.min, self.max)
-        if amax == 0:
-            return None
-        if dtype != torch.int8:
-            return _static(amax / torch.finfo(dtype).max)
-        return _static(amax / 255, 0) if self.min >= 0 else _static(amax / 127)
-
-
-class Step(NamedTuple):
-    """An int8 grid: real value = (code - zero_point) x scale. No zero point means signed codes."""
-
-    scale: float
-    zero_point: int | None = None
-
-    def scheme(self, dtype: torch.dtype) -> Scheme | None:
-        zero = self.zero_point
-        if dtype == torch.int8:
-            return _static(self.scale, SIGNED if zero is None else zero)
-        steps = 127 if zero is None else max(zero, 255 - zero)
-        return _static(self.scale * steps / torch.finfo(dtype).max)
 
 
 class Calibration:
@@ -87,10 +49,8 @@ class Calibration:
 
     @classmethod
     def _from_json(cls, document: Any, source: str) -> "Calibration":
-        from .._toggles import calibration_from_ipex  # That package builds on this one.
-
-        if (translated := calibration_from_ipex(document, source)) is not None:
-            return translated
+        if resembles_table(document):
+            return cls._from_ipex(document, source)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'{source} is not a calibration: it lacks "format": "{FORMAT}"')
         if (version := document.get("version")) != VERSION or isinstance(version, bool):
@@ -103,6 +63,30 @@ class Calibration:
                 result._read_layer(name, fields)
             except ValueError as error:
                 raise result.fault(name, str(error)) from None
+        return result
+
+    @classmethod
+    def _from_ipex(cls, document: Any, source: str) -> "Calibration":
+        table = parse_table(document, source)
+        if not table.has_names():
+            raise ValueError(
+                f"{source} lists calls without the names of their layers; match them to a model"
+                " with mixprec.compat.ipex.AmpConf(torch.int8, path).to_calibration(model, example)"
+            )
+        return cls._from_calls([(e.layer, e) for e in table.entries if e.layer is not None], source)
+
+    @classmethod
+    def _from_calls(cls, named: list[tuple[str, Entry]], source: str) -> "Calibration":
+        """A layer that is marked as not quantized gets no scale, so it has to be excluded."""
+        result = cls(source=source)
+        calls: dict[str, list[Entry]] = {}
+        for name, entry in named:
+            calls.setdefault(name, []).append(entry)
+        for name, entries in calls.items():
+            if all(entry.quantized for entry in entries):
+                result.layers[name] = covering([e.input for e in entries if e.input is not None])
+                if entries[0].weight_shape:
+                    result.shapes[name] = entries[0].weight_shape
         return result
 
     def _read_layer(self, name: str, fields: Any) -> None:
@@ -139,6 +123,6 @@ class Calibration:
 
 def _number(fields: dict[str, Any], key: str) -> float:
     value = fields[key]
-    if type(value) not in (int, float) or not abs(value) <= _LARGEST:
+    if type(value) not in (int, float) or not abs(value) <= LARGEST:
         raise ValueError(f'"{key}" must be a finite float32 number, got {value!r}')
     return float(value)

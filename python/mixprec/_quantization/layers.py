@@ -3,7 +3,7 @@
 Each function takes all the layers that share one weight. ``finish`` follows the last of them.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from .._bypasses import never_called, update_fast_paths
 from .._convert import obstacle
 from .._ops.frozen import GROUPED, STATIC, Scheme
 from .._sharding import is_managed
-from ..nn import _quantized_state as state
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
 from ..nn._frozen_weight import Stored, frozen_parameter
 from ..nn._layer import ConvertedLayer
@@ -112,46 +111,6 @@ def install(
         layer.__class__ = cls
         assert isinstance(layer, QuantizedLayer)
         layer._freeze(name, weight, scheme, note)
-
-
-def freeze_float(
-    layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype, scheme: Scheme
-) -> None:
-    """From a float weight of the stock layers' shape."""
-    install(layers, round_weight(layers, weight, dtype), [scheme] * len(layers))
-
-
-def freeze_codes(
-    layers: Sequence[nn.Module], codes: Tensor, scales: Tensor, scheme: Scheme
-) -> None:
-    """From codes of the stock layers' shape, which are kept without a copy where possible.
-
-    ``scales`` is float32: [out], or [out blocks, in blocks]. Raises ValueError on a mismatch.
-    """
-    state.check_scheme(scheme)
-    install(layers, _read(layers[0], {"": codes, "_scale": scales}, scheme), [scheme] * len(layers))
-
-
-def freeze_saved(layers: Mapping[str, nn.Module], state_dict: Mapping[str, Tensor]) -> None:
-    """From a quantized model's entries. ``layers`` is keyed as the weights are: "fc.weight".
-
-    The entries are each key with ``state.SUFFIXES``, and ``state.FORMAT`` marks a quantized layer.
-    """
-    schemes, stored, name = [], None, next(iter(layers)).rpartition(".")[2]
-    for key, layer in layers.items():
-        found = state.entries_in(state_dict, key)
-        try:
-            schemes.append(state.read_scheme(found))
-            if stored is None and ("" in found or len(schemes) == len(layers)):
-                stored = _read(layer, found, schemes[-1], name)
-        except ValueError as error:
-            raise ValueError(f'cannot load "{key}": {error}') from None
-    assert stored is not None
-    install(list(layers.values()), stored, schemes, name=name)
-
-
-def _read(layer: Any, found: Mapping[str, Tensor], scheme: Scheme, name: str = "weight") -> Stored:
-    return state.read_stored(found, scheme, getattr(layer, name).shape, is_transposed(layer))
 
 
 def finish(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .calibration import Range
+from .ranges import Range
 
 
 class MinMax:

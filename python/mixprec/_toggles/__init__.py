@@ -1,16 +1,15 @@
 """Process-wide switches that run unconverted float32 models in bf16 or int8."""
 
-from .by_layer import calibration_by_running, calibration_from_ipex
-from .layouts import parse_table, read_table, table_document, write_table
+from .._quantization.ipex_files import parse_table, read_table, table_document, write_table
+from .._quantization.ipex_table import ScaleTable
+from .by_layer import calibration_by_running
 from .passes import forget_run
 from .state import current, remark_on_toggles, suspended
 from .switch import change, changed
-from .table import ScaleTable
 
 __all__ = [
     "ScaleTable",
     "calibration_by_running",
-    "calibration_from_ipex",
     "change",
     "changed",
     "current",

@@ -20,9 +20,9 @@ from .._ops.frozen import (
     multiplies_integers,
     quantize_weight,
 )
+from .._quantization.ipex_table import CONVOLUTION, LINEAR
 from .passes import entry_for
 from .state import are_followed, in_backward, process, suspended
-from .table import CONVOLUTION, LINEAR
 
 NOTE = "by the int8 toggle"
 

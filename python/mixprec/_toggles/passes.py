@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._folding import class_name
-from .table import Entry, ScaleTable
+from .._quantization.ipex_table import Entry, ScaleTable
 
 _CALL_METHODS = ("forward", "_call_impl")
 _COMPILED = "_orig_mod."

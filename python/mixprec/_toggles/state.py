@@ -9,7 +9,7 @@ import torch
 
 from .._autocast.regions import regions
 from .._autocast.replay import NOT_IN_BACKWARD
-from .table import ScaleTable
+from .._quantization.ipex_table import ScaleTable
 
 
 class Toggles(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ._op_log import CURRENT_SCALING, NonFinite
-from ._recipes import Recipe
+from .._recipes import Recipe
+from .op_log import CURRENT_SCALING, NonFinite
 
 STOCK = "stock"
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ._accelerate.routes import last_call
-from ._autocast.regions import NO_OVERRIDES, Setting, regions
-from ._ops import Numerics, Product, recording
-from ._ops.numerics import FORWARD_FORMAT
-from ._recipes import DelayedScaling
+from .._accelerate.routes import last_call
+from .._autocast.regions import NO_OVERRIDES, Setting, regions
+from .._ops import Numerics, Product, recording
+from .._ops.numerics import FORWARD_FORMAT
+from .._recipes import DelayedScaling
 
 CURRENT_SCALING = "current scaling: DelayedScaling keeps its state in converted layers"
 

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._arguments import check_model
-from ._autocast.calls import calls_in_force
-from ._autocast.regions import Setting
-from ._bypasses import behind_open_fast_path, never_called
-from ._convert import obstacle
-from ._dry_run import dry_run
-from ._op_log import CURRENT_SCALING, Call, NonFinite, OpLog
-from ._ops import Numerics, Product, recording
-from ._quantization.quantize import why_not_quantized
-from ._recipes import DelayedScaling
-from ._report_quantized import describe, float_result
-from ._report_rows import STOCK, Op, Ops, Report, Row, distinct
-from ._toggles import remark_on_toggles
-from .nn._classes import class_after_convert, is_supported, supported_base
-from .nn._frozen_weight import FrozenWeight
-from .nn._layer import ConvertedLayer, OwnLayer
-from .nn._quantized_layer import QuantizedLayer
+from .._arguments import check_model
+from .._autocast.calls import calls_in_force
+from .._autocast.regions import Setting
+from .._bypasses import behind_open_fast_path, never_called
+from .._convert import obstacle
+from .._dry_run import dry_run
+from .._ops import Numerics, Product, recording
+from .._quantization.quantize import why_not_quantized
+from .._recipes import DelayedScaling
+from .._toggles import remark_on_toggles
+from ..nn._classes import class_after_convert, is_supported, supported_base
+from ..nn._frozen_weight import FrozenWeight
+from ..nn._layer import ConvertedLayer, OwnLayer
+from ..nn._quantized_layer import QuantizedLayer
+from .op_log import CURRENT_SCALING, Call, NonFinite, OpLog
+from .quantized import describe, float_result
+from .rows import STOCK, Op, Ops, Report, Row, distinct
 
 _UNCONVERTED = "excluded, or not converted"
 _REACHED = "not converted, but its calls reach our kernels"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._ops.frozen import DYNAMIC, GROUPED, SIGNED, STATIC, UNROUNDED
-from .nn._frozen_weight import FrozenWeight, Stored
-from .nn._quantized_layer import Frozen, QuantizedLayer
+from .._ops.frozen import DYNAMIC, GROUPED, SIGNED, STATIC, UNROUNDED
+from ..nn._frozen_weight import FrozenWeight, Stored
+from ..nn._quantized_layer import Frozen, QuantizedLayer
 
 # Not a common one, from which the weights themselves may have been drawn.
 _SEED = 0x8B17_5EED

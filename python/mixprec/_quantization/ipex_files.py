@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from .._atomic_files import write_atomically
-from .._quantization.calibration import Step
-from .._quantization.json_files import read_json
-from .table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
+from .ipex_table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
+from .json_files import read_json
+from .ranges import Step
 
 _KINDS = {
     LINEAR: re.compile(r"linear(fuse\w+|_\w+)?", re.IGNORECASE),
