@@ -44,7 +44,7 @@ def scenario(function):
 
 @pytest.fixture(scope="module")
 def ranks():
-    return launch(SCENARIOS, collective_timeout=30)
+    return launch(SCENARIOS, imports=["peft", "torch.distributed.fsdp"], collective_timeout=30)
 
 
 def converted(model, setting):

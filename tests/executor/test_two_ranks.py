@@ -218,7 +218,7 @@ def dead_peer():
     """It ends rank 1, so it comes last."""
     model = seeded_by_rank()
     executor = Executor(model, sgd(model), replicas=2)
-    if rank() == 1:  # With another status, torchrun would end rank 0 before it could answer.
+    if rank() == 1:  # With another status, the launch would end rank 0 before it could answer.
         model.register_forward_hook(lambda *_: os._exit(0))
     start = time.monotonic()
     return message_of(executor, *samples(8)), time.monotonic() - start

@@ -1,4 +1,4 @@
-"""Running scenarios on several ranks. Starting ranks is slow, so one launch runs them all.
+"""Running scenarios on several ranks. Imports are slow, so ranks are forks, and run them all.
 
 A scenario is a top-level function of a test module. Every rank calls it with the default gloo
 group ready, one thread and seed 0, and it returns anything that ``torch.save`` takes:
@@ -12,12 +12,15 @@ group ready, one thread and seed 0, and it returns anything that ``torch.save`` 
 """
 
 import datetime
+import gc
 import importlib.util
 import inspect
+import multiprocessing.connection
 import os
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,16 +48,17 @@ class Outcomes:
         return [result for result, _ in self.by_name[scenario.__name__]]
 
 
-def launch(scenarios, ranks=2, *, arguments=(), timeout=300, collective_timeout=60):
-    """Call each ``scenario(*arguments)`` in turn, under one torchrun on loopback.
+def launch(scenarios, ranks=2, *, arguments=(), imports=(), timeout=300, collective_timeout=60):
+    """Call each ``scenario(*arguments)`` in turn, on ranks that talk on loopback.
 
     Each scenario gets a new default group, so one that fails does not spoil the next.
+    ``imports`` names slow modules that scenarios import, to load them once for all ranks.
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         places = [(inspect.getfile(scenario), scenario.__name__) for scenario in scenarios]
         torch.save((places, arguments, collective_timeout), folder / "job")
-        log = torchrun(__file__, name, ranks=ranks, timeout=timeout).stdout
+        log = _python([__file__, name, ranks, timeout, *imports], timeout + 120).stdout
         by_name = {
             scenario: [_outcome(folder / f"{scenario}.{rank}") for rank in range(ranks)]
             for _, scenario in places
@@ -64,9 +68,13 @@ def launch(scenarios, ranks=2, *, arguments=(), timeout=300, collective_timeout=
 
 def torchrun(script, *arguments, ranks=2, timeout=300):
     """Run a script on loopback, with one thread for each rank. stdout includes stderr."""
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [str(script), *map(str, arguments)]
+    return _python([*command, script, *arguments], timeout)
+
+
+def _python(arguments, timeout):
+    command = [sys.executable, *map(str, arguments)]
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     paths = [str(TESTS), *(os.path.abspath(path) for path in inherited if path)]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("MIXPREC_")} | {
@@ -101,9 +109,8 @@ def _import(file):
     return sys.modules[name]
 
 
-def _run_rank(folder):
-    places, arguments, seconds = torch.load(folder / "job", weights_only=False)
-    store, rank, ranks = next(dist.rendezvous("env://"))
+def _run_rank(folder, rank, ranks, places, arguments, seconds):
+    store = dist.FileStore(str(folder / "store"), -1)
     for file, name in places:
         scenario = getattr(_import(file), name)
         own_store = dist.PrefixStore(name, store)
@@ -123,5 +130,30 @@ def _run_rank(folder):
             dist.destroy_process_group()
 
 
+def _fork_ranks(folder, ranks, timeout, imports):
+    job = torch.load(folder / "job", weights_only=False)
+    for name in ("torch._dynamo", *imports):  # Every optimizer imports the first.
+        importlib.import_module(name)
+    for file, _ in job[0]:
+        _import(file)
+    gc.freeze()  # A collection would copy all that was imported into each fork.
+    fork, deadline = multiprocessing.get_context("fork"), time.monotonic() + timeout
+    processes = [
+        fork.Process(target=_run_rank, args=(folder, r, ranks, *job)) for r in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    running = {process.sentinel: process for process in processes}
+    while running and not any(process.exitcode for process in processes):
+        ended = multiprocessing.connection.wait(running, deadline - time.monotonic())
+        if not ended:
+            break
+        for sentinel in ended:
+            running.pop(sentinel).join()
+    print("exit codes, or None for a rank that is stopped now:", [p.exitcode for p in processes])
+    for process in running.values():
+        process.kill()
+
+
 if __name__ == "__main__":
-    _run_rank(Path(sys.argv[1]))
+    _fork_ranks(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:])
