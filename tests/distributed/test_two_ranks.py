@@ -410,7 +410,17 @@ def sharded_refusals():
     _, optimizer = mixprec.master_weights(model, sgd(model), exclude="3")
     shard(model[0], parts=())
     with mixprec.autocast("bf16"):
-        return early, message_of(train, model, optimizer)
+        late = message_of(train, model, optimizer)
+        model, restored = classifier(), classifier()
+        for each in (model, restored):
+            mixprec.master_weights(each, sgd(each))
+        shard(model[0], parts=())
+        before = state_of(model)
+        with_new_optimizer = message_of(train, model, sgd(model))
+    assert_identical(before, state_of(model))
+    shard(restored.float())
+    train(restored, sgd(restored), range(1))
+    return early, late, with_new_optimizer
 
 
 def test_fully_shard_refuses_master_weights_and_quantize(ranks):

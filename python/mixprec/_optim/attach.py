@@ -13,7 +13,13 @@ from .._selection import Patterns, select
 from .checkpoints import masters_of, save_in_fp32
 from .masters import Storage, new_master
 from .optimizer import MasterOptimizer, Plan, adopt, models_of
-from .wrappers import follow_later_wrappers, refuse_sharded, renew_buckets, wrappers_of
+from .wrappers import (
+    follow_later_wrappers,
+    refuse_later_sharding,
+    refuse_sharded,
+    renew_buckets,
+    wrappers_of,
+)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
@@ -79,6 +85,7 @@ def master_weights(
     for wrapper in wrappers:
         renew_buckets(wrapper)
     follow_later_wrappers()
+    refuse_later_sharding(model)
     return model, optimizer
 
 

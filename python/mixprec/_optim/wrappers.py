@@ -2,17 +2,23 @@
 
 import functools
 import gc
+import weakref
 from collections.abc import Collection
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._sharding import is_managed
 from .checkpoints import masters_of
 from .masters import Storage
+
+_with_masters: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 def is_distributed() -> bool:
@@ -25,6 +31,34 @@ def refuse_sharded(model: Module) -> None:
             "master_weights does not work with fully_shard, which keeps fp32 shards itself: "
             "give it mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16) instead"
         )
+
+
+def refuse_later_sharding(model: Module) -> None:
+    """``fully_shard`` has no hook. It makes new parameters, which a new optimizer would train."""
+    _with_masters.update({id(module): module for module in model.modules() if masters_of(module)})
+    _install_step_hook()
+
+
+@functools.cache
+def _install_step_hook() -> None:
+    register_optimizer_step_pre_hook(torch._disable_dynamo(_refuse_narrow_shards))
+
+
+def _refuse_narrow_shards(optimizer: Optimizer, *_: object) -> None:
+    if not is_distributed():
+        return
+    # valuerefs() is a snapshot, so other threads may go on adding modules.
+    modules = (reference() for reference in _with_masters.valuerefs())
+    sharded = {
+        parameter: module
+        for module in modules
+        if module is not None and is_managed(module)
+        for parameter in module.parameters(recurse=False)
+        if parameter.itemsize == 2
+    }
+    for group in optimizer.param_groups if sharded else ():
+        for parameter in sharded.keys() & group["params"]:
+            refuse_sharded(sharded[parameter])
 
 
 def wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[DistributedDataParallel]:
