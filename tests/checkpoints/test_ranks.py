@@ -181,7 +181,9 @@ def folder(tmp_path_factory):
 def ranks(folder):
     scenarios = [ddp, masters, fsdp, two_shards_to_three, one_process_to_three_shards, failures]
     scenarios += [executor, compressed, residuals_from_three_to_two_to_three]
-    return launch(scenarios, ranks=3, arguments=(folder,), imports=["torch.distributed.fsdp"])
+    return launch(
+        scenarios, ranks=3, arguments={"folder": folder}, imports=["torch.distributed.fsdp"]
+    )
 
 
 @pytest.mark.parametrize("scenario", [ddp, masters, fsdp, compressed])

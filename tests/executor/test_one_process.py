@@ -217,6 +217,39 @@ def test_16_bit_gradients_add_up_in_fp32(masters):
     assert model.state_dict()["bias"].item() == (-514 if masters else -512)
 
 
+def test_gradients_outside_the_optimizer_do_not_pile_up():
+    model, batch = Classifier(), samples(4)
+    executor = Executor(model, sgd(model.layers[-1], lr=0))
+    executor(*batch)
+    first = model.layers[0].weight.grad.clone()
+    executor(*batch)
+    assert_close(model.layers[0].weight.grad, first)
+
+
+@pytest.mark.parametrize("kind", [mixprec.GradScaler, torch.amp.GradScaler])
+def test_gradients_are_unscaled_after_a_step_that_raised(kind):
+    model, batch = Classifier(), samples(4)
+    expected = copy.deepcopy(model)
+    executor = trainer(model, scaler=kind("cpu"))
+    with (
+        executor.optimizer.register_step_pre_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        executor(*batch)
+    executor(*batch)
+    trainer(expected)(*batch)
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+def test_a_new_optimizer_must_take_over_the_master_weights():
+    model = Classifier()
+    executor, new = Executor(*mixprec.master_weights(model, sgd(model))), sgd(model)
+    with pytest.raises(ValueError, match="call master_weights with it"):
+        executor.optimizer = new
+    mixprec.master_weights(model, new)
+    executor.optimizer = new
+
+
 def test_step_hooks_clip_and_schedule_every_step():
     model = Calling(lambda m, x: 100 * m.bias.sum())
     optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model.bias.item()

@@ -120,6 +120,40 @@ def unusual_parameters():
     return output, {name: value.to(torch.complex64) for name, value in model.state_dict().items()}
 
 
+def gradients_outside_the_optimizer():
+    model = seeded_by_rank()
+    executor = Executor(model, sgd(model.last), iterations=3, replicas=2)
+    second = sgd(model.first)
+    executor.optimizer.register_step_post_hook(lambda *_: second.step())
+    executor(*samples(48))
+    return model.state_dict(), model.first.weight.grad
+
+
+def resumable_run(seed):
+    torch.manual_seed(seed)
+    model = mixprec.convert(Network(), "fp8", DELAYED)
+    model.shift.zero_()  # It is not persistent, so no checkpoint holds it.
+    _, optimizer = mixprec.master_weights(model, sgd(model), "fp16")
+    scaler = mixprec.GradScaler(init_scale=2.0**19, growth_interval=2)
+    executor = Executor(model, optimizer, iterations=6, replicas=2, scaler=scaler)
+    return {"model": model, "optimizer": optimizer, "scaler": scaler, "executor": executor}
+
+
+def continued(run):
+    run["executor"](*samples(96, run["executor"].step))
+    return copy.deepcopy(run["model"].state_dict()), run["scaler"].state_dict()
+
+
+def resuming(folder):
+    run, resumed = resumable_run(rank()), resumable_run(9)
+    continued(run)
+    mixprec.save_checkpoint(folder / "run.ckpt", run)
+    straight = continued(run)
+    mixprec.load_checkpoint(folder / "run.ckpt", resumed)
+    assert_close(continued(resumed), straight, rtol=0, atol=0)
+    return straight
+
+
 def inference():
     results = []
     for replicas in (2, 3, 5):
@@ -225,9 +259,15 @@ def dead_peer():
 
 
 @pytest.fixture(scope="module")
-def ranks():
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
     scenarios = [train_all, output_modes, unusual_parameters, inference, collectives, shuffling]
-    return launch([*scenarios, errors, absent_peer, dead_peer])
+    scenarios += [gradients_outside_the_optimizer, resuming, errors, absent_peer, dead_peer]
+    return launch(scenarios, arguments={"folder": folder})
 
 
 @pytest.fixture(autouse=True)
@@ -262,9 +302,19 @@ def test_low_precision_stays_within_1_percent_of_one_process(ranks, precision):
         assert_close(together["model"][name], alone["model"][name], rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("scenario", [output_modes, unusual_parameters, inference, shuffling])
+@pytest.mark.parametrize(
+    "scenario",
+    [output_modes, unusual_parameters, gradients_outside_the_optimizer, inference, shuffling],
+)
 def test_every_rank_gets_what_one_process_gets(ranks, scenario):
     assert_close(agreed(ranks, scenario), scenario())
+
+
+def test_masters_scaler_and_histories_resume_together_in_one_process(ranks, folder):
+    expected, run = agreed(ranks, resuming), resumable_run(9)
+    mixprec.load_checkpoint(folder / "run.ckpt", run)
+    assert run["model"].state_dict()["last.amax_history_v1"].any()
+    assert_close(continued(run), expected)
 
 
 def test_one_collective_for_each_step_and_two_for_the_call(ranks):

@@ -48,8 +48,8 @@ class Outcomes:
         return [result for result, _ in self.by_name[scenario.__name__]]
 
 
-def launch(scenarios, ranks=2, *, arguments=(), imports=(), timeout=300, collective_timeout=60):
-    """Call each ``scenario(*arguments)`` in turn, on ranks that talk on loopback.
+def launch(scenarios, ranks=2, *, arguments=None, imports=(), timeout=300, collective_timeout=60):
+    """Call each scenario with the ``arguments`` that it names, on ranks that talk on loopback.
 
     Each scenario gets a new default group, so one that fails does not spoil the next.
     ``imports`` names slow modules that scenarios import, to load them once for all ranks.
@@ -57,7 +57,7 @@ def launch(scenarios, ranks=2, *, arguments=(), imports=(), timeout=300, collect
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         places = [(inspect.getfile(scenario), scenario.__name__) for scenario in scenarios]
-        torch.save((places, arguments, collective_timeout), folder / "job")
+        torch.save((places, arguments or {}, collective_timeout), folder / "job")
         log = _python([__file__, name, ranks, timeout, *imports], timeout + 120).stdout
         by_name = {
             scenario: [_outcome(folder / f"{scenario}.{rank}") for rank in range(ranks)]
@@ -122,7 +122,8 @@ def _run_rank(folder, rank, ranks, places, arguments, seconds):
         torch.set_num_threads(1)
         torch.manual_seed(0)
         try:
-            outcome = scenario(*arguments), None
+            wanted = inspect.signature(scenario).parameters
+            outcome = scenario(**{key: arguments[key] for key in wanted}), None
         except Exception:
             outcome = None, traceback.format_exc()
         torch.save(outcome, folder / f"{name}.{rank}")

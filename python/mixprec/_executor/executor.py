@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .._arguments import check_model
 from .._autocast import autocast
 from .._autocast.regions import regions
+from .._optim.checkpoints import masters_of
 from .._optim.scaler import check_between
 from ..distributed import reduce_amax
 from . import gradients, outputs, randomness, start
@@ -140,7 +141,8 @@ class Executor:
         facts, error = {}, None
         try:
             batch = Batch(args, kwargs, self._schedule)
-            trained = [] if self._optimizer is None else gradients.trained_by(self._optimizer)
+            optimizer, modules = self._optimizer, self._model.modules()
+            trained = [] if optimizer is None else gradients.receivers(optimizer, modules)
             layout = zlib.crc32(repr([(p.shape, p.stride(), p.dtype) for p in trained]).encode())
             facts = {
                 "executor settings": self._schedule,
@@ -193,13 +195,13 @@ class Executor:
         # An error waits for the next collective, where the other ranks hear of it.
         error: Exception | None = None
         for iteration in range(self._schedule.iterations):
-            parameters = gradients.trained_by(self._optimizer)
+            parameters = gradients.receivers(self._optimizer, modules)
             narrow = [p for p in parameters if p.itemsize == 2 and self._schedule.per_step > 1]
             snapshot = Snapshot(modules)
             changes: Changes = {}
             try:
                 if error is None:
-                    self._optimizer.zero_grad(set_to_none=True)
+                    gradients.clear(parameters, self._optimizer)
                     changes = self._run_replicas(batch, iteration, kept, snapshot, narrow)
             except Exception as failure:
                 error = failure
@@ -207,7 +209,7 @@ class Executor:
                 changes = self._combine_ranks(parameters, modules, changes, error)
             except Exception:
                 snapshot.restore()
-                self._optimizer.zero_grad(set_to_none=True)
+                gradients.clear(parameters, self._optimizer)
                 raise
             try:
                 snapshot.apply(changes)
@@ -278,11 +280,20 @@ class Executor:
             if self._scaler is None:
                 optimizer.step()
             else:
-                self._scaler.step(optimizer)
-                self._scaler.update()
+                _scaled_step(self._scaler, optimizer)
         # torch.autocast would go on using its casts of the old weights.
         torch.clear_autocast_cache()
         self._step += 1
+
+
+def _scaled_step(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+    try:
+        scaler.step(optimizer)
+        scaler.update()
+    except BaseException:
+        if scaler.is_enabled():  # It would take the next step's gradients as unscaled already.
+            scaler._per_optimizer_states.clear()
+        raise
 
 
 def _check_model(model: nn.Module) -> None:
@@ -301,9 +312,15 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
         raise TypeError(f"optimizer must be an Optimizer, got {type(optimizer).__name__}")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS needs a closure, and the executor runs each micro-batch once")
-    held = (p for group in optimizer.param_groups for p in group["params"])
-    if set(model.parameters()).isdisjoint(held):
+    held = {p for group in optimizer.param_groups for p in group["params"]}
+    if held.isdisjoint(model.parameters()):
         raise ValueError("optimizer holds none of the model's parameters")
+    mastered = {m.parameter for part in model.modules() for m in masters_of(part) if m.is_live()}
+    if (held & mastered).difference(gradients.masters_in(optimizer)):
+        raise ValueError(
+            "the model has master weights, and this optimizer would update only their 16 bits: "
+            "call master_weights with it first"
+        )
 
 
 def _check_options(loss: Any, reduction: Any, scaler: Any, seed: Any, timeout: Any) -> None:

@@ -1,19 +1,30 @@
 """Summing gradients in at least fp32: over micro-batches, and over ranks in one collective."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._optim.masters import is_dense, widen_gradient
+from .._optim.masters import Master, is_dense, widen_gradient
 from .._optim.optimizer import MasterOptimizer
 from .ranks import Ranks
 
 _ALIGNMENT = 16
 
 
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    held = {id(p): p for group in optimizer.param_groups for p in group["params"]}
-    return [parameter for parameter in held.values() if parameter.requires_grad]
+def receivers(optimizer: Optimizer, modules: Iterable[Module]) -> list[Tensor]:
+    """The model's count too, since a step hook may clip them or give them to another optimizer."""
+    found = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    found |= {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+    return [parameter for parameter in found.values() if parameter.requires_grad]
+
+
+def clear(parameters: list[Tensor], optimizer: Optimizer) -> None:
+    optimizer.zero_grad(set_to_none=True)
+    for parameter in parameters:
+        parameter.grad = None
 
 
 def widen(parameters: list[Tensor]) -> None:
@@ -22,9 +33,13 @@ def widen(parameters: list[Tensor]) -> None:
             widen_gradient(parameter)
 
 
+def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
+    return optimizer._plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+
+
 def narrow_again(parameters: list[Tensor], optimizer: Optimizer) -> None:
     """Only master weights take an fp32 gradient for a 16-bit parameter."""
-    masters = optimizer._plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+    masters = masters_in(optimizer)
     for parameter in parameters:
         master = masters.get(parameter)
         if parameter.grad is not None and (master is None or not master.is_live()):
