@@ -3,6 +3,8 @@
 #include "gemm/blocked.h"
 
 #include "formats/formats.h"
+#include "gemm/matrix.h"
+#include "gemm/picked.h"
 #include "runtime/arithmetic.h"
 #include "runtime/cpu.h"
 
@@ -200,6 +202,27 @@ class TileMultiplier {
   Bytes upcoming_;
 };
 
+// These two return how many outputs they computed.
+int64_t redo_rows(const Backend& backend, const Product& product, const Tile& tile,
+                  const std::vector<int64_t>& rows) {
+  if (rows.empty()) return 0;
+  const auto count = static_cast<int64_t>(rows.size());
+  const PickedSource a(product.a, rows);
+  const PickedSink out(product.out, rows);
+  multiply_region(backend, fma_route(backend),
+                  {a, product.b, out, product.batch, count, product.n, product.k},
+                  {tile.batch, 0, count, tile.col, tile.cols});
+  return count * tile.cols;
+}
+
+int64_t redo_cols(const Backend& backend, const Product& product, const Tile& tile,
+                  const std::vector<int64_t>& cols) {
+  const TransposingSink out(product.out);
+  return redo_rows(backend,
+                   {product.b, product.a, out, product.batch, product.n, product.m, product.k},
+                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, cols);
+}
+
 }  // namespace
 
 int64_t block_depth(const Route& route, int64_t k) {
@@ -215,24 +238,23 @@ int64_t multiply_region(const Backend& backend, const Route& route, const Produc
   TileMultiplier multiplier(backend, route, product, blocking, scratch);
   Guard guard(route.unit, product.out, blocking.rows, blocking.cols, scratch);
   int64_t redone = 0;
-  const auto redo = [&](const Tile& part) {
-    multiply_region(backend, fma_route(backend), product, part);
-    return part.rows * part.cols;
-  };
   for (int64_t row = 0; row < region.rows; row += blocking.rows) {
     for (int64_t col = 0; col < region.cols; col += blocking.cols) {
       Tile tile{region.batch, region.row + row, lesser(blocking.rows, region.rows - row),
                 region.col + col, lesser(blocking.cols, region.cols - col)};
       guard.begin(tile);
       multiplier.run(tile, 0, product.k, col > 0, guard);
-      const std::vector<Tile> parts = guard.doubtful();
-      if (col == 0 && !parts.empty() && parts[0].rows == tile.rows && parts[0].cols == tile.cols) {
-        // The cause is likely in these rows, so their other tiles would fail as well.
-        tile.cols = region.cols;
-        redone += redo(tile);
-        break;
+      const Doubts doubts = guard.doubts();
+      if (!doubts.whole) {
+        redone += redo_rows(backend, product, tile, doubts.rows);
+        redone += redo_cols(backend, product, tile, doubts.cols);
+        continue;
       }
-      for (const Tile& part : parts) redone += redo(part);
+      // In a strip's first tile the cause is likely in the rows, so the others would fail as well.
+      if (col == 0) tile.cols = region.cols;
+      multiply_region(backend, fma_route(backend), product, tile);
+      redone += tile.rows * tile.cols;
+      if (col == 0) break;
     }
   }
   return redone;

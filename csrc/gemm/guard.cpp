@@ -13,9 +13,10 @@ constexpr double kLineLimit = 0x1p-18;  // squared, as are the variances and ene
 constexpr double kTileLimit = 0x1p-22;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// A redone run packs the whole other operand, which costs as much as this many more lines.
-constexpr int64_t kRowGap = 12;
-constexpr int64_t kColGap = 32;
+// Redoing lines packs the whole other operand, which costs as much as this many more of them.
+constexpr double kPackLines = 24;
+// A redone column is stored a value at a time, which costs as much as this many multiply-adds.
+constexpr double kStoreCost = 256;
 
 // Sums `term` over four chains, since one would wait for every addition.
 template <class Term>
@@ -115,42 +116,40 @@ void Guard::measure(const mp_backend& backend, const Tile& part, const float* su
   backend.measure(&args);
 }
 
-std::vector<Tile> Guard::doubtful() const {
-  if (may_flush_) return {tile_};
+Doubts Guard::doubts() const {
+  if (may_flush_) return {true};
   if (unit_ != Unit::kBlockInteger) return {};
   const double energy = sum(tile_.rows, [&](int64_t i) { return rows_.energy[i]; });
   // The dither has 1024 levels, so each residual keeps a bias of up to 2^-11 of a step. Along K
   // that grows faster than the noise; this bounds its square as a multiple of the line bounds.
-  const double bias = 0x1p-19 * static_cast<double>(products_) / static_cast<double>(tile_.cols);
+  const double depth = static_cast<double>(products_) / static_cast<double>(tile_.cols);
+  const double bias = 0x1p-19 * depth;
   const double line_bounds = sum(tile_.rows, [&](int64_t i) {
     return rows_.variance[i] < kInfinity ? rows_.variance[i] : 0.0;
   });
   const double line_bias = 1 + std::sqrt(bias) / 4;
   const double deviation = std::sqrt(variance_) + std::sqrt(bias * line_bounds) / 2;
-  if (!passes(deviation * deviation, energy, tile_limit_)) return {tile_};
+  if (!passes(deviation * deviation, energy, tile_limit_)) return {true};
   const double line_limit = kLineLimit / (line_bias * line_bias);
 
-  std::vector<Tile> parts;
-  int64_t cost = 0;
-  const auto find_runs = [&](const Lines& lines, int64_t Tile::* first, int64_t Tile::* count,
-                             int64_t gap) {
-    const size_t earlier = parts.size();
-    for (int64_t i = 0; i < tile_.*count; ++i) {
-      if (passes(lines.variance[i], lines.energy[i], line_limit)) continue;
-      const int64_t line = tile_.*first + i;
-      if (parts.size() == earlier || line > parts.back().*first + parts.back().*count + gap) {
-        parts.push_back(tile_);
-        parts.back().*first = line;
-      }
-      parts.back().*count = line + 1 - parts.back().*first;
+  const auto failing = [&](const Lines& lines, int64_t first, int64_t count) {
+    std::vector<int64_t> found;
+    for (int64_t i = 0; i < count; ++i) {
+      if (!passes(lines.variance[i], lines.energy[i], line_limit)) found.push_back(first + i);
     }
-    const int64_t across = tile_.rows * tile_.cols / tile_.*count;
-    for (size_t i = earlier; i < parts.size(); ++i) cost += (parts[i].*count + gap) * across;
+    return found;
   };
-  find_runs(rows_, &Tile::row, &Tile::rows, kRowGap);
-  find_runs(cols_, &Tile::col, &Tile::cols, kColGap);
-  if (cost > tile_.rows * tile_.cols) return {tile_};
-  return parts;
+  Doubts doubts{false, failing(rows_, tile_.row, tile_.rows),
+                failing(cols_, tile_.col, tile_.cols)};
+  // As a share of the cost of redoing the tile.
+  const auto cost = [](const std::vector<int64_t>& lines, double each, int64_t all) {
+    if (lines.empty()) return 0.0;
+    return (static_cast<double>(lines.size()) * each + kPackLines) /
+           (static_cast<double>(all) + kPackLines);
+  };
+  const double share =
+      cost(doubts.rows, 1, tile_.rows) + cost(doubts.cols, 1 + kStoreCost / depth, tile_.cols);
+  return share < 1 ? doubts : Doubts{true};
 }
 
 }  // namespace mp

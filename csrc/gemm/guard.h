@@ -16,6 +16,14 @@
 
 namespace mp {
 
+// What to compute again with FMA: a whole tile, or some rows and columns of the product within it.
+struct Doubts {
+  bool whole = false;
+  std::vector<int64_t> rows{}, cols{};
+
+  [[nodiscard]] bool any() const { return whole || !rows.empty() || !cols.empty(); }
+};
+
 class Guard {
  public:
   Guard(Unit unit, const Sink& out, int64_t most_rows, int64_t most_cols, Scratch& scratch);
@@ -34,8 +42,7 @@ class Guard {
   // Takes the finished sums of a part of the tile.
   void measure(const mp_backend& backend, const Tile& part, const float* sums, int64_t stride);
 
-  // The parts to compute again with FMA. They may overlap.
-  [[nodiscard]] std::vector<Tile> doubtful() const;
+  [[nodiscard]] Doubts doubts() const;
 
  private:
   struct Lines {

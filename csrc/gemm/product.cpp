@@ -52,7 +52,7 @@ int64_t multiply_split(const Context& context, const Route& route, const Product
   }
   guards[0].forget_sums();
   guards[0].measure(context.backend, whole, sums, stride);
-  if (!guards[0].doubtful().empty()) {
+  if (guards[0].doubts().any()) {
     multiply_split(context, fma_route(context.backend), product, most_parts);
     return product.m * product.n;
   }

@@ -54,6 +54,18 @@ def test_the_guard_redoes_what_is_bad_and_little_else(block_integer_backend, whi
     assert 0 < redone(hostile.small_row_with_a_spike) < 0.25
 
 
+@pytest.mark.parametrize("which", PRODUCTS)
+@pytest.mark.parametrize("side", [0, 1])
+def test_scattered_lines_are_redone_without_their_neighbours(block_integer_backend, which, side):
+    operands = [torch.randn(300, 520), torch.randn(290, 520)]
+    lines = [*range(3, 290, 11), 4, 5, 289]
+    # A spike that meets zeros leaves the rest of its line too few bits.
+    operands[side][lines] *= 1e-6
+    operands[side][lines, 7] = 1e-2
+    operands[1 - side][:, 7] = 0
+    assert 0.09 < check_product(BF16, which, *operands).redone < 0.12
+
+
 def test_fp16_never_takes_the_integer_route(backend):
     products = check_training_step(FP16, *gaussian_problem(128, 256, 128))
     assert len(products) == 3

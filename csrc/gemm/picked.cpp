@@ -1,0 +1,62 @@
+#include "gemm/picked.h"
+
+#include <algorithm>
+
+#include "runtime/scratch.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kMostSpan = 64;
+
+// How many of `count` rows follow each other at most `gap` apart, within one span.
+int64_t cluster_size(const int64_t* rows, int64_t count, int64_t gap) {
+  int64_t size = 1;
+  while (size < count && rows[size] - rows[size - 1] <= gap && rows[size] - rows[0] < kMostSpan) {
+    ++size;
+  }
+  return size;
+}
+
+}  // namespace
+
+mp_block PickedSource::read(const mp_backend& backend, const Window& window, mp_dtype /*type*/,
+                            void* staging) const {
+  const int64_t depth = window.depth;
+  const int64_t stride = staging_stride(transposed ? window.rows : depth);
+  auto* const to = static_cast<float*>(staging);
+  for (int64_t done = 0, size = 0; done < window.rows; done += size) {
+    const int64_t* rows = rows_.data() + window.row + done;
+    // Across a transposed source's lines, the rows in between come with the same vector.
+    size = cluster_size(rows, window.rows - done, transposed ? 16 : 1);
+    const int64_t span = rows[size - 1] - rows[0] + 1;
+    Scratch scratch;
+    char* room =
+        scratch.take<char>(transposed ? staging_bytes(depth, span) : staging_bytes(span, depth));
+    const mp_block block =
+        source_.read(backend, {window.batch, rows[0], span, window.k, depth}, MP_F32, room);
+    const auto* from = static_cast<const float*>(block.data);
+    for (int64_t i = 0; i < size; ++i) {
+      if (!transposed) {
+        std::copy_n(from + i * block.stride, depth, to + (done + i) * stride);
+        continue;
+      }
+      for (int64_t k = 0; k < depth; ++k) {
+        to[k * stride + done + i] = from[k * block.stride + rows[i] - rows[0]];
+      }
+    }
+  }
+  return {staging, window.rows, depth, stride, MP_F32, transposed ? 1 : 0};
+}
+
+void PickedSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
+                       int64_t stride) const {
+  for (int64_t done = 0, size = 0; done < tile.rows; done += size) {
+    const int64_t* rows = rows_.data() + tile.row + done;
+    size = cluster_size(rows, tile.rows - done, 1);
+    target_.store(backend, {tile.batch, rows[0], size, tile.col, tile.cols}, sums + done * stride,
+                  stride);
+  }
+}
+
+}  // namespace mp
