@@ -1,3 +1,6 @@
+import multiprocessing
+import warnings
+
 import hypothesis
 import pytest
 import torch
@@ -38,3 +41,31 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def spawned():
+    """Calls a function in a new interpreter, which a file's tests share."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield lambda function, *args: pool.apply_async(function, args).get(120)
+
+
+@pytest.fixture
+def forked():
+    """Calls a function that returns a tensor in a forked child, and fails if that hangs."""
+
+    def call(function, *args):
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=lambda: sender.send(function(*args).numpy()))
+        with warnings.catch_warnings(), sender:
+            warnings.simplefilter("ignore", DeprecationWarning)  # Of forking with threads.
+            child.start()
+        try:
+            assert receiver.poll(60), "the child hangs"
+            return torch.from_numpy(receiver.recv())
+        finally:
+            child.kill()
+            child.join()
+
+    return call

@@ -1,4 +1,3 @@
-import multiprocessing
 import subprocess
 import sys
 
@@ -11,12 +10,6 @@ from layers import workers
 from layers.common import Tagged, assert_same, batch, mlp, snapshot, train
 
 TIMEOUT = 120
-
-
-@pytest.fixture(scope="module")
-def spawned():
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        yield lambda function, *args: pool.apply_async(function, args).get(TIMEOUT)
 
 
 def test_resume_in_a_new_process_is_bit_identical(spawned, tmp_path):
@@ -33,7 +26,8 @@ def test_resume_in_a_new_process_is_bit_identical(spawned, tmp_path):
 
 def test_generated_class_reaches_a_spawned_worker(spawned):
     model = mixprec.convert(nn.Sequential(Tagged(12, 7), nn.Linear(7, 3)), "fp8")
-    assert spawned(workers.call, model) == workers.call(model)
+    expected = workers.call(model)
+    assert spawned(workers.call, model) == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

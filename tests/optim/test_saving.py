@@ -1,7 +1,6 @@
 """Checkpoints, copies, and weights that change behind the optimizer's back."""
 
 import copy
-import multiprocessing
 import pickle
 
 import pytest
@@ -20,12 +19,6 @@ CASES = [
     (optim.NAdam, {"stochastic_rounding": True}),
 ]
 MASTERS = pytest.mark.parametrize("options", [{}, {"fused": False}, {"dtype": torch.float16}])
-
-
-@pytest.fixture(scope="module")
-def spawned():
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        yield lambda function, *args: pool.apply_async(function, args).get(120)
 
 
 def assert_continued(path, model, optimizer):
