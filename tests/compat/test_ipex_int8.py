@@ -10,6 +10,7 @@ from torch import nn
 
 import mixprec
 from mixprec.compat import ipex
+from support.contract import relative_error
 
 pytestmark = pytest.mark.usefixtures("fresh_toggles")
 
@@ -26,10 +27,6 @@ def model():
     model = nn.Sequential(collections.OrderedDict(layers))
     model.load_state_dict(RECORD["state_dict"])
     return model.eval()
-
-
-def distance(actual, expected):
-    return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
 
 
 def on_grid(x, step, zero=128):
@@ -116,19 +113,21 @@ def test_each_layout_serves_the_toggles_and_quantize(model, write, layout):
     ipex.enable_auto_mix_precision(torch.uint8, configure_file=path)
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            assert distance(model(X), expected) < 1e-6
-    assert distance(model.forward(X), expected) < 1e-6
+            assert relative_error(model(X), expected) < 1e-6
+    assert relative_error(model.forward(X), expected) < 1e-6
     assert ipex.core.get_int8_configures() == layout()
     ipex.enable_auto_mix_precision(None)
     calibration = ipex.AmpConf(torch.int8, path).to_calibration(model, X)
-    assert distance(mixprec.quantize(model, "int8", "static", calibration)(X), expected) < 1e-6
+    assert (
+        relative_error(mixprec.quantize(model, "int8", "static", calibration)(X), expected) < 1e-6
+    )
 
 
 def test_the_file_of_ipex_gives_the_output_of_ipex(model):
     with ipex.amp.autocast(configure=ipex.AmpConf(torch.int8, KEYED)):
         y = model(X)
     # IPEX's weight steps are amax / 127.5, and ours amax / 127.
-    assert distance(y, RECORD["default_converted_output"]) < 0.01
+    assert relative_error(y, RECORD["default_converted_output"]) < 0.01
     assert torch.equal(mixprec.quantize(model, "int8", "static", KEYED)(X), y)
 
 
@@ -160,9 +159,9 @@ def test_calibration_runs_in_fp32_and_saves_what_it_saw(model, tmp_path, block_p
     expected = reference(model, *[(x / 127.5,) for x in amax])
     for file in (None, tmp_path / "new.json", DATA / "ipex_scales_v1.json"):
         with ipex.AutoMixPrecision(conf if file is None else ipex.AmpConf(torch.int8, file)):
-            assert distance(model(X), expected) < 1e-6
+            assert relative_error(model(X), expected) < 1e-6
     mixprec.quantize(model, "int8", "static", tmp_path / "new.json")
-    assert distance(model(X), expected) < 1e-6
+    assert relative_error(model(X), expected) < 1e-6
 
 
 def test_the_bare_toggles_calibrate_a_layer_that_is_called_twice():
@@ -181,7 +180,7 @@ def test_the_bare_toggles_calibrate_a_layer_that_is_called_twice():
     ipex.core.disable_int8_calibration()
     ipex.core.load_indicators_file(calls)
     assert len(calls) == 2 and calls[0]["inputs_scale"] < calls[1]["inputs_scale"]
-    assert 1e-4 < distance(model(x), stock) < 0.02
+    assert 1e-4 < relative_error(model(x), stock) < 0.02
 
 
 def test_recalibrating_keeps_the_choices_of_a_file(model, write):
@@ -203,10 +202,10 @@ def test_edited_weights_are_used_and_gradients_are_those_of_stock(model):
     ipex.enable_auto_mix_precision(torch.int8, configure_file=KEYED)
     model(X).sum().backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        assert distance(ours.grad, theirs.grad) < 0.1
+        assert relative_error(ours.grad, theirs.grad) < 0.1
     model.conv.weight.data.neg_()
     model.fc.weight.data.mul_(3)
-    assert distance(model(X), reference(model, *KEYED_GRIDS)) < 1e-6
+    assert relative_error(model(X), reference(model, *KEYED_GRIDS)) < 1e-6
 
 
 class Branching(nn.Module):
@@ -226,7 +225,7 @@ def test_names_match_branches_and_recurrent_layers_need_no_entry():
     for large in (True, False):
         stock = model(x[:9], large)
         with ipex.AutoMixPrecision(conf):
-            assert 1e-4 < distance(model(x[:9], large), stock) < 0.03
+            assert 1e-4 < relative_error(model(x[:9], large), stock) < 0.03
 
 
 def test_a_tied_head_is_saved_under_its_own_name(tmp_path):
@@ -246,7 +245,7 @@ def test_parts_of_a_model_may_be_called_in_turn():
         with ipex.AutoMixPrecision(conf, mode):
             outputs = [second(100 * first(x)) for _ in range(2)]
     assert len(ipex.get_int8_configures()) == 2
-    assert all(1e-4 < distance(y, stock) < 0.03 for y in outputs)
+    assert all(1e-4 < relative_error(y, stock) < 0.03 for y in outputs)
 
 
 def edited(layout, edit):

@@ -5,10 +5,7 @@ from torch import nn, optim
 from mixprec._ops import recording
 from mixprec.compat import ipex
 from optim.common import assert_same, mlp, train, values
-
-
-def distance(actual, expected):
-    return (actual.float() - expected).norm() / expected.norm()
+from support.contract import relative_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -33,10 +30,10 @@ def test_an_adagrad_step_of_a_linear_agrees_with_fp32(inputs, outputs, bias, dty
 
         limit = 0 if dtype == torch.float32 else 0.01
         assert y.dtype == model.weight.dtype == dtype
-        assert distance(y, stock_y) <= limit
-        assert distance(x.grad, stock_x.grad) <= limit
+        assert relative_error(y, stock_y) <= limit
+        assert relative_error(x.grad, stock_x.grad) <= limit
         for name, parameter in stock.named_parameters():
-            assert distance(model.get_parameter(name).grad, parameter.grad) <= limit
+            assert relative_error(model.get_parameter(name).grad, parameter.grad) <= limit
             # Adagrad's first step is the gradient's sign, which rounding may flip near zero.
             clear = parameter.grad.abs() > 10 * limit
             torch.testing.assert_close(values(model)[name][clear], parameter[clear])
@@ -119,7 +116,7 @@ def test_folding_keeps_the_result(twist, options, folds):
     assert model.conv.weight.dtype == dtype
     with ipex.amp.autocast(configure=ipex.AmpConf(dtype)):
         y = model(x)
-    assert distance(y, stock(x)) < (1e-6 if dtype == torch.float32 else 0.01)
+    assert relative_error(y, stock(x)) < (1e-6 if dtype == torch.float32 else 0.01)
 
 
 def test_what_cannot_be_folded_is_left():

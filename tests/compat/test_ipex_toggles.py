@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from mixprec.compat import ipex
+from support.contract import relative_error
 from support.process import python_output
 
 pytestmark = pytest.mark.usefixtures("fresh_toggles")
@@ -24,10 +25,6 @@ FLAGS = {
 
 def state():
     return [getattr(ipex, f"get_{name}")() for name in (*FLAGS, "train")]
-
-
-def distance(actual, expected):
-    return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
 
 
 def rounded(tensor):
@@ -70,9 +67,9 @@ def test_bf16_rounds_the_operands_of_all_three_products(kind):
         y = layer(x)
         y.backward(gradient)
     assert y.dtype == layer.weight.dtype == torch.float32
-    assert distance(y, expected) < 1e-6 < 1e-4 < distance(y, stock)
-    assert distance(x.grad, exact_x.grad) < 1e-6
-    assert distance(layer.weight.grad, exact.weight.grad) < 1e-6
+    assert relative_error(y, expected) < 1e-6 < 1e-4 < relative_error(y, stock)
+    assert relative_error(x.grad, exact_x.grad) < 1e-6
+    assert relative_error(layer.weight.grad, exact.weight.grad) < 1e-6
     ipex.enable_auto_mix_precision(None)
     assert torch.equal(layer(x), stock)
 
@@ -88,7 +85,7 @@ def test_toggles_reach_every_thread_and_yield_to_autocast_blocks(dtype):
         thread.start()
         thread.join()
         assert torch.equal(elsewhere[0], layer(x))
-        assert 1e-4 < distance(layer(x), stock) < 0.02
+        assert 1e-4 < relative_error(layer(x), stock) < 0.02
         assert all(map(torch.equal, own, [converted(x), frozen(x)]))
         for block in (torch.autocast("cpu", enabled=False), mixprec.autocast(enabled=False)):
             with block:
@@ -105,7 +102,7 @@ def test_a_fused_transformer_layer_follows(dtype):
     x = torch.randn(2, 5, 32)
     stock = layer(x)
     with ipex.AutoMixPrecision(ipex.AmpConf(dtype)), torch.no_grad():
-        assert 1e-4 < distance(layer(x), stock) < 0.02
+        assert 1e-4 < relative_error(layer(x), stock) < 0.02
     assert torch.backends.mha.get_fastpath_enabled()
 
 

@@ -17,6 +17,7 @@ from mixprec._ops.frozen import (
     frozen_linear,
     quantize_weight,
 )
+from support.contract import relative_error
 
 SCHEMES = [
     Scheme(DYNAMIC),
@@ -42,10 +43,6 @@ def rounded(input, scheme):
 
 def real_weight(codes, scales):
     return codes.double() * scales.double().view(-1, *[1] * (codes.dim() - 1))
-
-
-def relative_error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 10), (17, 515, 67), (70, 1100, 130)])

@@ -14,6 +14,7 @@ from pretrained.checkpoints import (
     same_bits,
     shard,
 )
+from support.contract import relative_error
 
 # Beside torch 2.9 only older versions install.
 compressed_tensors = pytest.importorskip("compressed_tensors", minversion="0.21")
@@ -132,10 +133,6 @@ WRITERS = {
     "fp8-undeclared": lambda f: write_fp8(f, "channel", "weight_scale", None),
     "fp8-fbgemm": lambda f: write_fp8(f, "channel", "weight_scale", {"quant_method": "fbgemm_fp8"}),
 }
-
-
-def relative_error(actual, expected):
-    return float((actual.detach().double() - expected).norm() / expected.norm())
 
 
 def static_input(input, tensors, is_integer):

@@ -268,7 +268,7 @@ def test_recorded_graphs(record):
     assert torch.equal(record(model, tokens())(tokens()), model(tokens()))
 
 
-class ReadsWeight(nn.Sequential):
+class MultipliesByWeight(nn.Sequential):
     def forward(self, x):
         return x @ self[0].weight.t()
 
@@ -277,7 +277,7 @@ class ReadsWeight(nn.Sequential):
 @pytest.mark.parametrize(
     ("make", "x"),
     [
-        (lambda: ReadsWeight(nn.Linear(8, 4)), torch.eye(8)),
+        (lambda: MultipliesByWeight(nn.Linear(8, 4)), torch.eye(8)),
         (tied_model, tokens()),
         (lambda: nn.Linear(8, 4), torch.eye(8)),
         (lambda: nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.eye(8).view(4, 2, 8)),

@@ -56,4 +56,5 @@ def _assert_within(error, allowed, label):
 
 
 def relative_error(actual, reference):
-    return float((actual.detach().double() - reference).norm() / reference.norm())
+    actual, reference = actual.detach().double(), reference.detach().double()
+    return float((actual - reference).norm() / reference.norm())
