@@ -41,9 +41,9 @@ Partition partition(const Shape& shape, int64_t row_unit, int64_t col_unit, int 
   double least = std::numeric_limits<double>::infinity();
   const auto consider = [&](int64_t down, int64_t across) {
     Partition option = best;
-    option.rows = lesser(m, round_up(ceil_div(m, down), row_unit));
-    option.cols = lesser(n, round_up(ceil_div(n, across), col_unit));
-    const double cost = tile_cost(option.rows, option.cols, k) *
+    option.rows = lesser(shape.m, round_up(ceil_div(shape.m, down), row_unit));
+    option.cols = lesser(shape.n, round_up(ceil_div(shape.n, across), col_unit));
+    const double cost = tile_cost(option.rows, option.cols, shape.k) *
                         static_cast<double>(ceil_div(option.tiles(), workers));
     if (cost < least) {
       least = cost;
