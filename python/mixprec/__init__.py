@@ -1,4 +1,4 @@
-"""bf16, fp16 and fp8 that are faster than fp32, for PyTorch on CPUs."""
+"""bf16, fp16, fp8 and int8 that are faster than fp32, for PyTorch on CPUs."""
 
 from importlib import metadata as _metadata
 

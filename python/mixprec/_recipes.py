@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+from ._value_checks import check_flag, check_integer
+
 MAX_HISTORY_LENGTH = 1 << 20
 MAX_MARGIN = 30
 MAX_BLOCK_SIZE = 1 << 16
@@ -26,18 +28,6 @@ def parse_format(value: object, argument: str = "fp8_format") -> Format:
     raise ValueError(f"{argument} must be a Format, 'e4m3', 'e5m2' or 'hybrid', got {value!r}")
 
 
-def _check_integer(argument: str, value: Any, lowest: int, highest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{argument} must be an integer, got {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{argument} must be from {lowest} to {highest}, got {value}")
-
-
-def _check_flag(argument: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{argument} must be True or False, got {value!r}")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """What all fp8 recipes share.
@@ -52,8 +42,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fp8_format", parse_format(self.fp8_format))
-        _check_flag("power_of_two_scales", self.power_of_two_scales)
-        _check_flag("bf16_weight_gradient", self.bf16_weight_gradient)
+        check_flag("power_of_two_scales", self.power_of_two_scales)
+        check_flag("bf16_weight_gradient", self.bf16_weight_gradient)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +65,8 @@ class DelayedScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_integer("margin", self.margin, 0, MAX_MARGIN)
-        _check_integer("amax_history_len", self.amax_history_len, 1, MAX_HISTORY_LENGTH)
+        check_integer("margin", self.margin, 0, MAX_MARGIN)
+        check_integer("amax_history_len", self.amax_history_len, 1, MAX_HISTORY_LENGTH)
         if self.amax_compute_algo not in ("max", "most_recent"):
             raise ValueError(
                 f"amax_compute_algo must be 'max' or 'most_recent', got {self.amax_compute_algo!r}"
@@ -99,9 +89,9 @@ class BlockScaling(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_flag("square_weight_blocks", self.square_weight_blocks)
+        check_flag("square_weight_blocks", self.square_weight_blocks)
         if self.block_size is not None:
-            _check_integer("block_size", self.block_size, 32, MAX_BLOCK_SIZE)
+            check_integer("block_size", self.block_size, 32, MAX_BLOCK_SIZE)
             if self.block_size % 32:
                 raise ValueError(f"block_size must be a multiple of 32, got {self.block_size}")
 

@@ -5,6 +5,7 @@ import threading
 
 import torch
 
+from .._value_checks import check_flag
 from . import overrides
 from .routes import Route, accelerated, float32_routes
 
@@ -23,10 +24,6 @@ def stock_is_native(dtype: torch.dtype) -> bool:
     # oneDNN also claims bf16 on older AVX-512 CPUs, where it emulates it.
     emulates = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
-
-
-def is_accelerated(dtype: torch.dtype) -> bool:
-    return dtype in accelerated
 
 
 class Acceleration:
@@ -77,7 +74,6 @@ def accelerate(*, force: bool = False) -> Acceleration:
     It takes effect at once, and lasts until the result's ``undo()`` or the end of its ``with``
     block. A dtype for which stock has native kernels on this CPU is left alone, unless ``force``.
     """
-    if not isinstance(force, bool):
-        raise TypeError(f"force must be True or False, got {force!r}")
+    check_flag("force", force)
     dtypes = tuple(dtype for dtype in _DTYPES if force or not stock_is_native(dtype))
     return Acceleration(dtypes).__enter__()

@@ -12,6 +12,7 @@ from torch.utils._contextlib import context_decorator
 
 from .._arguments import Precision, parse_numerics
 from .._recipes import DelayedScaling, Recipe
+from .._value_checks import check_flag
 from .calls import FunctionalCalls, Snapshot, calls_in_force, is_watching, protect_recomputes
 from .lists import Operators, parse_lists
 from .regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
@@ -56,9 +57,8 @@ class autocast:
         calibrating: bool = False,
     ) -> None:
         numerics = parse_numerics(precision, recipe)
-        for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, got {flag!r}")
+        check_flag("enabled", enabled)
+        check_flag("calibrating", calibrating)
         allowed, denied = parse_lists(numerics.precision, level, allow, deny)
         enabled = enabled and level != "O0"
         if calibrating and not isinstance(recipe, DelayedScaling):

@@ -2,13 +2,13 @@
 
 import math
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._sharding import is_shard
 from .container import digest_of, is_count
 
 _STORABLE = (
@@ -43,11 +43,6 @@ def name_of(dtype: torch.dtype) -> str:
     return name
 
 
-def is_distributed(tensor: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and seldom needed.
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def local_box(tensor: Any) -> Box:
     """The part of a DTensor that this rank holds."""
     from torch.distributed.tensor import Replicate, Shard
@@ -77,7 +72,7 @@ class TensorWriter:
     def add(self, tensor: Any, key: str) -> list[Any]:
         """Returns dtype, shape and source: a blob's digest, or `key`, which names the shards."""
         description = [name_of(tensor.dtype), list(tensor.shape)]
-        if not is_distributed(tensor):
+        if not is_shard(tensor):
             return [*description, self._add_bytes(tensor)]
         self.shards[key] = [tensor.numel(), *local_box(tensor), self._add_bytes(tensor.to_local())]
         return [*description, key]
@@ -107,7 +102,7 @@ class TensorReader:
         name, shape, source = description
         dtype = DTYPES[name]
         _check_sizes(shape)
-        sharded = is_distributed(like)
+        sharded = is_shard(like)
         if not isinstance(like, Tensor) or torch.nn.parameter.is_lazy(like):
             like = None
         elif list(like.shape) != shape:

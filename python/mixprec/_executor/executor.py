@@ -14,7 +14,7 @@ from .._arguments import check_model
 from .._autocast import autocast
 from .._autocast.regions import regions
 from .._optim.checkpoints import masters_of
-from .._optim.scaler import check_between
+from .._value_checks import check_between
 from ..distributed import reduce_amax
 from . import gradients, outputs, randomness, start
 from .batch import Batch

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._optim.scaler import check_count
+from .._value_checks import check_count
 from .errors import ExecutorError
 
 OUTPUT_MODES = ("all", "final", "sum", "every_n")

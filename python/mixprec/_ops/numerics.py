@@ -31,7 +31,6 @@ Settings = Sequence[int]
 class Numerics:
     precision: str
     recipe: Recipe | None = None
-    exact: bool = False
     _rounding: tuple[int, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -53,7 +52,7 @@ class Numerics:
 
     def settings(self, records: bool) -> Settings:
         """With ``records``, passes note their amax values in the layer's history."""
-        exact = self.exact or thread_state.exact or ALWAYS_EXACT
+        exact = thread_state.exact or ALWAYS_EXACT
         return (*self._rounding, 1 if exact else 0, 1 if records else 0)
 
 

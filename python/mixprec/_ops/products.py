@@ -19,11 +19,9 @@ class Operand(NamedTuple):
         return Operand(self.tensor.mT, self.format, self.scale)
 
 
-def multiply(
-    a: Operand, b: Operand, bias: Tensor | None, output: Tensor, exact: bool, scale: float = 1.0
-) -> None:
-    """``output = scale * a @ b + bias``. The operands broadcast to the contiguous output."""
+def multiply(a: Operand, b: Operand, bias: Tensor | None, output: Tensor, exact: bool) -> None:
+    """``output = a @ b + bias``. The operands broadcast to the contiguous output."""
     if output.dim() > 2:
         batch = output.shape[:-2]
         a, b = (x._replace(tensor=x.tensor.expand(*batch, -1, -1)) for x in (a, b))
-    _C.matmul(a, b, bias, output, scale, exact, torch.get_num_threads())
+    _C.matmul(a, b, bias, output, 1.0, exact, torch.get_num_threads())

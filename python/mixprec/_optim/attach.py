@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .._arguments import Precision, check_model
 from .._selection import Patterns, select
+from .._value_checks import check_flag
 from .checkpoints import masters_of, save_in_fp32
 from .masters import Storage, new_master
 from .optimizer import MasterOptimizer, Plan, adopt, models_of
@@ -49,14 +50,9 @@ def master_weights(
     """
     _check_model(model)
     check_optimizer(optimizer, model)
-    flags = {
-        "fp32_gradients": fp32_gradients,
-        "stochastic_rounding": stochastic_rounding,
-        "fused": fused,
-    }
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    check_flag("fp32_gradients", fp32_gradients)
+    check_flag("stochastic_rounding", stochastic_rounding)
+    check_flag("fused", fused)
     if type(seed) is not int:
         raise TypeError(f"seed must be an integer, got {seed!r}")
     storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)

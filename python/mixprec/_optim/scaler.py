@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from .._value_checks import check_between, check_count
 from .masters import widen_gradient
 from .optimizer import MasterOptimizer
 
@@ -141,13 +142,3 @@ class GradScaler(torch.amp.GradScaler):
         if inv_scale > 1:  # torch checks before it multiplies, which can now overflow.
             found = super()._unscale_grads_(optimizer, torch.ones_like(inv_scale), found_inf, True)
         return found
-
-
-def check_between(name: str, value: float, low: float, high: float) -> None:
-    if not isinstance(value, (int, float)) or not low < value < high:
-        raise ValueError(f"{name} must be a number above {low} and below {high}, got {value!r}")
-
-
-def check_count(name: str, value: int) -> None:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
