@@ -8,7 +8,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# The lock lets targets run side by side.
+PIP_INSTALL := flock $(VENV) $(BIN)/python -m pip install --disable-pip-version-check
 # Idle OpenMP threads must sleep, or they would take the cores from the other test processes.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(TEST_JOBS)
 # Directories are listed too, so that deleting a file counts as a change.

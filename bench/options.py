@@ -22,12 +22,8 @@ def new_parser(
     add("--isa", choices=machine.ISA_ENVIRONMENTS, default="native", help="limit both sides")
     add("--backend", help="a name from mixprec.backends() (default: automatic)")
     add("--threads", type=_parse_threads, nargs="+", help="default: one, then all")
-    add(
-        "--precision",
-        nargs="+",
-        choices=precisions,
-        default=["bf16", "fp8"],
-    )
+    if precisions:
+        add("--precision", nargs="+", choices=precisions, default=["bf16", "fp8"])
     add(
         "--budget",
         type=float,
