@@ -124,8 +124,8 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
   require(call(object, torch.is_neg).ptr() == Py_False, "not be a lazily negated view");
 }
 
-void Tensor::require(bool holds, const char* rule) const {
-  if (!holds) throw std::runtime_error(std::string(name_) + " must " + rule);
+void Tensor::refuse(const char* rule) const {
+  throw std::runtime_error(std::string(name_) + " must " + rule);
 }
 
 int Tensor::index(int dim) const {

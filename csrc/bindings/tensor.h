@@ -38,7 +38,9 @@ class Tensor {
   [[nodiscard]] Array result() const;
 
   // Throws "<name> must <rule>" unless `holds`.
-  void require(bool holds, const char* rule) const;
+  void require(bool holds, const char* rule) const {
+    if (!holds) refuse(rule);
+  }
 
   void* data;
   mp_dtype type;
@@ -46,6 +48,7 @@ class Tensor {
   int64_t count = 1;
 
  private:
+  [[noreturn]] void refuse(const char* rule) const;
   [[nodiscard]] int index(int dim) const;
 
   const char* name_;
