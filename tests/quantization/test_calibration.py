@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import mixprec
-from support.quantized import mlp, relative_error, snapshot
+from support.contract import relative_error
+from support.quantized import mlp, snapshot
 
 FIXTURE = Path(__file__).parents[1] / "data" / "calibration_v1.json"
 OBSERVERS = ["minmax", "moving_average", "percentile"]

@@ -8,7 +8,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import mixprec
-from support.quantized import TOLERANCE, mlp, quantized_copy, relative_error, tied_model, tokens
+from support.contract import relative_error
+from support.quantized import TOLERANCE, mlp, quantized_copy, tied_model, tokens
 
 LAYERS = {
     "linear": (lambda: nn.Linear(33, 10), (2, 7, 33)),

@@ -10,11 +10,11 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import mixprec
+from support.contract import relative_error
 from support.quantized import (
     TOLERANCE,
     mlp,
     quantized_copy,
-    relative_error,
     snapshot,
     tied_model,
     tiny_gpt2,

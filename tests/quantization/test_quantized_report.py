@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import mixprec
-from support.quantized import TOLERANCE, quantized_copy, relative_error, tied_model, tokens
+from support.contract import relative_error
+from support.quantized import TOLERANCE, quantized_copy, tied_model, tokens
 
 
 @pytest.mark.parametrize("activations", ["dynamic", "static", None])

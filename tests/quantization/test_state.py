@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import mixprec
+from support.contract import relative_error
 from support.process import python_output
 from support.quantized import (
     TOLERANCE,
     mlp,
     quantized_copy,
-    relative_error,
     snapshot,
     tied_model,
     tiny_gpt2,

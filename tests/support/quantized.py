@@ -11,10 +11,6 @@ import mixprec
 TOLERANCE = {"int8": 0.025, "fp8": 0.06}
 
 
-def relative_error(actual, expected):
-    return float((actual.double() - expected.double()).norm().detach() / expected.detach().norm())
-
-
 def quantized_copy(model, precision="int8", activations="dynamic", *inputs, **options):
     model = copy.deepcopy(model)
     if activations == "static":
