@@ -59,7 +59,10 @@ void take_amax(const mp_convert_args& args) {
     const char* from = advance(args.src, row * args.src_stride * size_of(Src));
     int64_t col = 0;
     for (; col + kPair <= args.cols; col += kPair) {
-      amax.take(load_values<Src>(from + col * size_of(Src)));
+      const char* source = from + col * size_of(Src);
+      __builtin_prefetch(source + 2048);
+      if constexpr (kPair * size_of(Src) > 64) __builtin_prefetch(source + 2048 + 64);
+      amax.take(load_values<Src>(source));
     }
     const Tail tail = load_tail<Src>(from + col * size_of(Src), args.cols - col);
     amax.take(load_values<Src>(&tail));
