@@ -42,7 +42,8 @@ float AmaxHistory::amax(const ScaleRule& rule) const {
 
 void AmaxHistory::note(float amax) const {
   const std::scoped_lock lock(pending_mutex);
-  slots_[0] = std::max(slots_[0], amax);
+  // Subnormals count as zeros: their scale would saturate all of the next batch.
+  slots_[0] = std::max(slots_[0], amax < 0x1p-126F ? 0.0F : amax);
   // The sign tells a step that saw only zeros from one that saw nothing.
   if (slots_[0] == 0.0F) slots_[0] = -0.0F;
 }

@@ -81,9 +81,7 @@ def after(layer, x):
 
 
 @pytest.mark.parametrize("kind", ["zeros", "subnormals", "outlier", "infinity"])
-def test_an_extreme_batch_does_not_spoil_the_next(convert, tolerance, kind, request):
-    if request.node.callspec.id == "delayed-subnormals":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a subnormal amax sets a scale"))
+def test_an_extreme_batch_does_not_spoil_the_next(convert, tolerance, kind):
     x = {
         "zeros": batch() * 0,
         "subnormals": batch() * 1e-42,
