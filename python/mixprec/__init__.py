@@ -3,8 +3,9 @@
 from importlib import metadata as _metadata
 
 # The extension shares torch's OpenMP pool only if torch is loaded first.
-import torch as _torch  # noqa: F401
+from . import _torch_version  # noqa: F401
 
+# isort: split
 from . import distributed, nn
 from ._accelerate import accelerate
 from ._autocast import autocast
