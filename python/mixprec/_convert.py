@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
-from ._recipes import Recipe
+from ._recipes import DelayedScaling, Recipe
 from ._selection import Patterns, select
 from ._sharding import is_managed, is_shard
 from .nn._classes import (
@@ -22,8 +22,8 @@ from .nn._classes import (
 )
 from .nn._frozen_weight import Stored
 from .nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
+from .nn._loading import guard_loading, unguard_loading
 from .nn._quantized_layer import QuantizedLayer
-from .nn._quantized_loading import unguard_loading
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -56,6 +56,8 @@ def convert(
         layer.__class__ = cls
         assert isinstance(layer, ConvertedLayer)
         layer._configure(numerics)
+    if changes and isinstance(numerics.recipe, DelayedScaling):
+        guard_loading(model)
     update_fast_paths(model)
     return model
 

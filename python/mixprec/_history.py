@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._ops import new_history
+from ._ops.checks import holds_dense_data
 from ._recipes import MAX_HISTORY_LENGTH
 
 NAME = "amax_history"
@@ -78,7 +79,7 @@ def checkpoint_fault(name: str, key: str, value: object) -> str | None:
         return f"expected a tensor, got {type(value).__name__}"
     if value.dtype not in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
         return f"expected a floating-point tensor, got {value.dtype}"
-    if value.is_meta or value.layout != torch.strided:
+    if not holds_dense_data(value):
         return "expected a dense tensor that holds data"
     if value.dim() != 2 or len(value) != 3 or not 1 <= length_of(value) <= MAX_HISTORY_LENGTH:
         return f"expected shape [3, 1 + amax_history_len], got {list(value.shape)}"

@@ -17,6 +17,12 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> 
         raise RuntimeError(f"{name} must be on the CPU, but its device is {tensor.device}")
 
 
+def holds_dense_data(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
 def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:
     if dtype not in dtypes:
         names = ", ".join(str(allowed) for allowed in dtypes)

@@ -27,8 +27,18 @@ def define_kernel(schema: str, kernel: Callable[..., Any], shapes: Callable[...,
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:
     """An operator made of other ones, from which it gets its shapes and gradients."""
     name, operator = _define(schema)
+    parameters = enumerate(operator._schema.arguments)
+    required = {at: each.name for at, each in parameters if str(each.type) == "Tensor"}
+
+    def checked(*arguments: Any) -> Any:
+        # The dispatcher lets None through as an undefined tensor.
+        for at, parameter in required.items():
+            if arguments[at] is None:
+                raise TypeError(f"{parameter} must be a tensor, got NoneType")
+        return function(*arguments)
+
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
-        _LIBRARY.impl(name, function, key)
+        _LIBRARY.impl(name, checked, key)
     return operator
 
 

@@ -52,7 +52,8 @@ def plan(
         more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
         raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
     check_unused(model, others | {part.key: part for s in sources.values() for part in s.parts})
-    skeleton.compute_unstored(model, absent)
+    with skeleton.blaming(listing.with_name(CONFIG)):
+        skeleton.compute_unstored(model, absent)
     return sorted(steps, key=lambda step: -math.prod(step.source.shape))
 
 

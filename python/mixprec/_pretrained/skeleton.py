@@ -1,6 +1,8 @@
 """The model that a config describes, with its stored tensors still on the meta device."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +18,36 @@ from .files import CONFIG, GENERATION_CONFIG, read_json
 # Inference reads neither, and well-known checkpoints lack them.
 _OPTIONAL = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
 
+# Each is built before any tensor can be compared with it.
+_MOST_PARTS = {r"^(n|num)_\w*(layer|block)s?$|_layers$": 2048, "^num_labels$": 1 << 20}
+
+
+@contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    """transformers checks few settings, so a bad one may raise anything."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{file} is not a valid config: {error!r}") from error
+
 
 def read_config(folder: Path) -> tuple[PreTrainedConfig, Any]:
     """The config without its quantization_config, and that section."""
     file = folder / CONFIG
     content = read_json(file)
     _refuse_hub_kernels(file, content)
+    _refuse_huge_counts(file, content)
     if str(content.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{file}: transformers {transformers.__version__} has no model_type"
             f" {content.get('model_type')!r}, and code from a checkpoint is never run"
         )
-    try:
+    with blaming(file):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # Each config class checks its fields in its own way.
-        raise ValueError(f"{file} is not a valid config: {error}") from error
-    text_config = config.get_text_config(decoder=True)
-    sections = [vars(part).pop("quantization_config", None) for part in (config, text_config)]
+        text_config = config.get_text_config(decoder=True)
+        sections = [vars(part).pop("quantization_config", None) for part in (config, text_config)]
     return config, sections[0] or sections[1] or vars(config).pop("compression_config", None)
 
 
@@ -44,27 +59,43 @@ def _refuse_hub_kernels(file: Path, content: Any, is_implementation: bool = Fals
         raise ValueError(f"{file} asks for code from {content!r}, which is never run")
 
 
+def _refuse_huge_counts(file: Path, content: dict[str, Any]) -> None:
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _refuse_huge_counts(file, value)
+        for pattern, most in _MOST_PARTS.items():
+            if type(value) is int and value > most and re.search(pattern, key):
+                raise ValueError(f"{file}: {key} is {value}, over the limit of {most}")
+
+
 def build(folder: Path, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     model_class = _model_class(folder / CONFIG, config)
-    with torch.device("meta"), meta_device_safe_creation_ops():
+    with blaming(folder / CONFIG), torch.device("meta"), meta_device_safe_creation_ops():
         model = model_class._from_config(config, dtype=dtype)
     # Some models overflow unless a few of their layers stay wide.
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(wide)
-    if model.can_generate() and (folder / GENERATION_CONFIG).is_file():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    elif model.can_generate():
-        # Older configs hold the settings themselves, and the config class drops them.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(
-            folder, config_file_name=CONFIG, _from_model_config=True
-        )
+    if model.can_generate():
+        model.generation_config = _generation_config(folder)
     return model.eval()
 
 
+def _generation_config(folder: Path) -> Any:
+    if (folder / GENERATION_CONFIG).is_file():
+        read_json(folder / GENERATION_CONFIG)
+        with blaming(folder / GENERATION_CONFIG):
+            return transformers.GenerationConfig.from_pretrained(folder)
+    # Older configs hold the settings themselves, and the config class drops them.
+    with blaming(folder / CONFIG):
+        return transformers.GenerationConfig.from_pretrained(
+            folder, config_file_name=CONFIG, _from_model_config=True
+        )
+
+
 def _model_class(file: Path, config: PreTrainedConfig) -> type[PreTrainedModel]:
-    if not config.architectures:
+    if not isinstance(config.architectures, list) or not config.architectures:
         raise ValueError(f"{file} lists no architectures, so the model's class is unknown")
     found: Any = getattr(transformers, str(config.architectures[0]), None)
     is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)

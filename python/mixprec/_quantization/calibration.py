@@ -9,7 +9,7 @@ from .._atomic_files import write_atomically
 from .ipex_files import parse_table, resembles_table
 from .ipex_table import Entry
 from .json_files import read_json
-from .ranges import LARGEST, Range, Step, covering
+from .ranges import LARGEST, Range, Step, covering, is_shape
 
 FORMAT = "mixprec-calibration"
 VERSION = 1
@@ -109,8 +109,8 @@ class Calibration:
         else:
             raise ValueError(f'expected "min" and "max", or "scale", or null; got {fields!r:.200}')
         if (shape := fields.get("weight_shape")) is not None:
-            if not isinstance(shape, list):
-                raise ValueError(f'"weight_shape" must be a list of sizes, got {shape!r}')
+            if not is_shape(shape):
+                raise ValueError(f'"weight_shape" must be a list of sizes, got {shape!r:.80}')
             self.shapes[name] = shape
 
     def fault(self, name: str, problem: str) -> ValueError:

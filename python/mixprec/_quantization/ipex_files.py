@@ -18,7 +18,7 @@ import torch
 from .._atomic_files import write_atomically
 from .ipex_table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
 from .json_files import read_json
-from .ranges import Step
+from .ranges import Step, is_shape
 
 _KINDS = {
     LINEAR: re.compile(r"linear(fuse\w+|_\w+)?", re.IGNORECASE),
@@ -99,7 +99,7 @@ def _read_multipliers(entry: Entry, fields: _Fields) -> None:
     if fields.values.get(f"output{s}_scale"):
         entry.output = fields.step_of_multiplier(f"output{s}_scale", False)
     entry.layer = fields.of_type("layer", str, None)
-    entry.weight_shape = fields.of_type("weight_shape", list, [])
+    entry.weight_shape = fields.get("weight_shape", "a list of sizes", is_shape, [])
 
 
 def _read_steps(entry: Entry, fields: _Fields) -> None:

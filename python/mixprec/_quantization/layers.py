@@ -16,9 +16,9 @@ from .._sharding import is_managed
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
 from ..nn._frozen_weight import Stored, frozen_parameter
 from ..nn._layer import ConvertedLayer
+from ..nn._loading import guard_loading
 from ..nn._quantized_attention import projection_names
 from ..nn._quantized_layer import QuantizedLayer
-from ..nn._quantized_loading import guard_loading
 from .weights import store, store_tied_head
 
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"

@@ -53,3 +53,7 @@ def covering(steps: list[Step]) -> Step | None:
     below = max(scale * zero for scale, zero in grids)
     scale = (below + max(scale * (255 - zero) for scale, zero in grids)) / 255
     return Step(scale, round(below / scale))
+
+
+def is_shape(value: object) -> bool:
+    return type(value) is list and all(type(size) is int and size >= 0 for size in value)

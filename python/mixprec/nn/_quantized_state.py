@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._ops.checks import holds_dense_data
 from .._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from ._frozen_weight import Stored
 
@@ -103,7 +104,7 @@ def _tensor(
     if suffix not in found:
         raise ValueError(f"{what} is missing")
     value = found[suffix]
-    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
+    if not holds_dense_data(value):
         raise ValueError(f"{what} must be a dense tensor that holds data")
     if value.dtype not in dtypes:
         raise ValueError(f"{what} must be {' or '.join(map(str, dtypes))}, got {value.dtype}")

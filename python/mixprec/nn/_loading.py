@@ -1,11 +1,14 @@
-"""Checking a whole state dict before any of it is loaded into a quantized model."""
+"""Checking a whole state dict before any of it is loaded into a model with state of ours."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from ._frozen_weight import Stored
+from .. import _history
+from .._ops.checks import holds_dense_data
+from .._ops.numerics import FLOAT_DTYPES
+from ._frozen_weight import FrozenWeight, Stored
 from ._quantized_layer import QuantizedLayer
 from ._quantized_state import FORMAT, FORMAT_MARK
 
@@ -29,12 +32,24 @@ def _guards(module: nn.Module) -> list[int]:
 def check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Torch loads layer by layer and raises at the end, which would leave a mixture."""
     try:
-        _check(model, state_dict, prefix)
+        _check_histories(model, state_dict, prefix)
+        _check_weights(model, state_dict, prefix)
     except ValueError as error:
         raise RuntimeError(f"{error}. Nothing was loaded.") from None
 
 
-def _check(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+def _check_histories(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    layers = dict(model.named_modules(prefix=prefix[:-1], remove_duplicate=False))
+    for key, value in state_dict.items():
+        path, _, own_key = key.rpartition(".")
+        for name in _history.names_for(layers[path]) if path in layers else ():
+            if own_key.startswith(name + _history.VERSION_MARK) and (
+                fault := _history.checkpoint_fault(name, own_key, value)
+            ):
+                raise ValueError(f'cannot load "{key}": {fault}')
+
+
+def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     formats: set[str] = set()
     first_read: dict[Stored, tuple[str, Stored]] = {}
     for path, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
@@ -43,10 +58,8 @@ def _check(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
         path += "." if path else ""
         formats |= {path + name + FORMAT for name in layer._frozen}
         for name, own in layer.named_parameters(recurse=False):
-            if (shape := getattr(state_dict.get(path + name), "shape", own.shape)) != own.shape:
-                raise ValueError(
-                    f'cannot load "{path}{name}": it has shape {list(shape)}, not {list(own.shape)}'
-                )
+            if path + name in state_dict and (fault := _fault(state_dict[path + name], own)):
+                raise ValueError(f'cannot load "{path}{name}": {fault}')
         for name, (_, stored) in layer._read_state(state_dict, path).items():
             if stored is not None:
                 key, first = first_read.setdefault(
@@ -61,6 +74,16 @@ def _check(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
                 raise ValueError(f'cannot load "{weight}": its format {version} is not known')
             if _has_parameter(model, weight.removeprefix(prefix)):
                 raise ValueError(f'cannot load "{weight}": it is quantized, but the layer is not')
+
+
+def _fault(value: Any, own: torch.Tensor) -> str | None:
+    if not holds_dense_data(value):
+        return "it must be a dense tensor that holds data"
+    if value.shape != own.shape:
+        return f"it has shape {list(value.shape)}, not {list(own.shape)}"
+    if not isinstance(own, FrozenWeight) and value.dtype not in (*FLOAT_DTYPES, torch.float64):
+        return f"it must be floating-point, got {value.dtype}"
+    return None
 
 
 def _has_parameter(model: nn.Module, name: str) -> bool:
