@@ -22,7 +22,7 @@ TIDY_BUILD := build/lint
 ISA_BUILD := build/isa
 ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 
-.PHONY: test test-isa demo bench lint format check-wheel clean
+.PHONY: test test-isa fuzz demo bench lint format check-wheel clean
 
 test: $(VENV)/test.installed
 	$(PYTEST) --dist loadfile $(ARGS)
@@ -35,6 +35,9 @@ test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
 	$(BIN)/cmake --build $(ISA_BUILD)/x86_64 -j $(JOBS) -- -s
 	$(BIN)/cmake --build $(ISA_BUILD)/aarch64 -j $(JOBS) -- -s
 	ISA_BUILD=$(ISA_BUILD) $(PYTEST) --dist worksteal tests/isa $(ARGS)
+
+fuzz: $(VENV)/test.installed
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python -m mixprec info

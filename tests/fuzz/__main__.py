@@ -1,0 +1,3 @@
+from fuzz.runner import main
+
+main()
