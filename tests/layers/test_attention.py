@@ -230,9 +230,10 @@ def test_a_16_bit_region_runs_no_stock_16_bit_product(length):
     with torch.profiler.profile(record_shapes=True) as profile, mixprec.autocast("bf16"):
         output, _ = layer(x, x, x, need_weights=False)
     assert output.dtype == torch.bfloat16
-    products = [e for e in profile.events() if re.match("aten::.*(mm|attention)", e.name)]
+    events = profile.profiler.kineto_results.events()  # Only these have dtypes in torch 2.9.
+    products = [e for e in events if re.match("aten::.*(mm|attention)", e.name())]
     assert bool(products) == (length == LONG)
-    assert not any("BFloat16" in dtype for event in products for dtype in event.input_dtypes)
+    assert not any("BFloat16" in dtype for event in products for dtype in event.dtypes())
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
