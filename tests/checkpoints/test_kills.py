@@ -6,7 +6,8 @@ from support.process import python_output
 
 
 def test_kill_and_resume(tmp_path):
-    jobs = json.loads(python_output("tests/checkpoints/kills.py", str(tmp_path)))
+    output = python_output("tests/checkpoints/kills.py", str(tmp_path))
+    jobs = json.loads(output.splitlines()[-1])  # In torch 2.9, gloo prints there too.
 
     (survivor,) = jobs["in a step"]["logs"]
     assert "error:" in survivor and "saved step 3" in survivor
