@@ -148,6 +148,7 @@ std::vector<float> run(Trial& trial, const Kernel& kernel, const GemmCase& test,
   args.b_panel_bytes = b_panels.stride * size_of(b_panels.type);
   args.c_stride = c.stride;
   args.accumulate = test.accumulates() ? 1 : 0;
+  args.upcoming = static_cast<const char*>(args.b);
   // The hint points at the margin after a buffer: it may be prefetched, but not touched.
   if (test.piecewise()) args.hint = state.at<char>(0, MP_UNIT_STATE_BYTES);
   for (int64_t panel = a_panels.rows - 1; panel >= 0; --panel) {
