@@ -41,6 +41,12 @@ if(MIXPREC_ISA_TESTS)
   return()
 endif()
 
+option(MIXPREC_SANITIZED_TESTS "Build the program of tests/native in place of the extension" OFF)
+if(MIXPREC_SANITIZED_TESTS)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
 include(third_party/pybind11.cmake)
 # NO_EXTRAS leaves out link-time optimisation, which could mix code of different backends.
 pybind11_add_module(_C NO_EXTRAS)

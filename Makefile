@@ -20,9 +20,10 @@ NATIVE := $(shell find csrc tests examples bench \
 WHEELS := $(VENV)/wheel
 TIDY_BUILD := build/lint
 ISA_BUILD := build/isa
+SANITIZED_BUILD := build/sanitized
 ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 
-.PHONY: test test-isa fuzz demo bench lint format check-wheel clean
+.PHONY: test test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
 
 test: $(VENV)/test.installed
 	$(PYTEST) --dist loadfile $(ARGS)
@@ -38,6 +39,17 @@ test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
 
 fuzz: $(VENV)/test.installed
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# The C++ code under ASan and UBSan, built with Clang. ARGS="--seconds 600" fuzzes it.
+test-sanitized: $(VENV)/cmake.ready
+	$(BIN)/cmake -S . -B $(SANITIZED_BUILD) --log-level=WARNING -DMIXPREC_SANITIZED_TESTS=ON \
+		-DCMAKE_CXX_COMPILER=clang++
+	$(BIN)/cmake --build $(SANITIZED_BUILD) -j $(JOBS) -- -s
+	OMP_WAIT_POLICY=passive $(SANITIZED_BUILD)/tests/native/check_native $(ARGS)
+
+# Tensors of more than 2^31 elements, one test at a time. It needs 16 GB of free memory.
+test-large: $(VENV)/test.installed
+	TEST_LARGE=1 $(BIN)/python -m pytest tests/safety/test_large.py $(ARGS)
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python -m mixprec info

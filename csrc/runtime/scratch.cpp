@@ -16,6 +16,13 @@ constexpr size_t kLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kMostKept = size_t{32} << 20;
 
+// AddressSanitizer sees an overrun only at the end of an allocation.
+#ifdef MP_SANITIZED
+constexpr bool kAllocatesEachTake = true;
+#else
+constexpr bool kAllocatesEachTake = false;
+#endif
+
 std::atomic<int64_t> held_bytes{0};
 
 }  // namespace
@@ -63,6 +70,7 @@ Scratch::~Scratch() {
 }
 
 void* Scratch::take_bytes(size_t bytes) {
+  if (kAllocatesEachTake) return arena_.overflow.emplace_back(allocate(bytes, kLine)).get();
   if (const size_t wanted = std::min(arena_.peak, kMostKept);
       arena_.used == 0 && wanted > arena_.capacity) {
     arena_.block.reset();

@@ -1,0 +1,137 @@
+// Matrix products and Linear layers.
+#include <cmath>
+
+#include "frozen.h"
+#include "int8/linear.h"
+#include "layers/linear.h"
+#include "runtime/arithmetic.h"
+
+namespace mp {
+namespace {
+
+// A batch of matrices with gaps between their lines, which may all be the same matrix.
+struct StridedBatch {
+  StridedBatch(Case& test, mp_dtype format, int64_t batch, int64_t rows, int64_t depth)
+      : rows(rows), depth(depth), offsets(batch), numbers(test.operand(format, 0)) {
+    const int64_t gap = test.one_in(2) ? 0 : test.size(8);
+    if (test.one_in(2)) {
+      row_stride = depth + gap;
+    } else {
+      k_stride = rows + gap;
+    }
+    const int64_t extent = (rows - 1) * row_stride + (depth - 1) * k_stride + 1;
+    const int64_t step = test.one_in(4) ? 0 : extent + gap;
+    for (int64_t entry = 0; entry < batch; ++entry) offsets[entry] = entry * step;
+    numbers = test.operand(format, offsets.back() + extent);
+    // Sends a row or a column through the guard.
+    if (test.one_in(4)) numbers.set(test.between(0, extent - 1), NAN);
+  }
+
+  [[nodiscard]] MatrixSource source() const {
+    return {numbers.values, row_stride, k_stride, offsets.data()};
+  }
+
+  [[nodiscard]] std::vector<double> dense(int64_t entry) const {
+    std::vector<double> values(rows * depth);
+    for (int64_t i = 0; i < rows * depth; ++i) {
+      values[i] = numbers.real[offsets[entry] + i / depth * row_stride + i % depth * k_stride];
+    }
+    return values;
+  }
+
+  int64_t rows, depth, row_stride = 1, k_stride = 1;
+  std::vector<int64_t> offsets;
+  Numbers numbers;
+};
+
+}  // namespace
+
+void try_gemm(Case& test) {
+  auto [m, n, k] = test.sides();
+  const int64_t batch = test.one_in(2) ? 1 : test.size(20);
+  int64_t& longest = m > greater(n, k) ? m : n > k ? n : k;
+  longest = ceil_div(longest, batch);
+  const StridedBatch a(test, test.format(), batch, m, k);
+  const StridedBatch b(test, test.format(), batch, n, k);
+  Result result = test.result(batch * m * n, n);
+  Output out = result.output();
+  out.scale = double{a.numbers.values.scale} * b.numbers.values.scale;
+  multiply(test.context, {a.source(), b.source(), MatrixSink(out, n, m * n), batch, m, n, k});
+  for (int64_t entry = 0; entry < batch; ++entry) {
+    add_products(a.dense(entry), false, b.dense(entry), false, {m, n, k},
+                 &result.expected[entry * m * n]);
+  }
+  result.check();
+}
+
+void try_linear(Case& test) {
+  std::array<int64_t, 3> sides = test.sides();
+  if (test.one_in(20)) sides[test.between(0, 2)] = 0;
+  const auto [rows, outputs, inputs] = sides;
+  const bool flipped = test.one_in(2);
+  const LinearShape shape{rows, inputs, outputs, flipped};
+  const mp_dtype format = test.format();
+  const int64_t pass = test.between(0, 2);
+  const Numbers first = test.operand(format, rows * (pass == 0 ? inputs : outputs));
+  const Numbers second = test.operand(format, inputs * (pass == 2 ? rows : outputs));
+  Result result = pass == 0 ? test.result(rows * outputs, outputs)
+                            : test.result(inputs * (pass == 1 ? rows : outputs), 0);
+  double* const sums = result.expected.data();
+  if (pass == 0) {
+    linear_forward(test.context, shape, first.values, second.values, result.output());
+    add_products(first.real, false, second.real, flipped, sides, sums);
+  } else if (pass == 1) {
+    linear_input_gradient(test.context, shape, first.values, second.values, result.output());
+    add_products(first.real, false, second.real, !flipped, {rows, inputs, outputs}, sums);
+  } else {
+    linear_weight_gradient(test.context, shape, first.values, second.values, result.output());
+    if (flipped) add_products(second.real, true, first.real, true, {inputs, outputs, rows}, sums);
+    if (!flipped) add_products(first.real, true, second.real, true, {outputs, inputs, rows}, sums);
+  }
+  result.check();
+}
+
+void try_frozen_linear(Case& test) {
+  const auto [rows, outputs, inputs] = test.sides();
+  const bool forward = !test.one_in(3);
+  const auto [from, to] = forward ? std::pair(inputs, outputs) : std::pair(outputs, inputs);
+  const WidenedOperands operands(test, rows, from, outputs, inputs, test.one_in(2));
+  Result result = test.result(rows * to, forward ? to : 0);
+  if (forward) {
+    widened_linear(test.context, operands.input, operands.weight, result.output());
+  } else {
+    widened_linear_gradient(test.context, operands.input.values, rows, operands.weight,
+                            result.output());
+  }
+  add_products(operands.samples.real, false, operands.codes.real, !forward, {rows, to, from},
+               result.expected.data());
+  result.check();
+}
+
+void try_int8_linear(Case& test) {
+  const auto [rows, channels, depth] = test.sides();
+  const mp_int8_rule rule = test.pick({MP_GIVEN_SCALE, MP_ROW_SCALE, MP_GROUP_SCALES});
+  const IntegerOperands operands(test, rule, rows, depth, channels, depth, 126);
+  Result result = test.result(rows * channels, channels);
+  const Values& input = operands.input.values;
+  int8_linear(test.context, {input.data, input.type, rows}, operands.coding,
+              operands.layer(1, result), {result.buffer.array.data, result.buffer.array.type, 0});
+  add_products(operands.input.real, false, operands.codes.real, false, {rows, channels, depth},
+               result.expected.data());
+  result.check();
+}
+
+void try_int8_matmul(Case& test) {
+  const auto [m, n, k] = test.sides();
+  const Numbers a = test.numbers(MP_I8, m * k, -128, test.pick({-128, 127}));
+  const Numbers b = test.numbers(MP_I8, n * k, test.pick({-128, 127}), 127);
+  const Buffer sums = test.buffer(MP_F32, m * n);
+  int8_linear(test.context, {a.values.data, MP_I8, m},
+              {*test.context.backend.gemm_i8, MP_GIVEN_SCALE, 1.0F, Coding::kSigned},
+              {b.buffer.as<int8_t>(), nullptr, nullptr, 1, n, k}, {sums.array.data, MP_F32, 0});
+  std::vector<double> expected(m * n);
+  add_products(a.real, false, b.real, false, {m, n, k}, expected.data());
+  require(std::equal(expected.begin(), expected.end(), sums.as<int32_t>()), "a sum is wrong");
+}
+
+}  // namespace mp

@@ -1,0 +1,13 @@
+// How work is shared among threads: each part is done once, and no thread gets far more.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace mp {
+
+constexpr int kMostThreads = 128;
+
+// Returns the least balance that it saw: the mean thread's work over the busiest one's.
+double check_sharing(const Context& context);
+
+}  // namespace mp
