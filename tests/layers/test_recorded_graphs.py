@@ -21,6 +21,12 @@ LAYERS = {
 }
 
 
+class Model(nn.Sequential):
+    # The guards of a strict export fail in torch 2.9 if an argument is named `input`.
+    def forward(self, x):
+        return self[0](x)
+
+
 def export(model, example, strict=False):
     shapes = ({0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC},)
     return torch.export.export(model, (example,), dynamic_shapes=shapes, strict=strict).module()
@@ -34,7 +40,7 @@ def export_strictly(model, example):
 @pytest.mark.parametrize("kind", LAYERS)
 def test_agrees_with_eager_on_another_shape(kind, record):
     make, recipe = LAYERS[kind]
-    model = mixprec.convert(nn.Sequential(make()), "fp8", recipe)
+    model = mixprec.convert(Model(make()), "fp8", recipe)
     recorded = record(model, torch.randn(2, 4, 7, 4))
     x = torch.randn(3, 4, 10, 4, requires_grad=True)
 
