@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mixprec
+from mixprec import _C
 from support.rounding import E4M3
 
 mp = torch.ops.mp
@@ -181,13 +182,14 @@ def test_int8_convolution():
 
 
 @heavy
-@pytest.mark.parametrize("stochastic_rounding", [False, True])
-def test_optimizer(stochastic_rounding):
+def test_fused_update():
+    # Not through master_weights, whose fp32 copies of such a parameter take over 20 GB at first.
     rows, gradient = 4 * small(6, WIDTH), small(6, WIDTH)
-    model = nn.ParameterList([spread(rows)])
-    model, optimizer = mixprec.master_weights(
-        model, torch.optim.SGD(model.parameters(), 0.5), stochastic_rounding=stochastic_rounding
-    )
-    model[0].grad = spread(gradient)
-    optimizer.step()
-    assert_spread(model[0], rows - gradient / 2)
+    weight, low = spread(rows), zeros(ROWS, WIDTH)
+    sgd, rate = 0, 0.5 + 2**-12
+    factors = [1, 0, 1, rate, *[0] * 7]
+    update = weight, low, spread(gradient), None, None, None, 0, factors
+    _C.update(sgd, [update], torch.get_num_threads())
+    expected = rows.float() - rate * gradient.float()
+    assert_spread(weight, expected)
+    assert_spread(low.view(torch.int16), expected.view(torch.int32).to(torch.int16))
