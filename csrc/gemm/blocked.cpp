@@ -3,7 +3,6 @@
 #include "gemm/blocked.h"
 
 #include "formats/formats.h"
-#include "gemm/matrix.h"
 #include "gemm/picked.h"
 #include "runtime/arithmetic.h"
 #include "runtime/cpu.h"
@@ -202,27 +201,6 @@ class TileMultiplier {
   Bytes upcoming_;
 };
 
-// These two return how many outputs they computed.
-int64_t redo_rows(const Backend& backend, const Product& product, const Tile& tile,
-                  const std::vector<int64_t>& rows) {
-  if (rows.empty()) return 0;
-  const auto count = static_cast<int64_t>(rows.size());
-  const PickedSource a(product.a, rows);
-  const PickedSink out(product.out, rows);
-  multiply_region(backend, fma_route(backend),
-                  {a, product.b, out, product.batch, count, product.n, product.k},
-                  {tile.batch, 0, count, tile.col, tile.cols});
-  return count * tile.cols;
-}
-
-int64_t redo_cols(const Backend& backend, const Product& product, const Tile& tile,
-                  const std::vector<int64_t>& cols) {
-  const TransposingSink out(product.out);
-  return redo_rows(backend,
-                   {product.b, product.a, out, product.batch, product.n, product.m, product.k},
-                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, cols);
-}
-
 }  // namespace
 
 int64_t block_depth(const Route& route, int64_t k) {
@@ -246,8 +224,9 @@ int64_t multiply_region(const Backend& backend, const Route& route, const Produc
       multiplier.run(tile, 0, product.k, col > 0, guard);
       const Doubts doubts = guard.doubts();
       if (!doubts.whole) {
-        redone += redo_rows(backend, product, tile, doubts.rows);
-        redone += redo_cols(backend, product, tile, doubts.cols);
+        redone += redo_lines(product, tile, doubts, [&](const Product& lines, const Tile& part) {
+          multiply_region(backend, fma_route(backend), lines, part);
+        });
         continue;
       }
       // In a strip's first tile the cause is likely in the rows, so the others would fail as well.

@@ -20,8 +20,6 @@ namespace mp {
 struct Doubts {
   bool whole = false;
   std::vector<int64_t> rows{}, cols{};
-
-  [[nodiscard]] bool any() const { return whole || !rows.empty() || !cols.empty(); }
 };
 
 class Guard {

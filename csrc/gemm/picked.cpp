@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gemm/matrix.h"
 #include "runtime/scratch.h"
 
 namespace mp {
@@ -18,7 +19,31 @@ int64_t cluster_size(const int64_t* rows, int64_t count, int64_t gap) {
   return size;
 }
 
-}  // namespace
+// Row i is the source's row rows[i], which ascend. It is read as fp32 only.
+class PickedSource : public Source {
+ public:
+  PickedSource(const Source& source, const std::vector<int64_t>& rows)
+      : Source(source.format, MP_F32, source.transposed), source_(source), rows_(rows) {}
+
+  mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
+                void* staging) const override;
+
+ private:
+  const Source& source_;
+  const std::vector<int64_t>& rows_;
+};
+
+class PickedSink : public Sink {
+ public:
+  PickedSink(const Sink& target, const std::vector<int64_t>& rows) : target_(target), rows_(rows) {}
+
+  void store(const mp_backend& backend, const Tile& tile, const float* sums,
+             int64_t stride) const override;
+
+ private:
+  const Sink& target_;
+  const std::vector<int64_t>& rows_;
+};
 
 mp_block PickedSource::read(const mp_backend& backend, const Window& window, mp_dtype /*type*/,
                             void* staging) const {
@@ -57,6 +82,28 @@ void PickedSink::store(const mp_backend& backend, const Tile& tile, const float*
     target_.store(backend, {tile.batch, rows[0], size, tile.col, tile.cols}, sums + done * stride,
                   stride);
   }
+}
+
+int64_t redo_rows(const Product& product, const Tile& tile, const std::vector<int64_t>& rows,
+                  const Redo& redo) {
+  if (rows.empty()) return 0;
+  const auto count = static_cast<int64_t>(rows.size());
+  const PickedSource a(product.a, rows);
+  const PickedSink out(product.out, rows);
+  redo({a, product.b, out, product.batch, count, product.n, product.k},
+       {tile.batch, 0, count, tile.col, tile.cols});
+  return count * tile.cols;
+}
+
+}  // namespace
+
+int64_t redo_lines(const Product& product, const Tile& tile, const Doubts& doubts,
+                   const Redo& redo) {
+  const int64_t in_rows = redo_rows(product, tile, doubts.rows, redo);
+  const TransposingSink out(product.out);
+  return in_rows +
+         redo_rows({product.b, product.a, out, product.batch, product.n, product.m, product.k},
+                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, doubts.cols, redo);
 }
 
 }  // namespace mp

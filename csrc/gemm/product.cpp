@@ -7,6 +7,7 @@
 #include "gemm/few_rows.h"
 #include "gemm/matrix.h"
 #include "gemm/partition.h"
+#include "gemm/picked.h"
 #include "gemm/trace.h"
 #include "runtime/arithmetic.h"
 #include "runtime/threads.h"
@@ -52,12 +53,15 @@ int64_t multiply_split(const Context& context, const Route& route, const Product
   }
   guards[0].forget_sums();
   guards[0].measure(context.backend, whole, sums, stride);
-  if (guards[0].doubts().any()) {
+  const Doubts doubts = guards[0].doubts();
+  if (doubts.whole) {
     multiply_split(context, fma_route(context.backend), product, most_parts);
     return product.m * product.n;
   }
   product.out.store(context.backend, whole, sums, stride);
-  return 0;
+  return redo_lines(product, whole, doubts, [&](const Product& lines, const Tile&) {
+    multiply_split(context, fma_route(context.backend), lines, most_parts);
+  });
 }
 
 int64_t multiply_blocked(const Context& context, const Route& route, const Product& product) {

@@ -56,8 +56,10 @@ def test_the_guard_redoes_what_is_bad_and_little_else(block_integer_backend, whi
 
 @pytest.mark.parametrize("which", PRODUCTS)
 @pytest.mark.parametrize("side", [0, 1])
-def test_scattered_lines_are_redone_without_their_neighbours(block_integer_backend, which, side):
-    operands = [torch.randn(300, 520), torch.randn(290, 520)]
+@pytest.mark.parametrize("depth", [520, 4096], ids=["tiles", "split"])
+def test_scattered_lines_are_redone_alone(block_integer_backend, set_threads, which, side, depth):
+    set_threads(2)
+    operands = [torch.randn(300, depth), torch.randn(290, depth)]
     lines = [*range(3, 290, 11), 4, 5, 289]
     # A spike that meets zeros leaves the rest of its line too few bits.
     operands[side][lines] *= 1e-6
