@@ -5,18 +5,16 @@ instruction set, so it always runs with all that the CPU has.
 """
 
 from bench import machine, options
-from bench.linear import SHAPE_SETS, parse_shapes
 
 PEERS = ["quantize_dynamic", "fp32", "onnxruntime", "torchao"]
 
 
 def main() -> None:
     parser = options.new_parser("int8", __doc__, precisions=["dynamic", "per_row"])
-    parser.add_argument("--shapes", type=parse_shapes, nargs="+", default=SHAPE_SETS.values())
+    options.add_shapes(parser, "many-row", "few-row")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS[:1])
     parser.set_defaults(precision=["dynamic", "per_row"], budget=0.4)
     arguments = parser.parse_args()
-    arguments.shapes = [shape for shapes in arguments.shapes for shape in shapes]
     machine.hold_to_isa(arguments.isa)
     from bench import int8_tables  # Imports torch, which reads the limits only once.
 

@@ -36,3 +36,10 @@ def test_the_benchmark_prints_every_table():
     assert "| fp8 | on |" in output
     assert re.search(r"\| bf16 \| [\d,]+ \| 0\.50\d \|", output)
     assert re.search(r"\| fp8 \| [\d,]+ \| 0\.25\d \|", output)
+
+
+def test_the_int8_benchmark_compares_speed_and_error():
+    output = python_output("-m", "bench.int8", "--shapes=32x64x32", "--threads=1", "--budget=0")
+    (row,) = re.findall(r"^\| 32 x 64 x 32 \|.*", output, re.MULTILINE)
+    default, per_row, peer = map(float, re.findall(r"([\d.]+)%", row))
+    assert 0 < default < per_row < peer
