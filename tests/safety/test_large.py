@@ -183,7 +183,6 @@ def test_int8_convolution():
 
 @heavy
 def test_fused_update():
-    # Not through master_weights, whose fp32 copies of such a parameter take over 20 GB at first.
     rows, gradient = 4 * small(6, WIDTH), small(6, WIDTH)
     weight, low = spread(rows), zeros(ROWS, WIDTH)
     sgd, rate = 0, 0.5 + 2**-12
@@ -193,3 +192,11 @@ def test_fused_update():
     expected = rows.float() - rate * gradient.float()
     assert_spread(weight, expected)
     assert_spread(low.view(torch.int16), expected.view(torch.int32).to(torch.int16))
+
+
+@heavy
+def test_master_weights_are_set_up_in_pieces():
+    rows = small(6, WIDTH)
+    model = torch.nn.ParameterList([spread(rows)])
+    mixprec.master_weights(model, torch.optim.SGD(model.parameters()))
+    assert_spread(model[0].detach(), rows)

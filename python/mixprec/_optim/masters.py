@@ -12,6 +12,7 @@ from .rounding import join, round_stochastically, split
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 _WITNESSES = 32
+_PIECE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Master:
     def start(self) -> None:
         """Narrows the parameter, and keeps its value."""
         parameter = self.parameter
-        value, gradient = parameter.detach().float(), parameter.grad
+        value, gradient = parameter.detach(), parameter.grad
+        if value.dtype != self.storage.dtype:
+            value = value.float()
         parameter.grad = None
         parameter.data = allocate_like(value, self.storage.dtype)
         self.write(value)
@@ -109,7 +112,7 @@ class CopyMaster(Master):
 
     def write(self, value: Tensor, noise: int | None = None) -> None:
         self.parameter.detach().copy_(value)
-        self._value = value.clone()
+        self._value = value.to(torch.float32, copy=True)
 
 
 class SplitMaster(Master):
@@ -135,9 +138,13 @@ class SplitMaster(Master):
         return join(self.parameter.detach(), self.low_bits().view(torch.int16))
 
     def write(self, value: Tensor, noise: int | None = None) -> None:
-        nearest, low = split(value)
-        self.parameter.detach().copy_(nearest)
-        self._keep(low)
+        self._keep(torch.zeros((), dtype=torch.int16))
+        tensors = torch.atleast_1d(value, self.parameter.detach(), self._low.view(torch.int16))
+        # In pieces, since splitting takes three times the memory of what it is given.
+        rows = max(1, _PIECE * len(tensors[0]) // max(1, value.numel()))
+        for piece, weight, low in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            weight[:], low[:] = split(piece.float())
+        self.note_weights()
 
     def low_bits(self) -> Tensor:
         """Up to date, in the parameter's layout, and typed as bf16 for the extension."""
