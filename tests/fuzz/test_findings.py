@@ -58,6 +58,15 @@ def test_a_bad_entry_of_a_later_layer_leaves_the_earlier_ones_alone(make, key, d
     assert snapshot(model) == before
 
 
+def test_a_float64_bias_is_copied_but_not_assigned():
+    model, state = quantized(), quantized().state_dict()
+    state["2.bias"] = state["2.bias"].double()
+    model.load_state_dict(state)
+    assert torch.equal(model[2].bias, state["2.bias"].float())
+    with pytest.raises(RuntimeError, match=r"2\.bias.*float64"):
+        model.load_state_dict(state, assign=True)
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

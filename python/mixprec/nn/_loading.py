@@ -29,11 +29,13 @@ def _guards(module: nn.Module) -> list[int]:
     return [key for key, hook in hooks.items() if getattr(hook, "hook", None) is check_state]
 
 
-def check_state(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def check_state(
+    model: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any
+) -> None:
     """Torch loads layer by layer and raises at the end, which would leave a mixture."""
     try:
         _check_histories(model, state_dict, prefix)
-        _check_weights(model, state_dict, prefix)
+        _check_weights(model, state_dict, prefix, metadata.get("assign_to_params_buffers", False))
     except ValueError as error:
         raise RuntimeError(f"{error}. Nothing was loaded.") from None
 
@@ -49,7 +51,7 @@ def _check_histories(model: nn.Module, state_dict: dict[str, Any], prefix: str) 
                 raise ValueError(f'cannot load "{key}": {fault}')
 
 
-def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
     formats: set[str] = set()
     first_read: dict[Stored, tuple[str, Stored]] = {}
     for path, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
@@ -58,7 +60,9 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str) ->
         path += "." if path else ""
         formats |= {path + name + FORMAT for name in layer._frozen}
         for name, own in layer.named_parameters(recurse=False):
-            if path + name in state_dict and (fault := _fault(state_dict[path + name], own)):
+            if path + name in state_dict and (
+                fault := _fault(state_dict[path + name], own, assign)
+            ):
                 raise ValueError(f'cannot load "{path}{name}": {fault}')
         for name, (_, stored) in layer._read_state(state_dict, path).items():
             if stored is not None:
@@ -76,13 +80,14 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str) ->
                 raise ValueError(f'cannot load "{weight}": it is quantized, but the layer is not')
 
 
-def _fault(value: Any, own: torch.Tensor) -> str | None:
+def _fault(value: Any, own: torch.Tensor, assign: bool) -> str | None:
     if not holds_dense_data(value):
         return "it must be a dense tensor that holds data"
     if value.shape != own.shape:
         return f"it has shape {list(value.shape)}, not {list(own.shape)}"
-    if not isinstance(own, FrozenWeight) and value.dtype not in (*FLOAT_DTYPES, torch.float64):
-        return f"it must be floating-point, got {value.dtype}"
+    is_usable = value.dtype in FLOAT_DTYPES or (value.dtype == torch.float64 and not assign)
+    if not isinstance(own, FrozenWeight) and not is_usable:
+        return f"it must be float32, bfloat16 or float16, got {value.dtype}"
     return None
 
 
