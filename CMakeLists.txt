@@ -33,7 +33,7 @@ endfunction()
 
 add_library(mixprec_core STATIC $<TARGET_OBJECTS:mixprec_kernels>)
 mixprec_add_folders(mixprec_core conv formats gemm int8 layers optim runtime scaling verify)
-target_link_libraries(mixprec_core PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(mixprec_core PUBLIC ${openmp_library} ${CMAKE_DL_LIBS})
 
 option(MIXPREC_ISA_TESTS "Build the programs of tests/isa in place of the extension" OFF)
 if(MIXPREC_ISA_TESTS)

@@ -5,6 +5,10 @@
 #include <atomic>
 #include <exception>
 
+// What GCC makes of `#pragma omp parallel`. Clang would make calls that only its own runtime has,
+// and so start a second pool of threads beside torch's.
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
 namespace mp {
 namespace {
 
@@ -18,7 +22,7 @@ void run_in_parallel(int64_t count, int threads, const std::function<void(int64_
   std::atomic<int64_t> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
-  const auto work = [&] {
+  auto work = [&] {
     try {
       for (int64_t index = next++; index < count && !failed; index = next++) task(index);
     } catch (...) {
@@ -29,8 +33,7 @@ void run_in_parallel(int64_t count, int threads, const std::function<void(int64_
     work();
   } else {
     // Always the whole team: libgomp ends the workers that a smaller one leaves out.
-#pragma omp parallel num_threads(threads)
-    work();
+    GOMP_parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
   }
   if (failure) std::rethrow_exception(failure);
 }
