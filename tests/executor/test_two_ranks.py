@@ -292,7 +292,7 @@ def test_fp32_matches_one_process_over_50_steps(ranks):
 def test_low_precision_stays_within_1_percent_of_one_process(ranks, precision):
     alone, together = train(precision), agreed(ranks, train_all)[precision]
     losses = [result["outputs"][1].float() for result in (together, alone)]
-    assert losses[0][-4:].mean() == pytest.approx(losses[1][-4:].mean(), rel=0.01)
+    assert losses[0][-4:].mean().item() == pytest.approx(losses[1][-4:].mean().item(), rel=0.01)
     assert losses[0][-20:].mean() < 0.8
     assert together["scale"] == alone["scale"] < 2**23
     assert together["model"].keys() == alone["model"].keys()

@@ -129,5 +129,5 @@ def test_scratch_memory_at_ten_times_the_size(precision, sizes):
     def scratch(rows, inputs, outputs):
         return scratch_of(PREPARATIONS[precision](nn.Linear(inputs, outputs)), rows, inputs)
 
-    # Blocks bound it, so it grows far more slowly than the work.
-    assert 0 < scratch(*sizes) <= 4 * scratch(512, 512, 512)
+    # The blocks that bound it depend on the CPU's caches.
+    assert 0 < scratch(*sizes) <= min(10 * scratch(512, 512, 512), 16 << 20)
