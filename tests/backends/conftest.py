@@ -13,6 +13,7 @@ def variants(tmp_path_factory):
     library = compile_library(
         tmp_path_factory.mktemp("build") / "variants.so",
         *("-std=c++17", "-O1", "-fvisibility=hidden", "-ffp-contract=off"),
+        "-DMP_EMULATED",  # no unrolling, which halves the build
         *("-I", ROOT / "csrc", "-I", ROOT / "csrc/include"),
         *Path(__file__).parent.glob("variants*.cpp"),
         ROOT / "csrc/kernels/portable/portable.cpp",

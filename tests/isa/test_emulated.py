@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+import mixprec
 from isa.machines import X86, run
 from support.process import python_output, run_python
 
@@ -18,15 +19,20 @@ def test_tables(backend):
     assert result.status == 0, result.output
 
 
-def test_the_operator_suite():
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_operator_suite(backend):
+    if backend in mixprec.backends():
+        pytest.skip("`make test` runs the suite on the real instructions")
+    # The guard's sweeps are slow here, and the same code whichever int16 kernel multiplies.
+    sweeps = [] if backend in ("amx", "avx512_bf16") else ["--ignore=tests/ops/test_contract.py"]
     result = run_python(
-        *("-m", "pytest", "tests/ops", "-k", "_emulated", "-rfEp", "-q"),
+        *("-m", "pytest", "tests/ops", *sweeps, "-k", f"{backend}_emulated", "-rfEp", "-q"),
         MIXPREC_PLUGIN_PATH=PLUGINS,
     )
     if result.returncode != 0:
         pytest.fail(re.sub(r"PASSED .*\n", "", result.stdout) + result.stderr, pytrace=False)
     passed = re.findall(r"^PASSED .*?\[(\w+)_emulated", result.stdout, re.MULTILINE)
-    assert set(passed) == set(BACKENDS)
+    assert set(passed) == {backend}
 
 
 def test_training():
