@@ -143,3 +143,23 @@ print(products[0].backend, products[0].kernel)
     used, kernel = python_output("-c", script, MIXPREC_BACKEND=name, MIXPREC_EXACT="1").split()
     assert used == name
     assert "_f32_" in kernel
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("spiked", ["filters", "positions"])
+def test_scattered_lines_of_a_convolution_are_redone(block_integer_backend, layout, spiked):
+    images, filters = torch.randn(3, 300, 14, 14), torch.randn(256, 300, 2, 2)
+    if spiked == "filters":
+        filters[3::17] *= 1e-6
+        filters[3::17, 7], images[:, 7] = 1e-2, 0
+    else:
+        for row, col in (0, 0), (4, 8), (12, 12):
+            images[:, :, row : row + 2, col : col + 2] *= 1e-6
+            images[:, 7, row, col], filters[:, 7] = 1e-2, 0
+    operands = [x.bfloat16().float().contiguous(memory_format=layout) for x in (images, filters)]
+    with mixprec._ops.recording() as products:
+        output = torch.ops.mp.bf16_conv2d(*operands, stride=2)
+    assert 0 < products[0].redone < 0.2
+    expected = torch.conv2d(*(x.double() for x in operands), stride=2)
+    for dims in 1, (0, 2, 3):
+        assert ((output - expected).norm(2, dims) / expected.norm(2, dims)).max() < 2**-7
