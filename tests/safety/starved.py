@@ -1,5 +1,6 @@
 """Runs each kind of call with too little address space, and then with more until it succeeds."""
 
+import functools
 import json
 import resource
 from collections import Counter
@@ -24,16 +25,18 @@ def with_room(room, call):
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
+def both_passes(layer, input):
+    output = layer(input)
+    trained = [p for p in layer.parameters() if p.requires_grad and output.requires_grad]
+    return [output, *(torch.autograd.grad(output, trained, output) if trained else ())]
+
+
 def starve(layer, input):
     # libgomp ends the process if it cannot start a thread, so torch starts them beforehand.
     torch.set_num_threads(4)
     torch.ones(1 << 20).sum()
 
-    def call():
-        output = layer(input)
-        trained = [p for p in layer.parameters() if p.requires_grad and output.requires_grad]
-        return [output, *(torch.autograd.grad(output, trained, output) if trained else ())]
-
+    call = functools.partial(both_passes, layer, input)
     errors = Counter()
     for room in range(STEP, 1000 * STEP, STEP):
         try:
@@ -58,7 +61,7 @@ def main():
     }
     outcomes = {}
     for name, (layer, input) in cases.items():
-        layer(input).sum().item()  # whatever is imported on first use
+        both_passes(layer, input)  # whatever is imported on first use
         # A new thread and its team hold no scratch memory yet.
         with ThreadPoolExecutor(1) as pool:
             outcomes[name] = pool.submit(starve, layer, input).result()
