@@ -84,4 +84,6 @@ def accepts_damaged(rng, function, arguments):
         function(*tree_unflatten(leaves, structure))
     except (RuntimeError, TypeError, ValueError):
         return False
+    except MemoryError:  # Sizes that no stride explains can ask for any amount of scratch.
+        return False
     return True
