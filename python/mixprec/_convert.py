@@ -55,7 +55,7 @@ def convert(
     for layer, cls in changes:
         layer.__class__ = cls
         assert isinstance(layer, ConvertedLayer)
-        layer._configure(numerics)
+        layer._mp_configure(numerics)
     if changes and isinstance(numerics.recipe, DelayedScaling):
         guard_loading(model)
     update_fast_paths(model)
@@ -66,7 +66,7 @@ def convert_for_regions(model: _Model) -> _Model:
     """Convert the layers, but leave them stock maths outside ``autocast`` regions."""
     for layer in convert(model).modules():
         if isinstance(layer, ConvertedLayer):
-            layer._unconfigure()
+            layer._mp_unconfigure()
     return model
 
 
@@ -84,8 +84,8 @@ def revert(model: _Model) -> _Model:
     ]
     for layer, cls in changes:
         if isinstance(layer, ConvertedLayer):
-            layer._unconfigure()
-        for name, frozen in vars(layer).pop("_frozen", {}).items():
+            layer._mp_unconfigure()
+        for name, frozen in vars(layer).pop("_mp_frozen", {}).items():
             layer._parameters[name] = decoded[frozen.stored]
         layer.__class__ = cls
     update_fast_paths(model)
@@ -96,7 +96,7 @@ def revert(model: _Model) -> _Model:
 def _decoded_weights(model: Module) -> dict[Stored, Parameter]:
     decoded = {}
     for layer in model.modules():
-        for name, frozen in layer._frozen.items() if isinstance(layer, QuantizedLayer) else ():
+        for name, frozen in layer._mp_frozen.items() if isinstance(layer, QuantizedLayer) else ():
             if frozen.stored not in decoded:
                 with torch.inference_mode(False):
                     values = layer.get_parameter(name).dequantize()

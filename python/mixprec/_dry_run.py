@@ -52,7 +52,7 @@ def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
     for name, _ in list(module._buffers.items()):
         lend(module._buffers, name)
     for name in _history.held_by(module):
-        lend(vars(module), "_" + name)
+        lend(vars(module), _history.attribute_for(name))
     renormalises = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm
     if renormalises and "weight" in module._parameters:
         lend(module._parameters, "weight")

@@ -19,17 +19,21 @@ def key_for(name: str) -> str:
     return f"{name}{VERSION_MARK}1"
 
 
+def attribute_for(name: str) -> str:
+    return "_mp_" + name
+
+
 def names_for(module: torch.nn.Module) -> tuple[str, ...]:
     """The histories that a module can have."""
-    return getattr(type(module), "_history_names", ())
+    return getattr(type(module), "_mp_history_names", ())
 
 
 def held_by(module: torch.nn.Module) -> dict[str, Tensor]:
-    """The histories that a module has now, by name. Each is the attribute ``_<name>``."""
+    """The histories that a module has now, by name."""
     return {
         name: history
         for name in names_for(module)
-        if (history := vars(module).get("_" + name)) is not None
+        if (history := vars(module).get(attribute_for(name))) is not None
     }
 
 
@@ -40,13 +44,13 @@ class KeyAttribute:
         self._name = name
 
     def __get__(self, module: torch.nn.Module | None, owner: type) -> object:
-        return self if module is None else getattr(module, "_" + self._name)
+        return self if module is None else getattr(module, attribute_for(self._name))
 
 
 def allocated(module: torch.nn.Module, name: str, length: int) -> Tensor:
     """The module's history. One that it lacks starts empty, with ``length`` steps."""
     if name not in held_by(module):
-        vars(module)["_" + name] = resized(None, length)
+        vars(module)[attribute_for(name)] = resized(None, length)
     return held_by(module)[name]
 
 

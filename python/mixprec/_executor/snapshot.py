@@ -54,7 +54,7 @@ class Snapshot:
                 if id(history) in self._pending:
                     history[:, 0] = self._pending[id(history)]
                 else:
-                    vars(module)["_" + name] = None
+                    vars(module)[_history.attribute_for(name)] = None
 
 
 def histories_of(modules: Iterable[Module]) -> list[Tensor]:

@@ -77,7 +77,7 @@ def _obstacle(layer: nn.Module) -> str | None:
 def is_transposed(layer: nn.Module) -> bool:
     """Whether the stock weight is [in, out], as in Hugging Face's Conv1D."""
     cls: Any = class_after_quantize(layer)
-    return cls._transposed
+    return cls._mp_transposed
 
 
 def is_tied_head(layers: Sequence[nn.Module]) -> bool:
@@ -107,10 +107,10 @@ def install(
             scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
         cls = class_after_quantize(layer)
         if isinstance(layer, ConvertedLayer):
-            layer._unconfigure()
+            layer._mp_unconfigure()
         layer.__class__ = cls
         assert isinstance(layer, QuantizedLayer)
-        layer._freeze(name, weight, scheme, note)
+        layer._mp_freeze(name, weight, scheme, note)
 
 
 def finish(model: nn.Module) -> None:

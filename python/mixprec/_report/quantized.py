@@ -17,8 +17,8 @@ _SEED = 0x8B17_5EED
 
 def describe(layer: QuantizedLayer) -> str:
     """How the layer rounds its input, and why if that was not asked for."""
-    frozen = next(iter(layer._frozen.values()))
-    reason = layer._weights_only_reason()
+    frozen = next(iter(layer._mp_frozen.values()))
+    reason = layer._mp_weights_only_reason()
     remarks = [f"weights only: {reason}"] if reason else [_input_rounding(frozen), frozen.note]
     if frozen.stored.column_scales is not None:
         remarks.append("a tied embedding and head are int8 in either precision")
@@ -53,7 +53,7 @@ def float_result(layer: QuantizedLayer, *arguments: Any) -> Tensor:
                     slots[name] = values.t() if value.transposed else values
                 elif value is not None:
                     slots[name] = value.float()
-        result = layer._run_stock(*tree_map_only(Tensor, _widened, arguments))
+        result = layer._mp_run_stock(*tree_map_only(Tensor, _widened, arguments))
     finally:
         for slots, parameters in originals:
             slots.update(parameters)

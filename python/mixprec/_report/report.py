@@ -52,11 +52,11 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
         row = Row(name, type(module).__name__, _parameter_bytes(module))
         row.skipped = bypassed.get(id(module)) or _why_skipped(module, unquantized)
         if row.skipped is None and isinstance(module, QuantizedLayer):
-            row.precision = module._precision()
+            row.precision = module._mp_precision()
             row.note = _FUSED_PARENT if id(module) in fused else describe(module)
             converted.append((module, row))
         elif row.skipped is None and isinstance(module, ConvertedLayer):
-            remark = _note_setting(row, module, module._current_setting())
+            remark = _note_setting(row, module, module._mp_current_setting())
             row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
         elif (
@@ -78,7 +78,7 @@ def _note_region(row: Row, module: nn.Module) -> None:
     setting = calls_in_force().current()
     if setting is None or setting.numerics is None:
         return
-    if setting.allowed.issuperset(layer._operators):
+    if setting.allowed.issuperset(layer._mp_operators):
         delayed = isinstance(setting.numerics.recipe, DelayedScaling)
         row.precision, row.skipped = setting.numerics.precision, None
         row.note = f"{_REACHED}; {CURRENT_SCALING}" if delayed else _REACHED
@@ -144,11 +144,11 @@ def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments:
         if calibrating:
             return "calibrating"
         region = calls_in_force().current()
-        if region is not None and not region.denied.isdisjoint(layer._operators):
+        if region is not None and not region.denied.isdisjoint(layer._mp_operators):
             return "stock maths: its region denies it"
         return "stock maths until a region sets a precision"
     row.precision, row.recipe = numerics.precision, numerics.recipe
-    return layer._remark(numerics, *arguments)
+    return layer._mp_remark(numerics, *arguments)
 
 
 def _measure(
@@ -162,7 +162,7 @@ def _measure(
         # Hooks would close fused paths that ordinary calls take. The dry run removes the meters.
         for layer, row in converted:
             meter: Any = _QuantizedMeter if isinstance(layer, QuantizedLayer) else _Meter
-            vars(layer)["_run"] = meter(layer, row, log)
+            vars(layer)["_mp_run"] = meter(layer, row, log)
         with log.watching():
             output = model(*args, **kwargs)
     for layer, row in converted:
@@ -179,7 +179,7 @@ class _Meter:
     """Runs a layer and fills its row. Over calls, bytes add up and the worst error stays."""
 
     def __init__(self, layer: ConvertedLayer, row: Row, log: OpLog) -> None:
-        self._layer, self._run, self._row, self._log = layer, layer._run, row, log
+        self._layer, self._run, self._row, self._log = layer, layer._mp_run, row, log
         self._products: list[Product] = []
         self._precisions: list[str] = []
         self._notes = [_FUSED_PARENT] if row.note == _FUSED_PARENT else []
@@ -190,7 +190,7 @@ class _Meter:
             result = self._run_logged(setting, arguments)
         self._products += products
         self._count(setting, arguments)
-        reference = self._layer._multiply_in_fp32
+        reference = self._layer._mp_multiply_in_fp32
         with self._log.unseen():
             _note_products(self._row, self._products)
             _note_error(self._row, result, lambda: reference(*arguments), random_state)
@@ -201,7 +201,7 @@ class _Meter:
             return self._run(setting, *arguments)
         precision, layer = setting.numerics.precision, self._layer
         return self._log.watch(
-            layer._operators[0],
+            layer._mp_operators[0],
             lambda: (self._run(setting, *arguments), precision, None),
             (arguments, list(layer.parameters())),
         )
@@ -213,7 +213,7 @@ class _Meter:
             self._notes.append(remark)
         row.note = "; ".join(dict.fromkeys(self._notes)) or None
         if setting.numerics is not None and not setting.calibrating:
-            inputs = self._layer._rounded_inputs(setting.numerics, *arguments)
+            inputs = self._layer._mp_rounded_inputs(setting.numerics, *arguments)
             saved = sum(x.numel() for x in inputs) * _saved_element_size(setting.numerics)
             row.saved_input_bytes = (row.saved_input_bytes or 0) + saved
         self._precisions.append(row.precision)
@@ -224,14 +224,14 @@ class _QuantizedMeter:
     """The same for a quantized layer, which no setting changes."""
 
     def __init__(self, layer: QuantizedLayer, row: Row, log: OpLog) -> None:
-        self._layer, self._run, self._row, self._log = layer, layer._run, row, log
+        self._layer, self._run, self._row, self._log = layer, layer._mp_run, row, log
         self._products: list[Product] = []
 
     def __call__(self, *arguments: Any) -> Any:
         layer, row, random_state = self._layer, self._row, torch.get_rng_state()
         with recording() as products:
             result = self._log.watch(
-                layer._operators[0],
+                layer._mp_operators[0],
                 lambda: (self._run(*arguments), row.precision, None),
                 (arguments, list(layer.parameters())),
             )

@@ -27,7 +27,7 @@ FP32 = Setting(None)
 class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
     """A mixin with all of attention but the projection of its inputs."""
 
-    _forward: Callable[..., Any]
+    _mp_forward: Callable[..., Any]
 
     def forward(
         self,
@@ -41,29 +41,29 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> AttentionResult:
         options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
-        return self._forward(query, key, value, *options)
+        return self._mp_forward(query, key, value, *options)
 
-    def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+    def _mp_project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
         """Queries, keys and values, in float32."""
         raise NotImplementedError
 
-    def _attend(
+    def _mp_attend(
         self,
         call: AttentionCall,
         setting: Setting,
         dtype: torch.dtype,
         out_proj: Callable[[Tensor], Tensor],
     ) -> AttentionResult:
-        if self._takes_nested(call):
-            return _unpadded(call, *self._attend(_padded(call), setting, dtype, out_proj))
+        if self._mp_takes_nested(call):
+            return _unpadded(call, *self._mp_attend(_padded(call), setting, dtype, out_proj))
         if fault := find_fault(self, call):
-            self._run_stock(*call)  # For stock's own error, though its fused path checks less.
+            self._mp_run_stock(*call)  # For stock's own error, though its fused path checks less.
             raise RuntimeError(fault)
 
-        heads = self._heads(call, setting)
+        heads = self._mp_heads(call, setting)
         batch, _, keys, _ = heads[1].shape
         mask, causal = additive_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
-        if self._fuses(call):
+        if self._mp_fuses(call):
             attended, weights = attend_fused(heads, mask, causal), None
         else:
             own = None if setting.calibrating else setting.numerics
@@ -71,15 +71,15 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
             dropout = self.dropout if self.training else 0.0
             attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
 
-        output = self._project_out(call, attended.to(dtype), out_proj)
+        output = self._mp_project_out(call, attended.to(dtype), out_proj)
         if weights is None or not call.need_weights:
             return output, None
         weights = weights.mean(1) if call.average_attn_weights else weights
         return output, (weights if call.query.dim() == 3 else weights.squeeze(0)).to(dtype)
 
-    def _heads(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+    def _mp_heads(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
         """Queries, keys and values, in float32, as [batch, heads, length, features]."""
-        projected = self._project_in(call, setting)
+        projected = self._mp_project_in(call, setting)
         if call.query.dim() == 2:
             projected = [x.unsqueeze(0) for x in projected]
         elif not self.batch_first:
@@ -91,7 +91,7 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
             projected[index] = F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
         return [x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2) for x in projected]
 
-    def _project_out(
+    def _mp_project_out(
         self, call: AttentionCall, attended: Tensor, out_proj: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """The output has stock's strides, on which ``view`` and a later dropout's mask depend."""
@@ -103,7 +103,7 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         output = out_proj(attended.permute(2, 0, 1, 3).flatten(2))
         return output.transpose(0, 1) if self.batch_first else output
 
-    def _fuses(self, call: AttentionCall) -> bool:
+    def _mp_fuses(self, call: AttentionCall) -> bool:
         """Whether torch's fused kernel applies, and the sequences are long enough to need it."""
         masks = (call.attn_mask, call.key_padding_mask)
         if call.need_weights or (self.training and self.dropout > 0):
@@ -113,7 +113,7 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
         return bool(queries * keys >= FUSED_FROM_SCORES)
 
-    def _takes_nested(self, call: AttentionCall) -> bool:
+    def _mp_takes_nested(self, call: AttentionCall) -> bool:
         """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
         return (
             call.query.is_nested
@@ -131,10 +131,10 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
     The two attention products are bf16 in an fp8 layer, and softmax is always float32.
     """
 
-    _operators = (ATTENTION_LAYER, "linear", "scaled_dot_product_attention", "bmm", "baddbmm")
-    _weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+    _mp_operators = (ATTENTION_LAYER, "linear", "scaled_dot_product_attention", "bmm", "baddbmm")
+    _mp_weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
     # The three inputs, and even more their gradients, may differ greatly in size.
-    _history_names = tuple(f"{name}_proj_{_history.NAME}" for name in "qkv")
+    _mp_history_names = tuple(f"{name}_proj_{_history.NAME}" for name in "qkv")
 
     def __init__(
         self,
@@ -162,23 +162,23 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         )
         out_proj: Any = self.out_proj
         out_proj.__class__ = class_after_convert(out_proj)
-        out_proj._configure(self._own_setting.numerics)
+        out_proj._mp_configure(self._mp_own_setting.numerics)
 
-    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
+    def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
         if setting.numerics is None:
-            return self._run_stock(input, *rest)
-        return self._attend(
+            return self._mp_run_stock(input, *rest)
+        return self._mp_attend(
             AttentionCall(input, *rest), setting, output_dtype(input), self.out_proj
         )
 
-    def _multiply_in_fp32(self, *arguments: Any) -> Tensor:
+    def _mp_multiply_in_fp32(self, *arguments: Any) -> Tensor:
         weight, bias = self.out_proj.weight, self.out_proj.bias
         out_proj = functools.partial(fp32_linear, weight=weight, bias=bias)
-        return self._attend(AttentionCall(*arguments), FP32, torch.float32, out_proj)[0]
+        return self._mp_attend(AttentionCall(*arguments), FP32, torch.float32, out_proj)[0]
 
-    def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+    def _mp_project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
         numerics, bias = setting.numerics, self.in_proj_bias
-        if numerics is not None and self._projects_once(call, numerics):
+        if numerics is not None and self._mp_projects_once(call, numerics):
             packed = linear(call.query, self.in_proj_weight, bias, numerics, torch.float32)
             return list(packed.chunk(3, dim=-1))
         if self._qkv_same_embed_dim:
@@ -186,20 +186,20 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         else:
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         biases = (None, None, None) if bias is None else bias.chunk(3)
-        operands = zip(call[:3], weights, biases, self._history_names, strict=True)
-        return [self._project(*each, setting) for each in operands]
+        operands = zip(call[:3], weights, biases, self._mp_history_names, strict=True)
+        return [self._mp_project(*each, setting) for each in operands]
 
-    def _projects_once(self, call: AttentionCall, numerics: Numerics) -> bool:
+    def _mp_projects_once(self, call: AttentionCall, numerics: Numerics) -> bool:
         # In fp8 the three would share their scales, and results would depend on `query is key`.
         return numerics.precision != "fp8" and self._qkv_same_embed_dim and call.is_self_attention()
 
-    def _project(
+    def _mp_project(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, name: str, setting: Setting
     ) -> Tensor:
         numerics, history = setting.numerics, None
         recipe = None if numerics is None else numerics.recipe
         if isinstance(recipe, DelayedScaling) and not input.is_meta:
-            history = self._history_for(recipe, setting.calibrating, name)
+            history = self._mp_history_for(recipe, setting.calibrating, name)
         if numerics is not None and not setting.calibrating:
             return linear(input, weight, bias, numerics, torch.float32, history)
         if history is not None:
@@ -207,18 +207,18 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         with torch.autocast("cpu", enabled=False):
             return fp32_linear(input, weight, bias)
 
-    def _remark(self, numerics: Numerics, *arguments: Any) -> str:
+    def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str:
         ours = f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
         if not arguments:
             return f"{ours}, or in fp32 for long sequences"
         call = AttentionCall(*arguments)
-        if self._fuses(_padded(call) if call.query.is_nested else call):
+        if self._mp_fuses(_padded(call) if call.query.is_nested else call):
             return "attention products in fp32, by torch's fused kernel: the sequences are long"
         return ours
 
-    def _rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
+    def _mp_rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         call = AttentionCall(input, *rest)
-        return [input] if self._projects_once(call, numerics) else list(call[:3])
+        return [input] if self._mp_projects_once(call, numerics) else list(call[:3])
 
 
 def _padding_of(nested: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def is_quantizable(module: Module) -> bool:
 
 def replaced_methods(cls: type) -> tuple[str, ...]:
     """The methods of a supported class that no longer run once it is converted."""
-    return _OURS[_full_name(supported_base(cls))]._replaced_methods
+    return _OURS[_full_name(supported_base(cls))]._mp_replaced_methods
 
 
 def wraps_lookup(cls: type) -> bool:
@@ -119,14 +119,14 @@ def _stock_class(cls: type) -> type:
     """A user's own subclass of a converted layer has no stock class, and maps to itself."""
     if cls in _CONVERTED.values() or cls in _QUANTIZED.values():
         return supported_base(cls)
-    return vars(cls).get("_generated_from", cls)
+    return vars(cls).get("_mp_generated_from", cls)
 
 
 def _generate(ours: type, stock: type) -> type:
     namespace: dict[str, Any] = {
         "__module__": __name__,
         "__reduce_ex__": _reduce_generated,
-        "_generated_from": stock,
+        "_mp_generated_from": stock,
     }
     if issubclass(ours, ConvertedLayer):
         namespace["__init__"] = ConvertedLayer.__init__
@@ -140,7 +140,7 @@ def _generate(ours: type, stock: type) -> type:
 def _reduce_generated(layer: Any, protocol: int) -> tuple[Any, ...]:
     # Another process cannot import a generated class, but it can generate it again.
     new = _new_generated if isinstance(layer, ConvertedLayer) else _new_quantized
-    return new, (layer._generated_from,), layer.__getstate__()
+    return new, (layer._mp_generated_from,), layer.__getstate__()
 
 
 def _new_generated(stock: type) -> Module:

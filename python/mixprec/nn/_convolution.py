@@ -39,14 +39,14 @@ def transposed_geometry(layer: Any, input: Tensor, output_size: list[int] | None
 
 
 class _AnyConvolution(ConvertedLayer, torch.nn.modules.conv._ConvNd):
-    def _remark(self, numerics: Numerics, *arguments: Any) -> str | None:
+    def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
         if isinstance(numerics.recipe, BlockScaling):
             return "one scale per tensor: only Linear layers use blocks"
         return None
 
 
 class _Convolution(_AnyConvolution):
-    _replaced_methods = ("forward", "_conv_forward")
+    _mp_replaced_methods = ("forward", "_conv_forward")
 
     def __init__(
         self,
@@ -72,9 +72,9 @@ class _Convolution(_AnyConvolution):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+        return self._mp_forward(input)
 
-    def _multiply(
+    def _mp_multiply(
         self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
     ) -> Tensor:
         input, padding = padded_for(self, input)
@@ -91,7 +91,7 @@ class _Convolution(_AnyConvolution):
             groups=self.groups,
         )
 
-    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+    def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:
         return self._conv_forward(input.float(), self.weight.float(), widened(self.bias))
 
 
@@ -121,9 +121,9 @@ class _TransposedConvolution(_AnyConvolution):
         )
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return self._forward(input, output_size)
+        return self._mp_forward(input, output_size)
 
-    def _multiply(
+    def _mp_multiply(
         self,
         input: Tensor,
         numerics: Numerics,
@@ -136,7 +136,7 @@ class _TransposedConvolution(_AnyConvolution):
             input, self.weight, self.bias, numerics, out_dtype, history, transposed=True, **geometry
         )
 
-    def _multiply_in_fp32(self, input: Tensor, output_size: list[int] | None) -> Tensor:
+    def _mp_multiply_in_fp32(self, input: Tensor, output_size: list[int] | None) -> Tensor:
         stock = getattr(F, f"conv_transpose{len(self.kernel_size)}d")
         geometry = transposed_geometry(self, input, output_size)
         return stock(input.float(), self.weight.float(), widened(self.bias), **geometry)
@@ -145,37 +145,37 @@ class _TransposedConvolution(_AnyConvolution):
 class Conv1d(_Convolution, torch.nn.Conv1d):
     """A ``torch.nn.Conv1d`` that multiplies in ``precision``."""
 
-    _operators = ("conv1d",)
+    _mp_operators = ("conv1d",)
 
 
 class Conv2d(_Convolution, torch.nn.Conv2d):
     """A ``torch.nn.Conv2d`` that multiplies in ``precision``."""
 
-    _operators = ("conv2d",)
+    _mp_operators = ("conv2d",)
 
 
 class Conv3d(_Convolution, torch.nn.Conv3d):
     """A ``torch.nn.Conv3d`` that multiplies in ``precision``."""
 
-    _operators = ("conv3d",)
+    _mp_operators = ("conv3d",)
 
 
 class ConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
     """A ``torch.nn.ConvTranspose1d`` that multiplies in ``precision``."""
 
-    _operators = ("conv_transpose1d",)
+    _mp_operators = ("conv_transpose1d",)
 
 
 class ConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
     """A ``torch.nn.ConvTranspose2d`` that multiplies in ``precision``."""
 
-    _operators = ("conv_transpose2d",)
+    _mp_operators = ("conv_transpose2d",)
 
 
 class ConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
     """A ``torch.nn.ConvTranspose3d`` that multiplies in ``precision``."""
 
-    _operators = ("conv_transpose3d",)
+    _mp_operators = ("conv_transpose3d",)
 
 
 LAYERS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)

@@ -57,19 +57,29 @@ def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
         _push_mode(mode)
 
 
+def with_prefixes(state: dict[str, Any], kinds: dict[str, type]) -> dict[str, Any]:
+    """A pickled layer's attributes. Those of version 1, given with their types, had no prefix."""
+    if any(name.startswith("_mp_") for name in state):
+        return state
+    return {"_mp" + k if isinstance(v, kinds.get(k, ())) else k: v for k, v in state.items()}
+
+
 class OwnLayer(torch.nn.Module):
-    """A converted or a quantized layer."""
+    """A converted or a quantized layer.
+
+    It is mixed into users' subclasses, so every name that it adds starts with ``_mp_``.
+    """
 
     # Stock methods that no longer run, so that a subclass's own would be lost.
-    _replaced_methods: tuple[str, ...] = ("forward",)
+    _mp_replaced_methods: tuple[str, ...] = ("forward",)
     # What the stock forward calls, the layer's own name first. A region may deny any of them.
-    _operators: tuple[str, ...]
-    _describe_setting: Callable[..., str]
+    _mp_operators: tuple[str, ...]
+    _mp_describe_setting: Callable[..., str]
 
-    def _run_stock(self, *arguments: Any) -> Any:
+    def _mp_run_stock(self, *arguments: Any) -> Any:
         return super().forward(*arguments)
 
-    def _trace_as_leaf(self, input: object, *rest: Any) -> Any:
+    def _mp_trace_as_leaf(self, input: object, *rest: Any) -> Any:
         """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
         if not isinstance(input, torch.fx.Proxy):
             raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
@@ -88,7 +98,7 @@ class OwnLayer(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), self._describe_setting())))
+        return ", ".join(filter(None, (super().extra_repr(), self._mp_describe_setting())))
 
 
 class ConvertedLayer(OwnLayer):
@@ -98,19 +108,19 @@ class ConvertedLayer(OwnLayer):
     """
 
     # Loading one of these makes the histories in memory out of date.
-    _weight_names: tuple[str, ...] = ("weight",)
-    _history_names: tuple[str, ...] = (_history.NAME,)
+    _mp_weight_names: tuple[str, ...] = ("weight",)
+    _mp_history_names: tuple[str, ...] = (_history.NAME,)
 
     # (input, numerics, output dtype, history, *rest) -> output
-    _multiply: Callable[..., Tensor]
+    _mp_multiply: Callable[..., Tensor]
     # (input, *rest) -> the stock result for float32 operands, which errors are measured against
-    _multiply_in_fp32: Callable[..., Tensor]
+    _mp_multiply_in_fp32: Callable[..., Tensor]
 
-    _own_setting = _STOCK
+    _mp_own_setting = _STOCK
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in cls._history_names:
+        for name in cls._mp_history_names:
             setattr(cls, _history.key_for(name), _history.KeyAttribute(name))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -124,103 +134,113 @@ class ConvertedLayer(OwnLayer):
     ) -> None:
         numerics = parse_numerics(precision, recipe)
         super().__init__(*args, **kwargs)
-        self._configure(numerics)
+        self._mp_configure(numerics)
 
-    def _remark(self, numerics: Numerics, *arguments: Any) -> str | None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kinds = {"_own_setting": Setting} | {"_" + name: Tensor for name in self._mp_history_names}
+        super().__setstate__(with_prefixes(state, kinds))
+
+    def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
         """What ``report`` must add to the precision, given a call's arguments if it has any."""
         return None
 
-    def _rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
+    def _mp_rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         """The inputs of which a call keeps a rounded copy for its backward pass."""
         return [input]
 
-    def _configure(self, numerics: Numerics) -> None:
-        self._own_setting = Setting(numerics)
+    def _mp_configure(self, numerics: Numerics) -> None:
+        self._mp_own_setting = Setting(numerics)
         delayed = isinstance(numerics.recipe, DelayedScaling)
-        self._set_histories(_history.held_by(self) if delayed else {})
+        self._mp_set_histories(_history.held_by(self) if delayed else {})
         follow_optimizer_steps(self)
 
-    def _unconfigure(self) -> None:
-        vars(self).pop("_own_setting", None)
-        self._set_histories({})
+    def _mp_unconfigure(self) -> None:
+        vars(self).pop("_mp_own_setting", None)
+        self._mp_set_histories({})
 
-    def _set_histories(self, sources: dict[str, Tensor]) -> None:
+    def _mp_set_histories(self, sources: dict[str, Tensor]) -> None:
         """Hold copies of ``sources``, at the length of the layer's own recipe if it has one."""
-        numerics = self._own_setting.numerics
+        numerics = self._mp_own_setting.numerics
         recipe = None if numerics is None else numerics.recipe
         # Not buffers: .to(dtype) would cast those, and DistributedDataParallel broadcast them.
-        for name in self._history_names:
+        for name in self._mp_history_names:
             source = sources.get(name)
             if isinstance(recipe, DelayedScaling):
-                vars(self)["_" + name] = _history.resized(source, recipe.amax_history_len)
+                vars(self)[_history.attribute_for(name)] = _history.resized(
+                    source, recipe.amax_history_len
+                )
             elif source is not None:
-                vars(self)["_" + name] = _history.resized(source, _history.length_of(source))
+                vars(self)[_history.attribute_for(name)] = _history.resized(
+                    source, _history.length_of(source)
+                )
             else:
-                vars(self).pop("_" + name, None)
+                vars(self).pop(_history.attribute_for(name), None)
 
-    def _setting_under(self, overrides: Overrides) -> Setting:
+    def _mp_setting_under(self, overrides: Overrides) -> Setting:
         setting = overrides.current()
         if setting is None:
-            return self._own_setting
-        for name in self._operators:
+            return self._mp_own_setting
+        for name in self._mp_operators:
             if name in setting.denied:
                 return _STOCK  # The region then treats the stock forward's calls as any others.
         return setting
 
-    def _current_setting(self) -> Setting:
+    def _mp_current_setting(self) -> Setting:
         region = regions.innermost
-        return self._own_setting if region is None else self._setting_under(region.overrides)
+        return self._mp_own_setting if region is None else self._mp_setting_under(region.overrides)
 
-    def _forward(self, input: Tensor, *rest: Any) -> Any:
+    def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
-            return self._trace_as_leaf(input, *rest)
+            return self._mp_trace_as_leaf(input, *rest)
         if is_dynamo_compiling() or not may_involve_checkpoint() or is_compiling():
-            setting = self._own_setting if regions.innermost is None else self._current_setting()
+            setting = (
+                self._mp_own_setting if regions.innermost is None else self._mp_current_setting()
+            )
             if not _len_torch_function_stack():
-                return self._run(setting, input, *rest)
-            return self._run_unwatched(setting, input, *rest)
+                return self._mp_run(setting, input, *rest)
+            return self._mp_run_unwatched(setting, input, *rest)
         overrides, exact = surroundings_for(self)
         exact_before, thread_state.exact = thread_state.exact, exact
         try:
-            return self._run_unwatched(self._setting_under(overrides), input, *rest)
+            return self._mp_run_unwatched(self._mp_setting_under(overrides), input, *rest)
         finally:
             thread_state.exact = exact_before
 
-    def _run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
+    def _mp_run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
         if setting.numerics is None:
-            return self._run(setting, *arguments)
-        return unwatched(self._run, setting, *arguments)
+            return self._mp_run(setting, *arguments)
+        return unwatched(self._mp_run, setting, *arguments)
 
-    def _run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
+    def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics
         if numerics is None:
-            return self._run_stock(input, *rest)
+            return self._mp_run_stock(input, *rest)
         history = None
         if isinstance(numerics.recipe, DelayedScaling) and not input.is_meta:
-            history = self._history_for(numerics.recipe, setting.calibrating)
+            history = self._mp_history_for(numerics.recipe, setting.calibrating)
         if not setting.calibrating:
-            return self._multiply(input, numerics, output_dtype(input), history, *rest)
-        output = self._run_stock(input, *rest)
+            return self._mp_multiply(input, numerics, output_dtype(input), history, *rest)
+        output = self._mp_run_stock(input, *rest)
         if history is not None:
             note_calibration(history, input, self.weight)  # type: ignore[arg-type]
         return output
 
-    def _history_for(
+    def _mp_history_for(
         self, recipe: DelayedScaling, calibrating: bool, name: str = _history.NAME
     ) -> Tensor | None:
         """The history at the recipe's length. Only a call that records may change the layer."""
         recording = calibrating or torch.is_grad_enabled()
-        history = getattr(self, "_" + name, None)
+        history = getattr(self, _history.attribute_for(name), None)
         if history is None and not recording:
             return None
         if history is None or _history.length_of(history) != recipe.amax_history_len:
             history = _history.resized(history, recipe.amax_history_len)
             if recording:
-                setattr(self, "_" + name, history)
+                setattr(self, _history.attribute_for(name), history)
         return history
 
-    def _describe_setting(self) -> str:
-        numerics = self._own_setting.numerics
+    def _mp_describe_setting(self) -> str:
+        numerics = self._mp_own_setting.numerics
         if numerics is None:
             return "precision=stock outside regions"
         recipe = "" if numerics.recipe is None else f", recipe={type(numerics.recipe).__name__}"
@@ -247,7 +267,7 @@ class ConvertedLayer(OwnLayer):
         own_keys = [key[len(prefix) :] for key in state_dict if key.startswith(prefix)]
         saved: dict[str, Tensor] = {}
         faults = []
-        for name, key in itertools.product(self._history_names, own_keys):
+        for name, key in itertools.product(self._mp_history_names, own_keys):
             if key.startswith(name + _history.VERSION_MARK):
                 if prefix + key in unexpected_keys:
                     unexpected_keys.remove(prefix + key)
@@ -257,8 +277,8 @@ class ConvertedLayer(OwnLayer):
         if faults:
             error_msgs.extend(faults)
         elif any(
-            k.removeprefix("parametrizations.").startswith(self._weight_names) for k in own_keys
+            k.removeprefix("parametrizations.").startswith(self._mp_weight_names) for k in own_keys
         ):
-            self._set_histories(saved)
+            self._mp_set_histories(saved)
         elif saved:  # A partial load must leave alone what it has nothing for.
-            self._set_histories(_history.held_by(self) | saved)
+            self._mp_set_histories(_history.held_by(self) | saved)

@@ -15,7 +15,7 @@ from ._layer import ConvertedLayer, check_parameter_dtype, widened
 class Linear(ConvertedLayer, torch.nn.Linear):
     """A ``torch.nn.Linear`` that multiplies in ``precision``. Parameters keep their dtype."""
 
-    _operators = ("linear",)
+    _mp_operators = ("linear",)
 
     def __init__(
         self,
@@ -34,16 +34,18 @@ class Linear(ConvertedLayer, torch.nn.Linear):
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+        return self._mp_forward(input)
 
-    def _multiply(
+    def _mp_multiply(
         self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
     ) -> Tensor:
         if input.is_nested:
-            return map_rows(input, lambda rows: self._multiply(rows, numerics, out_dtype, history))
+            return map_rows(
+                input, lambda rows: self._mp_multiply(rows, numerics, out_dtype, history)
+            )
         return linear(input, self.weight, self.bias, numerics, out_dtype, history)
 
-    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+    def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:
         return fp32_linear(input, self.weight, self.bias)
 
 
@@ -53,21 +55,21 @@ class TransposedLinear(ConvertedLayer):
     weight: Tensor
     bias: Tensor
 
-    _operators = ("addmm",)
+    _mp_operators = ("addmm",)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._forward(x)
+        return self._mp_forward(x)
 
-    def _multiply(
+    def _mp_multiply(
         self, input: Tensor, numerics: Numerics, out_dtype: torch.dtype, history: Tensor | None
     ) -> Tensor:
         return linear(input, self.weight.t(), self.bias, numerics, out_dtype, history)
 
-    def _multiply_in_fp32(self, input: Tensor) -> Tensor:
+    def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:
         return fp32_linear(input, self.weight.t(), self.bias)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"
+        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._mp_describe_setting()})"
 
 
 def fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -58,16 +58,16 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
         if not isinstance(layer, QuantizedLayer):
             continue
         path += "." if path else ""
-        formats |= {path + name + FORMAT for name in layer._frozen}
+        formats |= {path + name + FORMAT for name in layer._mp_frozen}
         for name, own in layer.named_parameters(recurse=False):
             if path + name in state_dict and (
                 fault := _fault(state_dict[path + name], own, assign)
             ):
                 raise ValueError(f'cannot load "{path}{name}": {fault}')
-        for name, (_, stored) in layer._read_state(state_dict, path).items():
+        for name, (_, stored) in layer._mp_read_state(state_dict, path).items():
             if stored is not None:
                 key, first = first_read.setdefault(
-                    layer._frozen[name].stored, (path + name, stored)
+                    layer._mp_frozen[name].stored, (path + name, stored)
                 )
                 if first is not stored and not _same(first, stored):
                     raise ValueError(f'cannot load "{path}{name}": it differs from its tie "{key}"')

@@ -29,73 +29,73 @@ def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: tor
 
 
 class _Product(QuantizedLayer):
-    def _multiply(self, input: Tensor) -> Tensor:
-        """`_forward` of a Linear, with the usual call spelt out to spare five Python frames."""
-        frozen, parameters = self._frozen["weight"], self._parameters
+    def _mp_multiply(self, input: Tensor) -> Tensor:
+        """`_mp_forward` of a Linear, with the usual call spelt out to spare five Python frames."""
+        frozen, parameters = self._mp_frozen["weight"], self._parameters
         stored = frozen.stored
         if (
             type(input) is Tensor
             and stored.column_scales is None
             and "bias" in parameters
-            and "_run" not in self.__dict__  # where `report` puts its meter
+            and "_mp_run" not in self.__dict__  # where `report` puts its meter
             and (is_dynamo_compiling() or getattr(parameters["weight"], "stored", None) is stored)
             and not (_len_torch_function_stack() or input.is_nested or is_autocast_enabled("cpu"))
         ):
             return frozen_linear(
                 input, stored.codes, stored.scales, parameters["bias"], frozen.scheme, input.dtype
             )
-        return self._forward(input)
+        return self._mp_forward(input)
 
-    def _run(self, input: Tensor) -> Tensor:
-        return multiply_rows(input, self._frozen["weight"], self._bias(), output_dtype(input))
+    def _mp_run(self, input: Tensor) -> Tensor:
+        return multiply_rows(input, self._mp_frozen["weight"], self._mp_bias(), output_dtype(input))
 
-    def _bias(self) -> Tensor | None:
+    def _mp_bias(self) -> Tensor | None:
         if "bias" in self._parameters:
             return self._parameters["bias"]
         return self.bias
 
 
 class QuantizedLinear(_Product, torch.nn.Linear):
-    _operators = ("linear",)
+    _mp_operators = ("linear",)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._multiply(input)
+        return self._mp_multiply(input)
 
 
 class QuantizedTransposedLinear(_Product):
     """The mixin for Hugging Face's ``Conv1D``."""
 
-    _operators = ("addmm",)
-    _transposed = True
+    _mp_operators = ("addmm",)
+    _mp_transposed = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x)
+        return self._mp_multiply(x)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._describe_setting()})"
+        return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._mp_describe_setting()})"
 
 
 class QuantizedEmbedding(_Product, torch.nn.Embedding):
-    _operators = ("embedding",)
+    _mp_operators = ("embedding",)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+        return self._mp_forward(input)
 
-    def _run(self, input: Tensor) -> Tensor:
-        return self._frozen["weight"].stored.rows(input).to(self.weight.dtype)
+    def _mp_run(self, input: Tensor) -> Tensor:
+        return self._mp_frozen["weight"].stored.rows(input).to(self.weight.dtype)
 
-    def _weights_only_reason(self) -> str:
+    def _mp_weights_only_reason(self) -> str:
         return "it looks rows up"
 
 
 class _AnyConvolution(_Product, torch.nn.modules.conv._ConvNd):
-    def _convolve(self, input: Tensor, **geometry: Any) -> Tensor:
-        frozen = self._frozen["weight"]
-        operands = input, frozen.stored.codes, frozen.stored.scales, self._bias()
+    def _mp_convolve(self, input: Tensor, **geometry: Any) -> Tensor:
+        frozen = self._mp_frozen["weight"]
+        operands = input, frozen.stored.codes, frozen.stored.scales, self._mp_bias()
         return frozen_convolution(*operands, frozen.scheme, output_dtype(input), **geometry)
 
-    def _weights_only_reason(self) -> str | None:
-        codes = self._frozen["weight"].stored.codes
+    def _mp_weights_only_reason(self) -> str | None:
+        codes = self._mp_frozen["weight"].stored.codes
         if codes.dtype != torch.int8:
             return None
         if self.transposed:
@@ -106,46 +106,46 @@ class _AnyConvolution(_Product, torch.nn.modules.conv._ConvNd):
 
 class _Convolution(_AnyConvolution):
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input)
+        return self._mp_forward(input)
 
-    def _run(self, input: Tensor) -> Tensor:
+    def _mp_run(self, input: Tensor) -> Tensor:
         input, padding = padded_for(self, input)
-        return self._convolve(
+        return self._mp_convolve(
             input, stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups
         )
 
 
 class _TransposedConvolution(_AnyConvolution):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return self._forward(input, output_size)
+        return self._mp_forward(input, output_size)
 
-    def _run(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    def _mp_run(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         geometry = transposed_geometry(self, input, output_size)
-        return self._convolve(input, transposed=True, **geometry)
+        return self._mp_convolve(input, transposed=True, **geometry)
 
 
 class QuantizedConv1d(_Convolution, torch.nn.Conv1d):
-    _operators = ("conv1d",)
+    _mp_operators = ("conv1d",)
 
 
 class QuantizedConv2d(_Convolution, torch.nn.Conv2d):
-    _operators = ("conv2d",)
+    _mp_operators = ("conv2d",)
 
 
 class QuantizedConv3d(_Convolution, torch.nn.Conv3d):
-    _operators = ("conv3d",)
+    _mp_operators = ("conv3d",)
 
 
 class QuantizedConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
-    _operators = ("conv_transpose1d",)
+    _mp_operators = ("conv_transpose1d",)
 
 
 class QuantizedConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
-    _operators = ("conv_transpose2d",)
+    _mp_operators = ("conv_transpose2d",)
 
 
 class QuantizedConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
-    _operators = ("conv_transpose3d",)
+    _mp_operators = ("conv_transpose3d",)
 
 
 CONVOLUTIONS = (*_Convolution.__subclasses__(), *_TransposedConvolution.__subclasses__())

@@ -21,18 +21,20 @@ def projection_names(layer: torch.nn.MultiheadAttention) -> list[str]:
 class QuantizedMultiheadAttention(AttentionSteps, QuantizedLayer, torch.nn.MultiheadAttention):
     """The attention products stay in float32. ``out_proj`` is called as an ordinary Linear."""
 
-    _operators = ("multi_head_attention_forward",)
+    _mp_operators = ("multi_head_attention_forward",)
 
-    def _run(self, query: Tensor, *rest: Any) -> AttentionResult:
-        return self._attend(AttentionCall(query, *rest), FP32, output_dtype(query), self.out_proj)
+    def _mp_run(self, query: Tensor, *rest: Any) -> AttentionResult:
+        return self._mp_attend(
+            AttentionCall(query, *rest), FP32, output_dtype(query), self.out_proj
+        )
 
-    def _project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
-        packed, bias = self._frozen.get("in_proj_weight"), self.in_proj_bias
+    def _mp_project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
+        packed, bias = self._mp_frozen.get("in_proj_weight"), self.in_proj_bias
         if packed is not None and call.is_self_attention():
             return list(multiply_rows(call.query, packed, bias, torch.float32).chunk(3, dim=-1))
         biases = (None, None, None) if bias is None else bias.chunk(3)
         if packed is None:
-            weights = [self._frozen[name] for name in projection_names(self)]
+            weights = [self._mp_frozen[name] for name in projection_names(self)]
             operands = zip(call[:3], weights, biases, strict=True)
             return [multiply_rows(*each, torch.float32) for each in operands]
         stored = packed.stored

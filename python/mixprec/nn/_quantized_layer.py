@@ -12,7 +12,7 @@ from torch.jit import is_tracing
 from .._ops.frozen import STATIC, Scheme
 from . import _quantized_state as state
 from ._frozen_weight import FrozenWeight, Stored, refuse_write
-from ._layer import OwnLayer, unwatched
+from ._layer import OwnLayer, unwatched, with_prefixes
 
 
 class Frozen:
@@ -27,38 +27,41 @@ class Frozen:
 class QuantizedLayer(OwnLayer):
     """A mixin that goes before a stock layer's class. ``quantize`` makes its instances."""
 
-    _transposed = False  # whether the stock weight is [in, out]
+    _mp_transposed = False  # whether the stock weight is [in, out]
     # By the parameter's name. Calls read these, as Module.__getattr__ is slow.
-    _frozen: dict[str, Frozen]
+    _mp_frozen: dict[str, Frozen]
 
     # (*arguments of forward) -> its result
-    _run: Callable[..., Any]
+    _mp_run: Callable[..., Any]
 
-    def _forward(self, input: Tensor, *rest: Any) -> Any:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(with_prefixes(state, {"_frozen": dict}))
+
+    def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
-            return self._trace_as_leaf(input, *rest)
+            return self._mp_trace_as_leaf(input, *rest)
         if not (is_compiling() or _len_torch_dispatch_stack()):  # Tracers put in stand-ins.
-            self._check_weights()
+            self._mp_check_weights()
         if _len_torch_function_stack():
-            return unwatched(self._run, input, *rest)
-        return self._run(input, *rest)
+            return unwatched(self._mp_run, input, *rest)
+        return self._mp_run(input, *rest)
 
-    def _check_weights(self) -> None:
+    def _mp_check_weights(self) -> None:
         """``torch.func.functional_call`` swaps parameters behind the layer's back."""
-        for name, frozen in self._frozen.items():
+        for name, frozen in self._mp_frozen.items():
             if getattr(self._parameters[name], "stored", None) is not frozen.stored:
                 refuse_write()
 
     # torch.jit.save would read a frozen weight's storage, which is empty, and crash. A trace
     # leaves out these names, but only for a module that exports a method.
     __jit_ignored_attributes__ = (
-        "_frozen",
+        "_mp_frozen",
         "weight",
         *(f"{x}_proj_weight" for x in ("in", "q", "k", "v")),
     )
 
     @torch.jit.export
-    def _exported(self) -> None:
+    def _mp_exported(self) -> None:
         pass
 
     def __getattr__(self, name: str) -> Any:
@@ -66,34 +69,36 @@ class QuantizedLayer(OwnLayer):
         value = super().__getattr__(name)
         return value.dequantize() if is_tracing() and isinstance(value, FrozenWeight) else value
 
-    def _weights_only_reason(self) -> str | None:
+    def _mp_weights_only_reason(self) -> str | None:
         """Why the layer leaves its input unrounded, whatever its scheme."""
         return None
 
-    def _freeze(self, name: str, weight: Any, scheme: Scheme, note: str | None = None) -> None:
+    def _mp_freeze(self, name: str, weight: Any, scheme: Scheme, note: str | None = None) -> None:
         trainable = self._parameters[name].requires_grad  # type: ignore[union-attr]
         scheme = scheme._replace(
             block_rows=weight.stored.block_rows, block_cols=weight.stored.block_cols
         )
-        vars(self).setdefault("_frozen", {})[name] = Frozen(weight.stored, scheme, trainable, note)
+        vars(self).setdefault("_mp_frozen", {})[name] = Frozen(
+            weight.stored, scheme, trainable, note
+        )
         self._parameters[name] = weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._check_assignment(name, value)
+        self._mp_check_assignment(name, value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._check_assignment(name, None)
+        self._mp_check_assignment(name, None)
         super().__delattr__(name)
 
-    def _check_assignment(self, name: str, value: object) -> None:
-        frozen = vars(self).get("_frozen", {}).get(name)
+    def _mp_check_assignment(self, name: str, value: object) -> None:
+        frozen = vars(self).get("_mp_frozen", {}).get(name)
         if frozen and not (isinstance(value, FrozenWeight) and value.stored is frozen.stored):
             refuse_write()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A cast changes only the dtype in which the weights present themselves."""
-        weights: dict[str, Any] = {name: self._parameters[name] for name in self._frozen}
+        weights: dict[str, Any] = {name: self._parameters[name] for name in self._mp_frozen}
         self._parameters.update(dict.fromkeys(weights))
         try:
             super()._apply(fn, recurse)
@@ -105,41 +110,41 @@ class QuantizedLayer(OwnLayer):
             self._parameters.update(weights)
         return self
 
-    def _precision(self) -> str:
-        codes = next(iter(self._frozen.values())).stored.codes
+    def _mp_precision(self) -> str:
+        codes = next(iter(self._mp_frozen.values())).stored.codes
         return "int8" if codes.dtype == torch.int8 else "fp8"
 
-    def _describe_setting(self) -> str:
-        return f"quantized={self._precision()}"
+    def _mp_describe_setting(self) -> str:
+        return f"quantized={self._mp_precision()}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, frozen in self._frozen.items():
-            entries = state.entries(frozen.stored, frozen.scheme, self._transposed)
+        for name, frozen in self._mp_frozen.items():
+            entries = state.entries(frozen.stored, frozen.scheme, self._mp_transposed)
             destination.update({prefix + name + suffix: x for suffix, x in entries.items()})
 
-    def _read_state(
+    def _mp_read_state(
         self, state_dict: Mapping[str, Any], prefix: str
     ) -> dict[str, tuple[Scheme, Stored | None]]:
         """What a load would set, by weight. A tied weight's codes may be under another name."""
         result = {}
-        for name, frozen in self._frozen.items():
+        for name, frozen in self._mp_frozen.items():
             if found := state.entries_in(state_dict, prefix + name):
                 try:
-                    result[name] = self._read_weight(
+                    result[name] = self._mp_read_weight(
                         found, frozen.stored, getattr(self, name).shape
                     )
                 except ValueError as error:
                     raise ValueError(f'cannot load "{prefix}{name}": {error}') from None
         return result
 
-    def _read_weight(
+    def _mp_read_weight(
         self, found: Mapping[str, Any], own: Stored, shape: tuple[int, ...]
     ) -> tuple[Scheme, Stored | None]:
         scheme = state.read_scheme(found)
         if state.SHARED.keys().isdisjoint(found):
             return scheme, None
-        stored = state.read_stored(found, scheme, shape, self._transposed)
+        stored = state.read_stored(found, scheme, shape, self._mp_transposed)
         if stored.codes.dtype != own.codes.dtype:
             raise ValueError(f"it is {stored.codes.dtype}, but the layer holds {own.codes.dtype}")
         if stored.column_scales is not None and scheme.activations == STATIC:
@@ -157,13 +162,13 @@ class QuantizedLayer(OwnLayer):
         error_msgs: list[str],
     ) -> None:
         try:
-            loaded = self._read_state(state_dict, prefix)
+            loaded = self._mp_read_state(state_dict, prefix)
         except ValueError as error:
             error_msgs.append(str(error))
             return
-        ours = {prefix + name + suffix for name in self._frozen for suffix in state.SUFFIXES}
+        ours = {prefix + name + suffix for name in self._mp_frozen for suffix in state.SUFFIXES}
         rest = {key: value for key, value in state_dict.items() if key not in ours}
-        weights: dict[str, Any] = {name: self._parameters[name] for name in self._frozen}
+        weights: dict[str, Any] = {name: self._parameters[name] for name in self._mp_frozen}
         self._parameters.update(dict.fromkeys(weights))
         try:
             super()._load_from_state_dict(
@@ -172,7 +177,7 @@ class QuantizedLayer(OwnLayer):
         finally:
             self._parameters.update(weights)
         assign = local_metadata.get("assign_to_params_buffers", False)
-        for name, frozen in self._frozen.items():
+        for name, frozen in self._mp_frozen.items():
             scheme, stored = loaded.get(name, (None, None))
             if scheme is None:
                 missing_keys.append(prefix + name + state.FORMAT)

@@ -16,7 +16,7 @@ from ._regions import check_device
 class FP8Linear(mixprec.nn.Linear):
     """A Linear that runs in fp8 inside ``fp8_autocast``. Its output has its input's dtype."""
 
-    _generated_from = torch.nn.Linear  # What mixprec.revert makes of it.
+    _mp_generated_from = torch.nn.Linear  # What mixprec.revert makes of it.
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class FP8Linear(mixprec.nn.Linear):
         activation_dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, params_dtype)
-        self._unconfigure()
+        self._mp_unconfigure()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         try:
