@@ -153,7 +153,7 @@ def test_layout(layout, tmp_path):
 
     state = model.state_dict()
     for key, weight in real.items():
-        assert key not in tensors or same_bits(state[key], tensors[key])
+        assert key not in tensors or same_bits(state[key].view_as(weight), tensors[key])
         is_stored_narrow = "_proj" in key and SKIPPED not in key
         assert (state[key].element_size() == 1) == is_stored_narrow
         torch.testing.assert_close(model.get_parameter(key) + 0, weight.float(), rtol=2e-7, atol=0)

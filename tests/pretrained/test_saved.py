@@ -45,11 +45,11 @@ def test_excluding_everything_is_revert(tmp_path):
     ("damage", "message"),
     [
         (lambda t: t.pop(KEY + "_scale"), "'_scale' is missing"),
-        (lambda t: t.pop(KEY + "_format_v1"), "'_format_v1' is missing"),
+        (lambda t: t.pop(KEY + "_format_v2"), "'_format_v2' is missing"),
         (lambda t: t.update({KEY + "_input_scale": torch.tensor(1.0)}), "unused"),
         (lambda t: t.update({KEY + "_scale": torch.ones(3)}), "must have shape"),
-        (lambda t: t.update({KEY: t[KEY].float()}), "unused"),
-        (lambda t: t.update({KEY + "_format_v2": t.pop(KEY + "_format_v1")}), "does not know"),
+        (lambda t: t.update({KEY: t[KEY].float().squeeze(-1)}), "unused"),
+        (lambda t: t.update({KEY + "_format_v3": t.pop(KEY + "_format_v2")}), "does not know"),
     ],
 )
 def test_damaged_entries(damage, message, tmp_path):

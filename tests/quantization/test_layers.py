@@ -60,7 +60,9 @@ def test_weights_are_rounded_with_a_scale_for_each_output(dtype, limit, oracle):
     scales = abs(weight).max(1) / numpy.float32(limit)
     assert state["weight"].dtype == dtype
     assert numpy.array_equal(state["weight_scale"], scales)
-    assert numpy.array_equal(state["weight"].float(), oracle(weight / scales[:, None]).astype("f4"))
+    assert numpy.array_equal(
+        state["weight"][..., 0].float(), oracle(weight / scales[:, None]).astype("f4")
+    )
 
 
 def test_the_default_survives_an_outlier_channel():
@@ -154,7 +156,7 @@ def test_a_converted_model_can_be_quantized():
 def test_attention(precision, widths):
     stock = nn.MultiheadAttention(32, 4, kdim=widths[1], vdim=widths[2], batch_first=True).eval()
     layer = quantized_copy(stock, precision)
-    assert all(x.element_size() == 1 for x in layer.state_dict().values() if x.dim() == 2)
+    assert all(x.element_size() == 1 for x in layer.state_dict().values() if x.dim() > 1)
     inputs = [torch.randn(2, 6, width) for width in widths]
     mask = torch.ones(6, 6, dtype=torch.bool).triu(1)
     for arguments in [inputs] + [inputs[:1] * 3] * (len(set(widths)) == 1):

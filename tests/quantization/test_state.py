@@ -54,7 +54,7 @@ def test_the_state_brings_its_input_scales_along(model, precision, assign):
 def test_safetensors_holds_tied_codes_once(model, precision, tmp_path):
     path = tmp_path / "model.safetensors"
     safetensors.torch.save_model(model, path)
-    assert [x.shape for x in safetensors.torch.load_file(path).values()].count((50, 32)) == 1
+    assert [x.shape for x in safetensors.torch.load_file(path).values()].count((50, 32, 1)) == 1
     fresh = mixprec.quantize(tied_model(), precision)
     safetensors.torch.load_model(fresh, path)
     assert torch.equal(fresh(tokens()), model(tokens()))
@@ -66,7 +66,8 @@ def test_save_pretrained(precision, tmp_path):
     model.tie_weights()
     model.save_pretrained(tmp_path)
     state = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    assert all(state[name].shape == p.shape for name, p in stock.named_parameters())
+    for name, p in stock.named_parameters():
+        assert state[name].shape == ((*p.shape, 1) if p.dim() > 1 else p.shape)
     assert "lm_head.weight" not in state
     fresh = mixprec.quantize(tiny_gpt2(), precision)
     assert not fresh.load_state_dict(state, strict=False).unexpected_keys
@@ -116,7 +117,7 @@ def test_a_cast_leaves_codes_and_scales_alone(model):
 
 
 def later_version(state):
-    state["3.weight_format_v2"] = state.pop("3.weight_format_v1")
+    state["3.weight_format_v3"] = state.pop("3.weight_format_v2")
 
 
 @pytest.mark.parametrize(
@@ -125,14 +126,17 @@ def later_version(state):
         lambda state: state.pop("3.weight_scale"),
         lambda state: state.pop("3.weight_input_scale"),
         lambda state: state["3.weight_input_scale"].zero_(),
-        lambda state: state["3.weight_format_v1"][0].fill_(9),
-        lambda state: state["3.weight_format_v1"][0].fill_(2),
-        lambda state: state["3.weight_format_v1"][2].fill_(16),
+        lambda state: state["3.weight_format_v2"][0].fill_(9),
+        lambda state: state["3.weight_format_v2"][0].fill_(2),
+        lambda state: state["3.weight_format_v2"][2].fill_(16),
         lambda state: state.update({"3.weight": state["3.weight"][:5]}),
         lambda state: state.update({"3.weight": state["3.weight"].float()}),
         lambda state: state.update({"3.weight": state["3.weight"].to(torch.float8_e5m2)}),
         lambda state: state.update({"3.weight_scale": state["3.weight_scale"].half()}),
         lambda state: state.update({"3.bias": torch.ones(3)}),
+        lambda state: state.update({"3.weight": state["3.weight"].squeeze(-1)}),
+        lambda state: state.update({"3.weight_format_v1": state["3.weight_format_v2"]}),
+        lambda state: state.update({"3.weight_format_v1": state.pop("3.weight_format_v2")}),
         later_version,
     ],
 )
@@ -167,11 +171,31 @@ def test_absent_layers_are_missing_keys():
     assert model[2].bias.eq(1).all()
 
 
-def test_version_1_goes_on_loading(precision):
-    saved = safetensors.torch.load_file(DATA / "quantized_v1.safetensors")
+def saved_state(version, precision):
+    saved = safetensors.torch.load_file(DATA / f"quantized_v{version}.safetensors")
     state = {k.split("/")[1]: x for k, x in saved.items() if k.startswith(precision)}
-    expected = state.pop("output")
+    return state, state.pop("output")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("assign", [False, True])
+def test_each_version_goes_on_loading(precision, version, assign):
+    state, expected = saved_state(version, precision)
     model = mixprec.quantize(tied_model(), precision)
-    model.load_state_dict(state)
-    assert model.state_dict().keys() == state.keys()
+    model.load_state_dict(state, assign=assign)
     assert relative_error(model(tokens()), expected) < TOLERANCE[precision]
+    torch.testing.assert_close(model.state_dict(), saved_state(2, precision)[0], rtol=0, atol=0)
+
+
+def test_a_checkpoint_with_version_1_goes_on_loading(precision, tmp_path):
+    state, expected = saved_state(1, precision)
+    writer, model = nn.Module(), mixprec.quantize(tied_model(), precision)
+    writer.state_dict = lambda: state
+    mixprec.save_checkpoint(tmp_path / "run", {"model": writer})
+    mixprec.load_checkpoint(tmp_path / "run", {"model": model})
+    assert relative_error(model(tokens()), expected) < TOLERANCE[precision]
+
+
+def test_a_loader_that_does_not_know_the_format_raises(precision):
+    with pytest.raises(RuntimeError, match=r"size mismatch for 3\.weight"):
+        tied_model().load_state_dict(saved_state(2, precision)[0], strict=False)

@@ -29,7 +29,7 @@ class Rounded(NamedTuple):
 def is_own_format(tensors: dict[str, Entry]) -> bool:
     marks = {key: re.search(state.FORMAT_MARK + r"\d+$", key) for key in tensors}
     for key, mark in marks.items():
-        if mark and mark[0] != state.FORMAT:
+        if mark and mark[0] not in state.FORMATS:
             raise tensors[key].error("marks a format that this version of mixprec does not know")
     return any(marks.values())
 
@@ -62,14 +62,16 @@ def read_own(
             schemes.append(state.read_scheme(found))
         except ValueError as error:
             raise source.error(f"cannot be loaded as {name!r}: {error}") from None
-    layer = owner(model, names[0])[0]
-    return Rounded(partial(_stored, layer, source, shared, schemes[0]), schemes)
+    layer, shape = owner(model, names[0])[0], model.get_parameter(names[0]).shape
+    return Rounded(partial(_stored, layer, shape, source, shared, schemes[0]), schemes)
 
 
-def _stored(layer: Module, source: Source, beside: dict[str, Tensor], scheme: Scheme) -> Stored:
+def _stored(
+    layer: Module, shape: tuple[int, ...], source: Source, beside: dict[str, Tensor], scheme: Scheme
+) -> Stored:
     found = {suffix: kept(x) for suffix, x in (beside | {"": source.read()}).items()}
     try:
-        return state.read_stored(found, scheme, source.shape, is_transposed(layer))
+        return state.read_stored(found, scheme, shape, is_transposed(layer))
     except ValueError as error:
         raise source.error(f"cannot be loaded: {error}") from None
 
@@ -122,12 +124,13 @@ def read_published(
     # Despite its name, weight_scale_inv multiplies the codes too.
     if (scale := take("weight_scale", "weight_scale_inv")) is None:
         raise source.error("is 8-bit, but its weight_scale is missing")
-    scales, block = _weight_scales(scale, source.shape, is_transposed(layer), declared)
+    shape = model.get_parameter(names[0]).shape
+    scales, block = _weight_scales(scale, shape, is_transposed(layer), declared)
     _check_zero(take("weight_zero_point"))
     scheme = _input_scheme(source, declared, take)._replace(
         block_rows=block[0], block_cols=block[1]
     )
-    read = partial(_stored, layer, source, {"_scale": scales}, scheme)
+    read = partial(_stored, layer, shape, source, {"_scale": scales}, scheme)
     return Rounded(read, [scheme] * len(names))
 
 

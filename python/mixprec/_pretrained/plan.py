@@ -87,7 +87,8 @@ def _equal(first: Source, second: Source) -> bool:
 
 def _check_fit(model: PreTrainedModel, names: list[str], source: Source) -> None:
     wanted = model.get_parameter_or_buffer(names[0])
-    if source.shape != wanted.shape:
+    is_marked = source.dtype in WEIGHT_DTYPES and source.shape == (*wanted.shape, 1)
+    if source.shape != wanted.shape and not is_marked:
         raise source.error(
             f"has shape {list(source.shape)}, but {CONFIG} calls for {list(wanted.shape)}"
         )

@@ -10,7 +10,7 @@ from .._ops.checks import holds_dense_data
 from .._ops.numerics import FLOAT_DTYPES
 from ._frozen_weight import FrozenWeight, Stored
 from ._quantized_layer import QuantizedLayer
-from ._quantized_state import FORMAT, FORMAT_MARK
+from ._quantized_state import FORMAT, FORMAT_MARK, FORMATS
 
 
 def guard_loading(model: nn.Module) -> None:
@@ -58,7 +58,7 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
         if not isinstance(layer, QuantizedLayer):
             continue
         path += "." if path else ""
-        formats |= {path + name + FORMAT for name in layer._mp_frozen}
+        formats |= {path + name + mark for name in layer._mp_frozen for mark in FORMATS}
         for name, own in layer.named_parameters(recurse=False):
             if path + name in state_dict and (
                 fault := _fault(state_dict[path + name], own, assign)
@@ -83,10 +83,12 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
 def _fault(value: Any, own: torch.Tensor, assign: bool) -> str | None:
     if not holds_dense_data(value):
         return "it must be a dense tensor that holds data"
+    if isinstance(own, FrozenWeight):  # Its format says what it must be.
+        return None
     if value.shape != own.shape:
         return f"it has shape {list(value.shape)}, not {list(own.shape)}"
     is_usable = value.dtype in FLOAT_DTYPES or (value.dtype == torch.float64 and not assign)
-    if not isinstance(own, FrozenWeight) and not is_usable:
+    if not is_usable:
         return f"it must be float32, bfloat16 or float16, got {value.dtype}"
     return None
 

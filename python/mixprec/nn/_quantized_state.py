@@ -2,6 +2,9 @@
 
 Each key is the weight's own key and a suffix. So whatever drops a tied weight's key by a
 pattern, as ``save_pretrained`` does, drops its scales too.
+
+The codes have the stock weight's shape and a last dimension of size 1. A loader that does not know
+the format ignores keys, but raises on a shape, so it cannot take the codes for weights.
 """
 
 import math
@@ -17,7 +20,9 @@ from ._frozen_weight import Stored
 
 FORMAT_MARK = "_format_v"
 # int32: activations, zero point, rows and columns of a block.
-FORMAT = FORMAT_MARK + "1"
+FORMAT = FORMAT_MARK + "2"
+# All that are read. In version 1 the codes had just the stock weight's shape.
+FORMATS = (FORMAT, FORMAT_MARK + "1")
 INPUT_SCALE = "_input_scale"
 # Suffix -> field of Stored. Tied layers share these, so a file may hold them under one name only.
 SHARED = {
@@ -26,15 +31,14 @@ SHARED = {
     "_column_scale": "column_scales",
     "_column_mean": "column_means",
 }
-SUFFIXES = (*SHARED, INPUT_SCALE, FORMAT)
+SUFFIXES = (*SHARED, INPUT_SCALE, *FORMATS)
 
 
 def entries(stored: Stored, scheme: Scheme, transposed: bool) -> dict[str, Tensor]:
-    """By suffix. The codes have the shape of the stock layer's weight."""
+    """By suffix."""
     held = stored.tensors()
     result = {suffix: held[field] for suffix, field in SHARED.items() if field in held}
-    if transposed:
-        result[""] = stored.codes.t().contiguous()
+    result[""] = (stored.codes.t().contiguous() if transposed else stored.codes).unsqueeze(-1)
     if scheme.activations == STATIC:
         result[INPUT_SCALE] = torch.tensor(scheme.input_scale, dtype=torch.float32, device="cpu")
     fields = scheme.activations, scheme.zero_point, stored.block_rows, stored.block_cols
@@ -48,12 +52,15 @@ def entries_in(state: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def read_scheme(found: Mapping[str, Any]) -> Scheme:
-    if FORMAT not in found:
+    marks = [mark for mark in FORMATS if mark in found]
+    if not marks:
         raise ValueError(
             f"'{FORMAT}' is missing beside the weight: it was not saved from a quantized layer, "
             "or by a later version of mixprec"
         )
-    activations, zero_point, rows, cols = _tensor(found, FORMAT, (4,), torch.int32).tolist()
+    if marks[1:]:
+        raise ValueError(f"it is marked as two formats, {marks}")
+    activations, zero_point, rows, cols = _tensor(found, marks[0], (4,), torch.int32).tolist()
     if activations != STATIC and INPUT_SCALE in found:
         raise ValueError(f"'{INPUT_SCALE}' is unused, as the layer's input is not static")
     scale = float(_tensor(found, INPUT_SCALE, ())) if activations == STATIC else 1.0
@@ -66,7 +73,8 @@ def read_stored(
     found: Mapping[str, Any], scheme: Scheme, shape: tuple[int, ...], transposed: bool
 ) -> Stored:
     """For a stock weight of ``shape``. The result may share memory with ``found``."""
-    codes = _tensor(found, "", shape, *WEIGHT_DTYPES)
+    codes = _tensor(found, "", (*shape, 1) if FORMAT in found else shape, *WEIGHT_DTYPES)
+    codes = codes.view(shape)
     codes = (codes.t() if transposed else codes).contiguous()
     blocks = scheme.block_rows, scheme.block_cols
     scale_shape: tuple[int, ...] = codes.shape[:1]
