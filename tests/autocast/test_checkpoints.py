@@ -1,12 +1,16 @@
 import contextlib
+import functools
 
 import pytest
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import assert_same, batch, mlp
-from mixprec._autocast import calls
+from mixprec._autocast import replay
+from mixprec._ops import recording
+from support.contract import is_block_integer
 
 FP8, BF16, OFF = mixprec.autocast("fp8"), mixprec.autocast("bf16"), mixprec.autocast(enabled=False)
 NONE = contextlib.nullcontext()
@@ -66,15 +70,93 @@ def plain_step(model, x, call):
     y.square().sum().backward()
 
 
-def test_context_fn_is_enough_by_itself(monkeypatch):
-    monkeypatch.setattr(calls, "wrap_recomputes", lambda _: None)
+def test_context_fn():
     assert_changes_nothing(plain_step, use_reentrant=False, context_fn=mixprec.autocast.context_fn)
+    with FP8:
+        expected, (_, again) = mlp()(batch()), mixprec.autocast.context_fn()
+    with again:
+        assert_same(mlp()(batch()), expected)
+    assert not torch.equal(mlp()(batch()), expected)
 
 
+@pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_compiled_module_inside_an_eager_checkpoint(reentrant):
+def test_a_compiled_module_inside_an_eager_checkpoint(reentrant, converted):
     def step(model, x, call):
+        if converted:
+            mixprec.convert(model, "fp16")
         plain_step(torch.compile(model, backend="aot_eager"), x, call)
 
     torch.compiler.reset()
     assert_changes_nothing(step, use_reentrant=reentrant)
+
+
+@pytest.mark.parametrize("region", [FP8, BF16])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_other_saved_tensor_hooks_inside_a_checkpoint(reentrant, region):
+    def step(model, x, call):
+        def block(x):
+            with torch.autograd.graph.save_on_cpu():
+                hidden = model[:2](x)
+            return model[2](hidden)
+
+        mixprec.convert(model[2], "fp16")
+        with region:
+            y = call(block, x)
+        y.square().sum().backward()
+
+    assert_changes_nothing(step, use_reentrant=reentrant)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(context, block, x):
+        context.kept = block, x.detach().requires_grad_()
+        return block(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        block, x = context.kept
+        with torch.enable_grad():
+            block(x).backward(gradient)
+        return None, x.grad
+
+
+def checkpoint_by_hooks(block, x):
+    count = iter(range(100))
+
+    def unpack(index):
+        saved = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, id):
+            block(x)
+        return saved[index].detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: next(count), unpack):
+        return block(x)
+
+
+@pytest.mark.parametrize("call", [OwnCheckpoint.apply, checkpoint_by_hooks])
+def test_checkpoints_of_other_libraries(call):
+    assert_same(gradients(plain_step, call), gradients(plain_step, lambda block, x: block(x)))
+
+
+def test_exact_around_backward_covers_the_gradients_of_a_checkpoint():
+    layer, x = mixprec.nn.Linear(256, 256), batch(rows=256, features=256).requires_grad_()
+    y = checkpoint(layer, x, use_reentrant=True)
+    with mixprec.exact(), recording() as products:
+        y.sum().backward()
+    assert [is_block_integer(product) for product in products[1:]] == [False, False]
+
+
+@pytest.mark.parametrize("broken", ["functions", "hooks"])
+def test_a_torch_whose_checkpoints_lose_the_region_is_refused(monkeypatch, broken):
+    gradients(plain_step, functools.partial(checkpoint, use_reentrant=False))
+    if broken == "functions":
+        monkeypatch.setattr(BackwardCFunction, "apply", replay._STOCK_METHODS["apply"])
+    else:
+        hooks = torch.autograd.graph.saved_tensors_hooks
+        monkeypatch.setattr(hooks, "__init__", replay._stock_hooks_init)
+    monkeypatch.setattr(replay, "_checkpoints_replay", replay._checkpoints_replay.__wrapped__)
+    with pytest.raises(RuntimeError, match="activation checkpoints"), FP8:
+        pass
+    assert not torch.overrides.has_torch_function((batch(),))

@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import assert_same, batch, mlp, snapshot
-from mixprec._autocast import replay
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=2)
 REGIONS = {
@@ -129,12 +128,20 @@ def test_exact_flag_is_replayed(recomputed, exact_forward):
     assert_same(again, first)
 
 
-def test_forgotten_setting_is_an_error(recomputed, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_RUNS", 2)
-    model, outputs = mixprec.convert(mlp(), "fp16"), []
-    for region in ("fp8", "none", "off"):
-        with REGIONS[region]:
-            outputs.append(recomputed(model, batch().requires_grad_()))
-    backward(outputs[1])
-    with pytest.raises(RuntimeError, match="changed its mixprec setting"):
-        backward(outputs[0])
+def test_any_number_of_settings_may_wait_for_their_backward(recomputed):
+    def step(model, x, call):
+        outputs = []
+        for region in ("fp8", "none", "off") * 2:
+            with REGIONS[region]:
+                outputs.append(call(model, x))
+        return [backward(output) for output in outputs]
+
+    assert_checkpointing_changes_nothing(recomputed, step)
+
+
+def test_one_layer_in_and_out_of_exact(recomputed):
+    model, outputs = mixprec.convert(nn.Linear(256, 256), "bf16"), []
+    model.register_forward_hook(lambda _, args, output: outputs.append(output))
+    x = batch(rows=128, features=256).requires_grad_()
+    backward(recomputed(lambda x: (model(x) + mixprec.exact()(model)(x)).tanh(), x))
+    assert_same(outputs[2:], outputs[:2])

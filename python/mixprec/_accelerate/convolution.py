@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .._ops.conv_geometry import ConvGeometry, conv_geometry
 from .._ops.convolution import CONV
-from .._ops.numerics import BF16, FP16, Settings
+from .._ops.numerics import BF16, FP16, Settings, with_thread_exact
 from .routes import Route
 
 
 def _settings(dtype: torch.dtype) -> Settings:
-    return (FP16 if dtype is torch.float16 else BF16).settings(False)
+    settings = (FP16 if dtype is torch.float16 else BF16).settings(False)
+    return with_thread_exact(settings, backward=True)
 
 
 def geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:

@@ -23,7 +23,8 @@ def _readable(matrices: Tensor) -> Tensor:
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, alpha: float = 1.0) -> Tensor:
     format = _FORMATS[a.dtype]
     left, right = (_readable(a), format, 1.0), (_readable(b), format, 1.0)
-    matmul(left, right, bias, out, alpha, thread_state.exact or ALWAYS_EXACT, get_num_threads())
+    exact = thread_state.exact or ALWAYS_EXACT or bool(thread_state.exact_outside)
+    matmul(left, right, bias, out, alpha, exact, get_num_threads())
     return out
 
 

@@ -12,14 +12,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .._ops import Numerics, thread_state
+from .._ops import Numerics
 from .._ops.numerics import FLOAT_DTYPES
 from .casts import call_in
-from .checkpoints import wrap_recomputes
 from .lists import ATTENTION_LAYER, name_of
 from .products import HANDLERS
 from .regions import NO_OVERRIDES, Overrides, Setting, regions
-from .replay import may_involve_checkpoint
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
@@ -65,11 +63,8 @@ class FunctionalCalls(TorchFunctionMode):
         if is_compiling():
             # Dynamo would trace into this method's body, and cannot follow its call of super().
             function = torch.unflatten if function is Tensor.unflatten else function
-        else:
-            if may_involve_checkpoint():
-                protect_recomputes(regions.calls)
-            if regions.observer is not None and name and name != ATTENTION_LAYER:
-                return regions.observer.watch_call(name, self._run, setting, function, args, kwargs)
+        elif regions.observer is not None and name and name != ATTENTION_LAYER:
+            return regions.observer.watch_call(name, self._run, setting, function, args, kwargs)
         return self._run(name, setting, function, args, kwargs)[0]
 
     def _run(
@@ -102,30 +97,3 @@ def is_watching() -> bool:
 
 def calls_in_force() -> Overrides:
     return regions.calls if is_watching() else NO_OVERRIDES
-
-
-class Snapshot:
-    """This thread's regions and ``exact`` flag, as a context to enter for each recompute."""
-
-    def __init__(self, calls: Overrides) -> None:
-        self._state = (regions.innermost, calls, thread_state.exact)
-        self._outside: list[Any] = []
-
-    def __enter__(self) -> None:
-        needs_mode = self._state[1] != NO_OVERRIDES and not is_watching()
-        mode = FunctionalCalls().__enter__() if needs_mode else None
-        self._outside.append((mode, regions.innermost, regions.calls, thread_state.exact))
-        regions.innermost, regions.calls, thread_state.exact = self._state
-
-    def __exit__(self, *exception: object) -> None:
-        mode, regions.innermost, regions.calls, thread_state.exact = self._outside.pop()
-        if mode is not None:
-            mode.__exit__(None, None, None)
-
-
-def protect_recomputes(calls: Overrides) -> None:
-    """Make the checkpoints around this call recompute under today's regions.
-
-    It is also called before a region is entered, so a checkpoint gets those that it began in.
-    """
-    wrap_recomputes(lambda: Snapshot(calls))

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 from torch.utils._contextlib import context_decorator
 
 from .._arguments import Precision, parse_numerics
 from .._recipes import DelayedScaling, Recipe
 from .._value_checks import check_flag
-from .calls import FunctionalCalls, Snapshot, calls_in_force, is_watching, protect_recomputes
+from .calls import FunctionalCalls, is_watching
 from .lists import Operators, parse_lists
 from .regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
-from .replay import NOT_IN_BACKWARD, current_checkpoint, may_involve_checkpoint
+from .replay import Snapshot, check_replay, replay_in_backward
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -28,6 +29,25 @@ def _torch_autocast(dtype: torch.dtype, enabled: bool) -> Iterator[None]:
     # torch.compile can trace torch.autocast in a with statement, but not a call of its __enter__.
     with torch.autocast("cpu", dtype=dtype, enabled=enabled):
         yield
+
+
+def _leave(checks: bool) -> None:
+    """Leaves the innermost region. Until its last line it may be interrupted and repeated."""
+    region = regions.innermost
+    if region is None:
+        raise RuntimeError("mixprec.autocast was left by a thread that had not entered it")
+    if region.mode is not None and is_watching():
+        _pop_mode()
+    if region.torch_autocast is not None:
+        region.torch_autocast.__exit__(None, None, None)
+    if checks and not is_compiling():
+        check_replay()
+    regions.innermost, regions.calls = region.outer, region.calls_outside
+
+
+def _leave_until(outer: Region | None) -> None:
+    while regions.innermost is not None and regions.innermost is not outer:
+        _leave(False)
 
 
 class autocast:
@@ -83,43 +103,45 @@ class autocast:
     @staticmethod
     def context_fn() -> tuple[contextlib.AbstractContextManager[None], Snapshot]:
         """For ``torch.utils.checkpoint``: recomputes under the regions that are open now."""
-        return contextlib.nullcontext(), Snapshot(calls_in_force())
+        return contextlib.nullcontext(), Snapshot()
 
     def __enter__(self) -> None:
-        watching = is_watching()
-        calls = regions.calls if watching else NO_OVERRIDES
-        if not torch.compiler.is_compiling() and may_involve_checkpoint():
-            protect_recomputes(calls)
-        outer = regions.innermost
+        replay_in_backward()
+        outer, watching = regions.innermost, is_watching()
+        calls, mode = regions.calls if watching else NO_OVERRIDES, None
         suspendable = self._enabled and self._dtype is not None
-        overrides = overrides_of(outer).under(self._setting, suspendable)
-        torch_autocast = None
-        if self._dtype is not None:
-            torch_autocast = _torch_autocast(self._dtype, self._enabled)
-            torch_autocast.__enter__()
-        if torch.compiler.is_compiling():
-            graph_task, checkpoint = NOT_IN_BACKWARD, None
-        else:
-            graph_task, checkpoint = torch._C._current_graph_task_id(), current_checkpoint()
-        mode = None
         if self._reaches_functions:
             calls = calls.under(self._setting, suspendable)
             if (self.allowed or self.denied) and not watching:
                 mode = FunctionalCalls()
+        torch_autocast: Any = None
+        if self._dtype is not None:
+            # Unlike torch.autocast, an ExitStack may be left twice, or before it holds anything.
+            torch_autocast = (
+                _torch_autocast(self._dtype, self._enabled)
+                if is_compiling()
+                else contextlib.ExitStack()
+            )
+        overrides = overrides_of(outer).under(self._setting, suspendable)
+        region = Region(outer, overrides, torch_autocast, regions.calls, mode)
+        try:
+            regions.innermost, regions.calls = region, calls
+            if torch_autocast is not None and is_compiling():
+                torch_autocast.__enter__()
+            elif torch_autocast is not None:
+                torch_autocast.enter_context(torch.autocast("cpu", self._dtype, self._enabled))
+            if mode is not None:
                 _push_mode(mode)
-        own = (self._setting, suspendable, overrides, torch_autocast)
-        regions.innermost = Region(outer, *own, regions.calls, mode, graph_task, checkpoint)
-        regions.calls = calls
+        except BaseException:
+            _leave_until(outer)
+            raise
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        region = regions.innermost
-        if region is None:
-            raise RuntimeError("mixprec.autocast was left by a thread that had not entered it")
-        regions.innermost, regions.calls = region.outer, region.calls_outside
-        if region.mode is not None:
-            _pop_mode()
-        if region.torch_autocast is not None:
-            region.torch_autocast.__exit__(None, None, None)
+        try:
+            _leave(kind is None)
+        except BaseException:
+            _leave(False)
+            raise
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
@@ -129,8 +151,13 @@ class autocast:
 
         @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            with _entered(self):
-                return function(*args, **kwargs)
+            outer = regions.innermost
+            try:
+                with _entered(self):
+                    return function(*args, **kwargs)
+            except BaseException:  # An interrupt may have come before __exit__ began.
+                _leave_until(outer)
+                raise
 
         return cast(_Function, decorated)
 

@@ -71,13 +71,13 @@ _NAMES = dict(_torch_functions())
 _KNOWN = frozenset(_NAMES.values())
 
 
-def _constant_when_compiled(function: _Function) -> _Function:
+def constant_when_compiled(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without the second it takes to import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def name_of(function: Any) -> str:
     """The name that lists know a torch function by, or an empty one."""
     return _NAMES.get(function, "")
@@ -112,7 +112,7 @@ def _parse_names(argument: str, entries: Any) -> set[str]:
     return {_parse_name(argument, entry) for entry in entries}
 
 
-@_constant_when_compiled
+@constant_when_compiled
 def _merged(precision: str, level: str, allow: Operators, deny: Operators) -> tuple[str, str]:
     """Each list as words in a string, which is a constant that torch.compile can hold."""
     if level not in LEVELS:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .._ops import Numerics
 
+NOT_IN_BACKWARD = -1
+
 
 class Setting(NamedTuple):
     """How a layer multiplies. No numerics means stock maths."""
@@ -46,16 +48,11 @@ class Region(NamedTuple):
     """One entry into an ``autocast`` object."""
 
     outer: "Region | None"
-    setting: Setting
-    suspendable: bool
     overrides: Overrides
     torch_autocast: AbstractContextManager[None] | None
     # What to put back, and the function mode if this entry pushed it.
     calls_outside: Overrides
     mode: Any
-    # Where the region was entered, for activation checkpointing.
-    graph_task: int
-    checkpoint: object
 
 
 class _ThreadRegions(threading.local):

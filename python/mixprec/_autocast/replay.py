@@ -1,147 +1,150 @@
-"""Giving a layer its forward's setting again when activation checkpointing recomputes it.
+"""Runs the Python code of a backward pass in the regions of its forward pass.
 
-torch restores its own autocast state for a recompute, but not ours. So a layer that runs inside
-a checkpoint logs its setting against autograd's sequence numbers, and the number of the node
-whose backward asks for the recompute picks the entry.
+torch restores its own autocast state when it recomputes activations, but not ours, and has no hook
+for other state. Every kind of checkpoint recomputes either in a custom function's ``backward`` or
+in the hook that unpacks a saved tensor, so we wrap those two.
 """
 
+import functools
+import sys
 import threading
-from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
-from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd.function import BackwardCFunction
-from torch.nn import Module
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import _pop_mode, _push_mode
 
 from .._ops import thread_state
-from .regions import Overrides, Region, overrides_of, regions
+from .calls import FunctionalCalls, calls_in_force, is_watching
+from .lists import constant_when_compiled
+from .regions import NO_OVERRIDES, Overrides, Region, regions
 
-NOT_IN_BACKWARD = -1
-MAX_RUNS = 256
+# The innermost region, what functional calls follow, and the `exact` flag.
+_State = tuple[Region | None, Overrides, bool]
+_OUTSIDE: _State = (None, NO_OVERRIDES, False)
 
-_REENTRANT = object()
-
-
-class Surroundings(NamedTuple):
-    """The per-thread state that a layer's call depends on."""
-
-    overrides: Overrides
-    exact: bool
+# Their functions are handed their precision, and may compile code in the backward pass.
+_EXEMPT_MODULES = ("mixprec.", "torch._")
 
 
-@dataclass
-class _Run:
-    """Consecutive calls in equal surroundings, between two sequence numbers."""
-
-    first: int
-    last: int
-    surroundings: Surroundings
+def _current() -> _State:
+    region = regions.innermost
+    return region, NO_OVERRIDES if region is None else calls_in_force(), thread_state.exact
 
 
-class _Log:
+def _adopt(state: _State, watching: bool) -> None:
+    regions.innermost, regions.calls, thread_state.exact = state
+    if watching and not is_watching():
+        _push_mode(FunctionalCalls())
+    elif is_watching() and not watching:
+        _pop_mode()
+
+
+def _switch_to(state: _State, watching: bool) -> None:
+    _adopt(state, watching or state[1] != NO_OVERRIDES)
+
+
+def _way_back() -> tuple[_State, bool]:
+    return (regions.innermost, regions.calls, thread_state.exact), is_watching()
+
+
+def _call_in(state: _State, function: Callable[..., Any], *arguments: Any) -> Any:
+    if state == _current():
+        return function(*arguments)
+    outside, watching = _way_back()
+    try:
+        _switch_to(state, watching)
+        result = function(*arguments)
+        _adopt(outside, watching)
+    except BaseException:  # Unlike `finally`, this also covers an interrupt on the way back.
+        _adopt(outside, watching)
+        raise
+    return result
+
+
+class Snapshot:
+    """This thread's regions and ``exact`` flag, as a context to enter for each recompute."""
+
     def __init__(self) -> None:
-        self._runs: deque[_Run] = deque()
-        self._forgotten_until = -1
+        self._state = _current()
+        self._outside: list[tuple[_State, bool]] = []
 
-    def add(self, number: int, surroundings: Surroundings) -> None:
-        if self._runs and self._runs[-1].surroundings == surroundings:
-            self._runs[-1].last = number
-            return
-        self._runs.append(_Run(number, number, surroundings))
-        if len(self._runs) > MAX_RUNS:
-            self._forgotten_until = self._runs.popleft().last
+    def __enter__(self) -> None:
+        self._outside.append(_way_back())
+        _switch_to(self._state, is_watching())
 
-    def find(self, node_number: int, reentrant: bool) -> Surroundings:
-        """A reentrant checkpoint's node precedes its calls. Otherwise the node follows them."""
-        runs = list(self._runs)
-        if reentrant and node_number >= self._forgotten_until:
-            return next((run for run in runs if run.last > node_number), runs[-1]).surroundings
-        earlier = [run for run in runs if run.first <= node_number]
-        if not earlier and self._forgotten_until >= 0:
-            raise RuntimeError(
-                f"a checkpointed layer changed its mixprec setting more than {MAX_RUNS} times "
-                "between a forward and its backward; enter mixprec.autocast inside the "
-                "checkpointed function instead"
-            )
-        return (earlier[-1] if earlier else runs[0]).surroundings
+    def __exit__(self, *exception: object) -> None:
+        _adopt(*self._outside.pop())
 
 
-class _ThreadLogs(threading.local):
-    def __init__(self) -> None:
-        self.by_layer: WeakKeyDictionary[Module, _Log] = WeakKeyDictionary()
+# The engine calls one of these to run a custom function's backward.
+_STOCK_METHODS = {
+    name: getattr(BackwardCFunction, name)
+    for name in ("__init__", "apply", "apply_boxed")
+    if hasattr(BackwardCFunction, name)
+}
+_stock_hooks_init = saved_tensors_hooks.__init__
 
 
-# Sequence numbers are per thread, so logs are too.
-_logs = _ThreadLogs()
-# For a backward that runs in another thread than its forward did.
-_latest_logs: WeakKeyDictionary[Module, _Log] = WeakKeyDictionary()
+def _node_init(node: Any) -> None:
+    if not node._forward_cls.__module__.startswith(_EXEMPT_MODULES):
+        node._mp_state = _current()
+        return
+    for name, method in reversed(_STOCK_METHODS.items()):  # Later calls then cost nothing.
+        setattr(type(node), name, method)
 
 
-def may_involve_checkpoint() -> bool:
-    """A cheap test that is false for ordinary calls."""
-    return (
-        _current_graph_task_id() != NOT_IN_BACKWARD
-        or _top_saved_tensors_default_hooks(False) is not None
-        or _inside_autograd_function()
-    )
+def _replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, *given: _call_in(vars(node).get("_mp_state", _OUTSIDE), apply, node, *given)
 
 
-def _inside_autograd_function() -> bool:
-    # Unlike no_grad, Function.forward turns forward-mode gradients off as well.
-    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def _hooks_init(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+    if not isinstance(unpack_hook, torch.fx.GraphModule):  # torch.compile inlines those.
+        unpack_hook = functools.partial(_call_in, _current(), unpack_hook)
+    _stock_hooks_init(hooks, pack_hook, unpack_hook)
 
 
-def current_checkpoint() -> object:
-    """An identity for the checkpoint whose first pass is running, or None."""
-    if _inside_autograd_function():
-        return _REENTRANT
-    hooks = _top_saved_tensors_default_hooks(False)
-    if hooks is not None and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook"):
-        return hooks[0]
-    return None
+@constant_when_compiled
+def replay_in_backward() -> None:
+    """Wraps torch's two classes, for good. The first region or converted layer calls it."""
+    if BackwardCFunction.__init__ is _node_init:
+        return
+    saved_tensors_hooks.__init__ = _hooks_init  # type: ignore[assignment]
+    for name, method in reversed(_STOCK_METHODS.items()):
+        setattr(BackwardCFunction, name, _node_init if name == "__init__" else _replaying(method))
 
 
-def surroundings_for(layer: Module) -> Surroundings:
-    """The surroundings that this call must use. They are logged if it may be recomputed."""
-    graph_task = _current_graph_task_id()
-    checkpoint = current_checkpoint()
-    recomputing = graph_task != NOT_IN_BACKWARD
-    replayed = _replay(layer) if recomputing else None
-    exact = thread_state.exact if replayed is None else replayed.exact
-
-    def seen_from(region: Region | None) -> Surroundings:
-        if replayed is None:
-            return Surroundings(overrides_of(region), exact)
-        return Surroundings(_stack_on(replayed.overrides, region, graph_task), exact)
-
-    if checkpoint is not None or not recomputing:
-        # Regions entered inside the checkpoint will be entered again, so they are left out.
-        outside = regions.innermost
-        while checkpoint is not None and outside is not None and outside.checkpoint is checkpoint:
-            outside = outside.outer
-        log = _logs.by_layer.get(layer) or _logs.by_layer.setdefault(layer, _Log())
-        log.add(torch.autograd._get_sequence_nr(), seen_from(outside))
-        _latest_logs[layer] = log
-    return seen_from(regions.innermost)
+def check_replay() -> None:
+    """Raises if this torch's checkpoints would recompute in another precision."""
+    # A checkpoint imports Dynamo, which takes seconds, so until then there is nothing to check.
+    if "torch._dynamo" in sys.modules and torch.is_grad_enabled() and not _checkpoints_replay():
+        raise RuntimeError(
+            f"mixprec cannot carry a region into the activation checkpoints of torch "
+            f"{torch.__version__}, so gradients could be wrong; update mixprec, or use convert"
+        )
 
 
-def _stack_on(base: Overrides, region: Region | None, graph_task: int) -> Overrides:
-    """``base`` under the regions entered in this recompute, ignoring those around backward."""
-    if region is None or region.graph_task != graph_task:
-        return base
-    return _stack_on(base, region.outer, graph_task).under(region.setting, region.suspendable)
+@functools.cache
+def _checkpoints_replay() -> bool:
+    from torch.utils.checkpoint import checkpoint
 
+    seen = []
 
-def _replay(layer: Module) -> Surroundings | None:
-    log = _logs.by_layer.get(layer) or _latest_logs.get(layer)
-    node = torch._C._current_autograd_node()
-    if log is None or node is None:
-        return None
-    reentrant = isinstance(node, BackwardCFunction) and (
-        "Checkpoint" in type(node).__name__ or _top_saved_tensors_default_hooks(False) is None
-    )
-    return log.find(node._sequence_nr(), reentrant)
+    def block(x: torch.Tensor) -> torch.Tensor:
+        seen.append(thread_state.exact)
+        return x.sin()
+
+    def try_both() -> None:
+        for reentrant in (True, False):
+            x, thread_state.exact = torch.ones((), device="cpu", requires_grad=True), True
+            y = checkpoint(block, x, use_reentrant=reentrant, preserve_rng_state=False)
+            thread_state.exact = False
+            y.backward()
+
+    # A new thread has none of the caller's modes and hooks.
+    thread = threading.Thread(target=try_both)
+    thread.start()
+    thread.join()
+    return seen == [True] * 4

@@ -181,7 +181,7 @@ class Bilinear(ABC):
             weight,
             scales,
             history,
-            with_thread_exact(settings),
+            with_thread_exact(settings, backward=True),
             geometry,
             input_gradient if for_input else None,
             weight_gradient if for_weight else None,

@@ -65,9 +65,9 @@ def with_records(settings: Settings, records: bool) -> Settings:
     return (*settings[:_RECORDS], 1 if records else 0)
 
 
-def with_thread_exact(settings: Settings) -> Settings:
+def with_thread_exact(settings: Settings, backward: bool = False) -> Settings:
     """A compiled graph or a backward pass may run under `exact` though it was not built there."""
-    if not thread_state.exact:
+    if not (thread_state.exact or (backward and thread_state.exact_outside)):
         return settings
     return (*settings[:EXACT], 1, *settings[EXACT + 1 :])
 

@@ -30,24 +30,24 @@ class Product(NamedTuple):
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
+        # For forward calls. While activations are recomputed, it is what their forward pass had.
         self.exact = False
+        # What it was outside each block that is open.
         self.exact_outside: tuple[bool, ...] = ()
         self.records: list[list[Product]] = []
 
 
-thread_state = _ThreadState()
+thread_state = _state = _ThreadState()
 
 
 class exact(contextlib.ContextDecorator):
     """Rules out the block-integer route in this thread, and in the backward pass of its calls."""
 
     def __enter__(self) -> None:
-        thread_state.exact_outside += (thread_state.exact,)
-        thread_state.exact = True
+        _state.exact, _state.exact_outside = True, (*_state.exact_outside, _state.exact)
 
     def __exit__(self, *exception: object) -> None:
-        thread_state.exact = thread_state.exact_outside[-1]
-        thread_state.exact_outside = thread_state.exact_outside[:-1]
+        _state.exact, _state.exact_outside = _state.exact_outside[-1], _state.exact_outside[:-1]
 
 
 @contextlib.contextmanager

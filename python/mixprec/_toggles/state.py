@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._autocast.regions import regions
-from .._autocast.replay import NOT_IN_BACKWARD
+from .._autocast.regions import NOT_IN_BACKWARD, regions
 from .._quantization.ipex_table import ScaleTable
 
 

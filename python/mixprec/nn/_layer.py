@@ -7,15 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _len_torch_function_stack
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
 from .. import _history
 from .._arguments import Precision, parse_numerics
 from .._autocast.calls import FunctionalCalls
-from .._autocast.regions import NO_OVERRIDES, Overrides, Setting, output_dtype, regions
-from .._autocast.replay import NOT_IN_BACKWARD, may_involve_checkpoint, surroundings_for
-from .._ops import Numerics, observe, roll_history, thread_state
+from .._autocast.regions import (
+    NO_OVERRIDES,
+    NOT_IN_BACKWARD,
+    Overrides,
+    Setting,
+    output_dtype,
+    regions,
+)
+from .._autocast.replay import replay_in_backward
+from .._ops import Numerics, observe, roll_history
 from .._recipes import DelayedScaling, Recipe
 from .._scale_updates import follow_optimizer_steps
 
@@ -127,6 +134,7 @@ class ConvertedLayer(OwnLayer):
         # The one step that construction, unpickling and every kind of copy have in common.
         layer = super().__new__(cls)
         follow_optimizer_steps(layer)
+        replay_in_backward()
         return layer
 
     def __init__(
@@ -153,6 +161,7 @@ class ConvertedLayer(OwnLayer):
         delayed = isinstance(numerics.recipe, DelayedScaling)
         self._mp_set_histories(_history.held_by(self) if delayed else {})
         follow_optimizer_steps(self)
+        replay_in_backward()
 
     def _mp_unconfigure(self) -> None:
         vars(self).pop("_mp_own_setting", None)
@@ -192,19 +201,10 @@ class ConvertedLayer(OwnLayer):
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
-        if is_dynamo_compiling() or not may_involve_checkpoint() or is_compiling():
-            setting = (
-                self._mp_own_setting if regions.innermost is None else self._mp_current_setting()
-            )
-            if not _len_torch_function_stack():
-                return self._mp_run(setting, input, *rest)
-            return self._mp_run_unwatched(setting, input, *rest)
-        overrides, exact = surroundings_for(self)
-        exact_before, thread_state.exact = thread_state.exact, exact
-        try:
-            return self._mp_run_unwatched(self._mp_setting_under(overrides), input, *rest)
-        finally:
-            thread_state.exact = exact_before
+        setting = self._mp_own_setting if regions.innermost is None else self._mp_current_setting()
+        if not _len_torch_function_stack():
+            return self._mp_run(setting, input, *rest)
+        return self._mp_run_unwatched(setting, input, *rest)
 
     def _mp_run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
         if setting.numerics is None:
