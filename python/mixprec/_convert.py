@@ -9,8 +9,9 @@ from torch.nn import Module, Parameter
 
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
+from ._coverage import warn_if_much_is_left
 from ._recipes import DelayedScaling, Recipe
-from ._selection import Patterns, select
+from ._selection import Patterns, scope
 from ._sharding import is_managed, is_shard
 from .nn._classes import (
     class_after_convert,
@@ -43,8 +44,8 @@ def convert(
     """
     check_model(model)
     numerics = parse_numerics(precision, recipe)
-    chosen = select(model, is_supported, include, exclude)
-    layers = [layer for layer in chosen if obstacle(layer) is None]
+    chosen = scope(model, is_supported, include, exclude)
+    layers = [layer for layer in filter(is_supported, chosen) if obstacle(layer) is None]
     bypassed = never_called(model, converting=layers)
     changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
     if not changes:
@@ -59,6 +60,8 @@ def convert(
     if changes and isinstance(numerics.recipe, DelayedScaling):
         guard_loading(model)
     update_fast_paths(model)
+    if changes:
+        warn_if_much_is_left(model, chosen, quantized=False)
     return model
 
 

@@ -14,9 +14,16 @@ def select(
     model: Module, is_layer: Callable[[Module], bool], include: Patterns, exclude: Patterns
 ) -> list[Module]:
     """The layers that are included and not excluded, each once, under any of their names."""
+    return list(filter(is_layer, scope(model, is_layer, include, exclude)))
+
+
+def scope(
+    model: Module, is_layer: Callable[[Module], bool], include: Patterns, exclude: Patterns
+) -> list[Module]:
+    """The same for modules of any kind. Predicates are asked about layers only."""
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: module for name, module in modules.items() if is_layer(module)}
-    chosen = {id(layer): layer for layer in layers.values()}
+    chosen = {id(module): module for module in modules.values()}
     if include is not None:
         included = _matching_ids("include", include, modules, layers)
         chosen = {key: layer for key, layer in chosen.items() if key in included}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._bypasses import never_called, update_fast_paths
 from .._convert import obstacle
+from .._coverage import adapters
 from .._ops.frozen import GROUPED, STATIC, Scheme
 from .._sharding import is_managed
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
@@ -29,24 +30,14 @@ def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int
 
     ``attention`` is about to be quantized, and will then call its ``out_proj``.
     """
-    bypassed = never_called(model, attention) | _adapters(model)
+    bypassed = never_called(model, attention)
+    bypassed |= dict.fromkeys(adapters(model), "it is part of a peft adapter")
     reasons = {
         id(layer): bypassed.get(id(layer)) or _obstacle(layer)
         for layer in model.modules()
         if has_quantized_form(layer) and not isinstance(layer, QuantizedLayer)
     }
     return {key: reason for key, reason in reasons.items() if reason}
-
-
-def _adapters(model: nn.Module) -> dict[int, str]:
-    """peft's wrappers name the children that are there to be trained."""
-    return {
-        id(layer): "it is part of a peft adapter"
-        for parent in model.modules()
-        for name in getattr(type(parent), "adapter_layer_names", ())
-        if isinstance(child := getattr(parent, name, None), nn.Module)
-        for layer in child.modules()
-    }
 
 
 def has_quantized_form(module: nn.Module) -> bool:

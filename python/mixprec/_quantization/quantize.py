@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from .._arguments import Precision, check_model
+from .._coverage import warn_if_much_is_left
 from .._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from .._selection import Patterns, select
+from .._selection import Patterns, scope
 from ..nn._classes import is_quantizable
 from ..nn._quantized_layer import QuantizedLayer
 from .calibration import Calibration
@@ -52,7 +53,8 @@ def quantize(
         raise ValueError("activations='static' needs a calibration; see mixprec.calibrate")
     if mode != STATIC and calibration is not None:
         raise ValueError(f"a calibration needs activations='static', got {activations!r}")
-    chosen = select(model, has_quantized_form, include, exclude)
+    wanted = scope(model, has_quantized_form, include, exclude)
+    chosen = list(filter(has_quantized_form, wanted))
     weights = whole_weights(model, chosen)
     layers = [layer for _, tie in weights for layer in tie]
     schemes = {} if calibration is None else static_schemes(model, layers, calibration, dtype)
@@ -68,6 +70,7 @@ def quantize(
         settings = [schemes.get(id(layer), usual) for layer in tie]
         install(tie, stored, [x[0] for x in settings], [x[1] for x in settings], name)
     finish(model)
+    warn_if_much_is_left(model, wanted)
     return model
 
 

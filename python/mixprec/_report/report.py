@@ -12,6 +12,7 @@ from .._autocast.calls import calls_in_force
 from .._autocast.regions import Setting
 from .._bypasses import behind_open_fast_path, never_called
 from .._convert import obstacle
+from .._coverage import LOOKUPS, matrices, own_parameters
 from .._dry_run import dry_run
 from .._ops import Numerics, Product, recording
 from .._quantization.quantize import why_not_quantized
@@ -23,7 +24,7 @@ from ..nn._layer import ConvertedLayer, OwnLayer
 from ..nn._quantized_layer import QuantizedLayer
 from .op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from .quantized import describe, float_result
-from .rows import STOCK, Op, Ops, Report, Row, distinct
+from .rows import STOCK, Left, Op, Ops, Report, Row, distinct
 
 _UNCONVERTED = "excluded, or not converted"
 _REACHED = "not converted, but its calls reach our kernels"
@@ -45,7 +46,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     converted: list[tuple[OwnLayer, Row]] = []
     has_quantized = any(isinstance(module, QuantizedLayer) for module in model.modules())
     unquantized = why_not_quantized(model) if has_quantized else {}
-    listed = (*_UNSUPPORTED, nn.Embedding, nn.EmbeddingBag) if has_quantized else _UNSUPPORTED
+    listed = (*_UNSUPPORTED, *LOOKUPS) if has_quantized else _UNSUPPORTED
     for name, module in model.named_modules():
         if not is_supported(module) and not isinstance(module, listed):
             continue
@@ -68,7 +69,28 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
         calls, result.first_non_finite = _measure(model, converted, example_inputs, kwargs)
         result.ops = _count_ops(calls)
         _note_unconverted([row for row in result if row.skipped is not None], calls)
+    _note_coverage(result, model)
     return result
+
+
+def _note_coverage(result: Report, model: nn.Module) -> None:
+    paths = {id(module): path for path, module in model.named_modules()}
+    by_name = {row.name: row for row in result}
+    rows = {key: by_name[path] for key, path in paths.items() if path in by_name}
+    low = {key for key, row in rows.items() if row.precision != STOCK}
+    every = matrices(model)
+    for matrix in every:
+        if matrix.is_frozen or matrix.is_weight_of(low):
+            continue
+        layer = matrix.holders[0][0]
+        row = rows.get(id(layer))
+        reason = None if row is None or id(layer) in low else row.skipped or row.note
+        if reason is None and isinstance(layer, LOOKUPS):
+            reason = "it only looks rows up; quantize makes an Embedding smaller"
+        reason = reason or f"{type(layer).__name__} uses it in its own code"
+        result.left.append(Left(matrix.name, paths[id(layer)], matrix.bytes, reason))
+    if total := sum(matrix.bytes for matrix in every):
+        result.coverage = (total - sum(x.bytes for x in result.left)) / total
 
 
 def _note_region(row: Row, module: nn.Module) -> None:
@@ -126,14 +148,11 @@ def _why_skipped(module: nn.Module, unquantized: dict[int, str]) -> str | None:
 
 
 def _parameter_bytes(module: nn.Module) -> int:
-    parameters = list(module.parameters(recurse=False))
-    if nn.utils.parametrize.is_parametrized(module):
-        parameters += module.get_submodule("parametrizations").parameters()
     stored = [
-        p.stored.tensors().values() if isinstance(p, FrozenWeight) else [p] for p in parameters
+        p.stored.tensors().values() if isinstance(p, FrozenWeight) else [p]
+        for p in own_parameters(module).values()
     ]
-    tensors = [tensor for group in stored for tensor in group]
-    return sum(p.numel() * p.element_size() for p in tensors if not nn.parameter.is_lazy(p))
+    return sum(p.numel() * p.element_size() for group in stored for p in group)
 
 
 def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments: Any) -> str | None:

@@ -30,6 +30,16 @@ class Row:
 
 
 @dataclass
+class Left:
+    """A matrix weight that is not in low precision. ``layer`` names the module that holds it."""
+
+    name: str
+    layer: str
+    bytes: int
+    reason: str
+
+
+@dataclass
 class Op:
     """The calls of one operator in one precision."""
 
@@ -55,6 +65,9 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     ops: Ops = field(default_factory=Ops)
     first_non_finite: NonFinite | None = None
+    # The share of the bytes of all matrix weights that is in low precision, and the other ones.
+    coverage: float = 0.0
+    left: list[Left] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -68,7 +81,15 @@ class Report:
     def __repr__(self) -> str:
         lines = _table([_HEADINGS, *map(_cells, self.rows)])
         low = sum(row.precision != STOCK for row in self.rows)
-        lines.append(f"{low} of {len(self.rows)} layers in low precision")
+        explained = {row.name for row in self.rows if row.precision == STOCK}
+        left = [(x.name, f"{x.bytes:,}", x.reason) for x in self.left if x.layer not in explained]
+        if left:
+            lines += _table([("weight left as it is", "bytes", "why"), *left])
+        # Rounded down, so that 100% means all.
+        lines.append(
+            f"{low} of {len(self.rows)} layers in low precision, "
+            f"with {int(100 * self.coverage)}% of the bytes of all matrix weights"
+        )
         if unscaled := [op.name for op in self.ops if op.note == CURRENT_SCALING]:
             lines.append(f"unconverted calls of {distinct(unscaled)} use {CURRENT_SCALING}")
         if self.first_non_finite is not None:
