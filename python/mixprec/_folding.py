@@ -9,6 +9,8 @@ import torch
 from torch import fx, nn
 from torch.jit._recursive import wrap_cpp_module
 
+from ._commits import finish
+
 _NORM_AFTER: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,
     nn.Conv2d: nn.BatchNorm2d,
@@ -42,8 +44,7 @@ def fold_batch_norms(model: nn.Module) -> None:
             continue
         conv = calls[source]
         if uses[conv] == uses[norm] == 1 and _can_fold(conv, norm):
-            _fold(conv, norm)
-            _replace_with_identity(model, norm)
+            _fold(model, conv, norm)
 
 
 def _sharing_tensors(model: nn.Module) -> nn.Module:
@@ -57,10 +58,15 @@ def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
     return matching and not hooked and not norm.training and norm.running_mean is not None
 
 
-def _fold(conv: nn.Module, norm: nn.Module) -> None:
+def _fold(model: nn.Module, conv: nn.Module, norm: nn.Module) -> None:
     fused = torch.nn.utils.fuse_conv_bn_eval(conv.eval(), norm)  # type: ignore[type-var, arg-type]
-    # New Parameters, since the old ones may be tied to another layer's.
-    conv.weight, conv.bias = fused.weight, fused.bias
+
+    def change() -> None:
+        # New Parameters, since the old ones may be tied to another layer's.
+        conv.weight, conv.bias = fused.weight, fused.bias
+        _replace_with_identity(model, norm)
+
+    finish(change)
 
 
 def _replace_with_identity(model: nn.Module, old: nn.Module) -> None:

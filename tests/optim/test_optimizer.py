@@ -38,6 +38,27 @@ def test_a_subclass_keeps_its_own_step():
     assert optimizer.update_paths()["0.bias"] == "general: Lazy has no fused update"
 
 
+def test_a_subclass_keeps_its_own_private_names():
+    class Own(optim.SGD):
+        _plan = _jobs = _parameters = _obstacle = _stock_class = _start_masters = "mine"
+
+        def _step(self, closure):
+            return super().step(closure)
+
+        def step(self, closure=None):
+            return self._step(closure)
+
+    (model, optimizer), reference = setup(Own), setup(optim.SGD, fused=False)
+    train(model, optimizer, range(2))
+    train(*reference, range(2))
+    assert_same(values(model), values(reference[0]))
+    added = {*vars(optimizer), *vars(type(optimizer).__mro__[1])} - {*dir(Own(mlp().parameters()))}
+    assert {name for name in added if not name.startswith(("_mp_", "__"))} == {
+        "update_paths",
+        "_step_supports_amp_scaling",  # torch's own
+    }
+
+
 @pytest.mark.parametrize("scheduler_first", [True, False])
 def test_schedulers(scheduler_first):
     model = nn.ParameterList([torch.ones(3)])

@@ -34,7 +34,7 @@ def widen(parameters: list[Tensor]) -> None:
 
 
 def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
-    return optimizer._plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+    return optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
 
 
 def narrow_again(parameters: list[Tensor], optimizer: Optimizer) -> None:

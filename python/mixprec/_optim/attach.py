@@ -2,6 +2,7 @@
 
 import collections
 import weakref
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -9,17 +10,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._arguments import Precision, check_model
+from .._commits import commit, finish
 from .._selection import Patterns, select
 from .._value_checks import check_flag
 from .checkpoints import masters_of, save_in_fp32
-from .masters import Storage, new_master
-from .optimizer import MasterOptimizer, Plan, adopt, models_of
+from .masters import DATA, Storage, new_master, stored
+from .optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
 from .wrappers import (
     follow_later_wrappers,
+    prepare_renewal,
     refuse_later_sharding,
     refuse_sharded,
-    renew_buckets,
-    wrappers_of,
 )
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -68,20 +69,24 @@ def master_weights(
             masters.pop(parameter, None)
         elif master is None or master.storage != storage:
             masters[parameter] = new_master(parameter, storage)
-    wrappers = wrappers_of({p for p in masters if p.dtype != storage.dtype}, storage)
-
-    for module in model.modules():
-        save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
+    renew_buckets = prepare_renewal(masters, storage)
+    plan = Plan(seed, fused, masters, names, left_alone)
     if isinstance(optimizer, MasterOptimizer):  # It trains another model too.
-        earlier = optimizer._plan
-        masters, names = earlier.masters | masters, earlier.names | names
-        left_alone = earlier.left_alone | left_alone
-    adopt(optimizer, Plan(seed, fused, masters, names, left_alone))
-    models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
-    for wrapper in wrappers:
-        renew_buckets(wrapper)
-    follow_later_wrappers()
-    refuse_later_sharding(model)
+        earlier = optimizer._mp_plan
+        plan.masters, plan.names = earlier.masters | masters, earlier.names | names
+        plan.left_alone = earlier.left_alone | left_alone
+    adopt = prepare_adoption(optimizer, plan)
+
+    def change() -> None:
+        for module in model.modules():
+            save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
+        adopt()
+        models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
+        follow_later_wrappers()
+        refuse_later_sharding(model)
+        renew_buckets()
+
+    finish(change)
     return model, optimizer
 
 
@@ -91,10 +96,11 @@ def narrow_for_inference(model: nn.Module, dtype: Precision, exclude: Patterns =
     if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
         raise ValueError("narrow the model's weights before wrapping it in DistributedDataParallel")
     narrow, left_alone = _parse_dtype(dtype), _left_alone(model, exclude)
-    for parameter in model.parameters():
-        if parameter not in left_alone:
-            parameter.grad = None
-            parameter.data = parameter.data.to(narrow)
+    chosen = [p for p in model.parameters() if p not in left_alone]
+    commit(
+        *(partial(setattr, p, "grad", None) for p in chosen),
+        *(partial(DATA.__set__, p, stored(p).to(narrow)) for p in chosen),
+    )
 
 
 def _parse_dtype(dtype: Precision) -> torch.dtype:

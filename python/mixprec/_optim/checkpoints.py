@@ -71,5 +71,6 @@ def save_in_fp32(module: Module, masters: list[Master]) -> None:
     if known := masters_of(module):
         known[:] = masters or known
     elif masters:
-        module.register_state_dict_post_hook(_Save(masters))
+        # In this order, calling again after an interrupt leaves neither out.
         module.register_load_state_dict_pre_hook(_Load(masters))
+        module.register_state_dict_post_hook(_Save(masters))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mixprec import _C
 
+from .._commits import Action, commit
 from .masters import Master, SplitMaster, allocate_like, is_dense
 
 Options = dict[str, Any]
@@ -106,19 +108,22 @@ def obstacle(master: Master) -> str | None:
     return None if is_dense(parameter) else "its memory is not dense"
 
 
-def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> None:
+def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> Action:
+    """Changes nothing. The result takes the step, once however often it is called."""
     updates: list[Any] = []
     counters = []
+    pending: list[Action] = []
     known_factors: dict[tuple[int, float], Factors] = {}
     for master, group, noise in jobs:
         weight = master.parameter
         keys = rule.buffers(group)
         state: Any = optimizer.state[weight] if any(keys) else {}
         if rule.counts_steps:
-            if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32)
-            counters.append(state["step"])
-            number = state["step"].item() + 1
+            if (counter := state.get("step")) is None:
+                counter = torch.zeros((), dtype=torch.float32)
+                pending.append(partial(state.update, step=counter))
+            counters.append(counter)
+            number = counter.item() + 1
         else:
             number = 1 if state.get("momentum_buffer") is None else 2
         if (factors := known_factors.get((id(group), number))) is None:
@@ -128,20 +133,26 @@ def step(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> N
         for key in keys:
             buffer = state.get(key)
             if key and (buffer is None or not _fits(buffer, shape, strides)):
-                buffer = state[key] = _new_buffer(optimizer, key, buffer, weight)
+                buffer = _new_buffer(optimizer, key, buffer, weight)
+                pending.append(partial(state.update, {key: buffer}))
             buffers.append(buffer)
         gradient: Any = weight.grad
         if not _fits(gradient, shape, strides):
             gradient = _laid_out_like(weight, gradient, "the gradient")
         low = master.low_bits() if isinstance(master, SplitMaster) else None
         updates.append((weight, low, gradient, *buffers, noise, factors))
-    _C.update(rule.code, updates, torch.get_num_threads())
+    pending.insert(0, partial(_C.update, rule.code, updates, torch.get_num_threads()))
     if counters:
-        torch._foreach_add_(counters, torch.ones(()), alpha=1)
-    torch.autograd.graph.increment_version([job.master.parameter for job in jobs])
-    for master, _, _ in jobs:
-        if isinstance(master, SplitMaster):
-            master.note_weights()
+        pending.append(partial(torch._foreach_add_, counters, torch.ones(()), alpha=1))
+
+    def step() -> None:
+        commit(pending.clear, *pending)
+        torch.autograd.graph.increment_version([job.master.parameter for job in jobs])
+        for master, _, _ in jobs:
+            if isinstance(master, SplitMaster):
+                master.note_weights()
+
+    return step
 
 
 def _fits(tensor: Any, shape: torch.Size, strides: tuple[int, ...]) -> bool:

@@ -4,13 +4,17 @@ Changing the dtype of the parameters themselves would detach DistributedDataPara
 """
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from operator import setitem
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._commits import Action, commit
 from .fused import Job
+from .masters import stored
 
 
 class Substitution:
@@ -22,28 +26,31 @@ class Substitution:
         self._optimizer = optimizer
         self._stand_ins = stand_ins
         self._hidden = hidden
-        self._originals: list[tuple[list[Tensor], list[Tensor]]] = []
+        # The lists change in place, since LBFGS holds on to its own.
+        self._lists: list[list[Tensor]] = []
+        self._originals: list[list[Tensor]] | None = None
 
     def apply(self) -> None:
-        # The lists change in place, since LBFGS holds on to its own.
-        lists = [group["params"] for group in self._optimizer.param_groups]
-        self._originals = [(held, held.copy()) for held in lists]
-        for held in lists:
-            held[:] = [self._stand_ins.get(p, p) for p in held if p not in self._hidden]
-        for parameter, stand_in in self._stand_ins.items():
-            self._move_state(parameter, stand_in)
+        self._lists = [group["params"] for group in self._optimizer.param_groups]
+        shown = [
+            [self._stand_ins.get(p, p) for p in held if p not in self._hidden]
+            for held in self._lists
+        ]
+        self._change(shown, self._stand_ins, [held.copy() for held in self._lists])
 
     def undo(self) -> None:
-        for held, original in self._originals:
-            held[:] = original
-        self._originals = []
-        for parameter, stand_in in self._stand_ins.items():
-            self._move_state(stand_in, parameter)
+        """Safe to repeat."""
+        if self._originals is not None:
+            self._change(self._originals, {new: old for old, new in self._stand_ins.items()}, None)
 
-    def _move_state(self, old: Tensor, new: Tensor) -> None:
+    def _change(self, lists: list[list[Tensor]], keys: dict[Tensor, Tensor], kept: Any) -> None:
         state = self._optimizer.state
-        if old in state:
-            state[new] = state.pop(old)
+        renamed = {keys.get(key, key): value for key, value in state.items()} if keys else None
+        commit(
+            *(partial(setitem, a, slice(None), b) for a, b in zip(self._lists, lists, strict=True)),
+            *(() if renamed is None else (state.clear, partial(state.update, renamed))),
+            partial(setattr, self, "_originals", kept),
+        )
 
 
 def step(
@@ -52,38 +59,54 @@ def step(
     closure: Any,
     jobs: Sequence[Job],
     hidden: Collection[Tensor],
+    rest: Action,
 ) -> Any:
-    """Calls ``own_step(closure)``. The closure sees the real parameters, brought up to date."""
+    """Calls ``own_step(closure)``. The closure sees the real parameters, brought up to date.
+
+    Once that has returned, ``rest`` follows in spite of an interrupt. It must be safe to repeat.
+    """
     stand_ins = {job.master.parameter: _stand_in(job) for job in jobs}
     substitution = Substitution(optimizer, stand_ins, hidden)
+    unwritten: list[Job] = []
+    results: list[Any] = []
 
     def enter() -> None:
         for parameter, stand_in in stand_ins.items():
             stand_in.grad = None if parameter.grad is None else parameter.grad.detach().float()
         substitution.apply()
+        unwritten[:] = jobs
 
     def leave() -> None:
         substitution.undo()
-        for master, _, noise in jobs:
+        for stand_in in stand_ins.values():
+            stand_in.grad = None  # This frees more than writing needs.
+        while unwritten:
+            master, _, noise = unwritten[-1]
             master.write(stand_ins[master.parameter].detach(), noise)
+            unwritten.pop()
+        if results:
+            rest()
 
     def evaluate() -> Any:
         leave()
-        shown = [parameter.detach().clone() for parameter in stand_ins]
+        shown = [stored(parameter).clone() for parameter in stand_ins]
         try:
             return closure()
         finally:
-            for (parameter, stand_in), before in zip(stand_ins.items(), shown, strict=True):
-                weight, value = parameter.detach(), stand_in.detach()
+            for (master, _, _), before in zip(jobs, shown, strict=True):
+                weight, value = stored(master.parameter), stand_ins[master.parameter].detach()
                 if not torch.equal(weight, before):  # The closure edited it.
-                    value.copy_(torch.where(weight == before, value, weight))
+                    value.copy_(torch.where(weight == before, value, master.read()))
             enter()
 
-    enter()
     try:
-        return own_step(evaluate if callable(closure) else closure)
-    finally:
+        enter()
+        results.append(own_step(evaluate if callable(closure) else closure))
         leave()
+    except BaseException:
+        leave()
+        raise
+    return results[0]
 
 
 def _stand_in(job: Job) -> Tensor:

@@ -1,16 +1,20 @@
 """The fp32 value behind one 16-bit parameter. The model and its optimizers share these objects."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from mixprec import _C
 
+from .._commits import Action, commit, finish
 from .rounding import join, round_stochastically, split
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
+DATA: Any = Tensor.data  # torch's own descriptor, which tensors with a master override
 _WITNESSES = 32
 _PIECE = 1 << 22
 
@@ -20,6 +24,12 @@ class Storage:
     dtype: torch.dtype
     fp32_gradients: bool
     stochastic_rounding: bool
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The tensor's own memory as a plain tensor, whose changes autograd does not notice."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return DATA.__get__(tensor)
 
 
 def widen_gradient(parameter: Tensor) -> None:
@@ -45,11 +55,14 @@ def is_dense(tensor: Tensor) -> bool:
     if tensor.is_contiguous():
         return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.detach().permute(order).is_contiguous()
+    return stored(tensor).permute(order).is_contiguous()
 
 
 class Master:
-    """Stochastic rounding's: the parameter is all that there is. Subclasses keep more."""
+    """Keeps an fp32 copy, except while stochastic rounding trains the parameter."""
+
+    trained = False  # Whether an optimizer holds it. A copy of the model has none.
+    _value: Tensor | None = None
 
     def __init__(self, parameter: Tensor, storage: Storage) -> None:
         self.parameter = parameter
@@ -57,40 +70,61 @@ class Master:
         self.started = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, trained=False)
         if self.is_live():  # A copy of a Parameter has neither its hooks nor its grad_dtype.
             self._set_gradient_dtype()
 
     def is_live(self) -> bool:
-        """False before `start`, and while the user has the parameter in another dtype or place."""
+        """False before it starts, and while the parameter is in another dtype or place."""
         parameter = self.parameter
         return self.started and parameter.dtype == self.storage.dtype and parameter.is_cpu
 
-    def start(self) -> None:
-        """Narrows the parameter, and keeps its value."""
-        parameter = self.parameter
+    def prepare_start(self) -> Action:
+        """Allocates, and changes nothing. The result narrows the parameter and keeps its value."""
+        parameter, storage = self.parameter, self.storage
         value, gradient = parameter.detach(), parameter.grad
-        if value.dtype != self.storage.dtype:
-            value = value.float()
-        parameter.grad = None
-        parameter.data = allocate_like(value, self.storage.dtype)
-        self.write(value)
-        self.started = True
-        self._set_gradient_dtype()
-        if gradient is not None:
-            parameter.grad = gradient.to(getattr(parameter, "grad_dtype", None) or parameter.dtype)
-            if self.storage.fp32_gradients:
-                parameter.grad.data = gradient.detach().float()
+        twin = type(self)(allocate_like(value, storage.dtype), storage)
+        twin.trained = True
+        twin.write(value)
+        accepted = torch.float32 if storage.fp32_gradients and HAS_GRAD_DTYPE else storage.dtype
+        narrow = None if gradient is None else gradient.detach().to(accepted)
+        wide = (
+            gradient.detach().float() if gradient is not None and storage.fp32_gradients else None
+        )
+
+        def start() -> None:
+            parameter.grad = None
+            DATA.__set__(parameter, twin.parameter)
+            vars(self).update(vars(twin), parameter=parameter, started=True)
+            self._set_gradient_dtype()
+            if narrow is not None:
+                parameter.grad = narrow.detach().to(getattr(parameter, "grad_dtype", accepted))
+                if wide is not None:
+                    parameter.grad.data = wide
+
+        return start
 
     def read(self) -> Tensor:
         """The fp32 value, as a new tensor. What the user wrote to the parameter comes first."""
-        return self.parameter.detach().float()
+        weight, value = stored(self.parameter), self._value
+        if value is None or weight.shape != value.shape:
+            return weight.float()
+        return torch.where(weight == value.to(weight.dtype), value, weight)
 
-    def write(self, value: Tensor, noise: int | None = None) -> None:
-        """Sets the fp32 value. Only stochastic rounding uses `noise`."""
-        if noise is not None:
+    def write(self, value: Tensor, noise: int | None = None, alias: Tensor | None = None) -> None:
+        """Sets all of the fp32 value or none. Only stochastic rounding uses `noise`.
+
+        Autograd sees a change of `alias`, or else of the parameter.
+        """
+        increment_version(self.parameter if alias is None else alias)
+        self._write(value, noise)
+
+    def _write(self, value: Tensor, noise: int | None) -> None:
+        at_random = self.storage.stochastic_rounding and self.trained
+        kept = None if at_random else value.to(torch.float32, copy=True)
+        if at_random and noise is not None:
             value = round_stochastically(value, self.storage.dtype, noise)
-        self.parameter.detach().copy_(value)
+        commit(partial(stored(self.parameter).copy_, value), partial(setattr, self, "_value", kept))
 
     def _set_gradient_dtype(self) -> None:
         if not self.storage.fp32_gradients:
@@ -103,16 +137,6 @@ class Master:
 
 class CopyMaster(Master):
     """For fp16, whose bits are no part of the fp32 value's."""
-
-    def read(self) -> Tensor:
-        weight = self.parameter.detach()
-        if weight.shape != self._value.shape:
-            return weight.float()
-        return torch.where(weight == self._value.to(weight.dtype), self._value, weight)
-
-    def write(self, value: Tensor, noise: int | None = None) -> None:
-        self.parameter.detach().copy_(value)
-        self._value = value.to(torch.float32, copy=True)
 
 
 class SplitMaster(Master):
@@ -135,58 +159,75 @@ class SplitMaster(Master):
         return vars(self) | {"_place": (*self._place[:2], -1), "_sample": None}
 
     def read(self) -> Tensor:
-        return join(self.parameter.detach(), self.low_bits().view(torch.int16))
+        return join(stored(self.parameter), self.low_bits().view(torch.int16))
 
-    def write(self, value: Tensor, noise: int | None = None) -> None:
-        self._keep(torch.zeros((), dtype=torch.int16))
-        tensors = torch.atleast_1d(value, self.parameter.detach(), self._low.view(torch.int16))
+    def _write(self, value: Tensor, noise: int | None) -> None:
+        if "_low" not in vars(self):
+            self._keep(torch.zeros((), dtype=torch.int16))
+        tensors = torch.atleast_1d(value, stored(self.parameter), self.low_bits().view(torch.int16))
         # In pieces, since splitting takes three times the memory of what it is given.
         rows = max(1, _PIECE * len(tensors[0]) // max(1, value.numel()))
-        for piece, weight, low in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
-            weight[:], low[:] = split(piece.float())
-        self.note_weights()
+        pieces = [tensors]
+        if rows < len(tensors[0]):
+            pieces = list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
+        copies = [
+            partial(old.copy_, new)
+            for piece, *halves in pieces
+            for old, new in zip(halves, split(piece.float()), strict=True)
+        ]
+
+        def write() -> None:
+            commit(*copies)
+            self.note_weights()
+
+        finish(write)
 
     def low_bits(self) -> Tensor:
         """Up to date, in the parameter's layout, and typed as bf16 for the extension."""
         weight = self.parameter
         shape, strides, address = self._place
         if weight.shape != shape:
-            self._keep(torch.zeros_like(weight, dtype=torch.int16))
+            self._keep(torch.zeros((), dtype=torch.int16))
         elif weight.stride() != strides:
             self._keep(self._low.view(torch.int16))
         elif weight.data_ptr() != address:
-            self._locate()
-        before = self._witnesses
-        self.note_weights()
-        if self._witnesses != before:
+            vars(self).update(self._location())
+        witnesses = self._look()
+        if witnesses != self._witnesses:
             # Zeros have no say: they ignore their low bits, and pruning makes many.
-            pairs = zip(self._witnesses, before, strict=True)
+            pairs = zip(witnesses, self._witnesses, strict=True)
             changed = [now != then for now, then in pairs if now & 0x7FFF]
             if 2 * sum(changed) > len(changed):
                 self._low.zero_()
+            self._witnesses = witnesses
         return self._low
 
     def note_weights(self) -> None:
         """Call after each change that keeps the low bits right."""
-        sample = _sample_of(self.parameter.contiguous()) if self._sample is None else self._sample
-        self._witnesses = sample.tolist()
+        self._witnesses = self._look()
 
-    def _keep(self, low: Tensor) -> None:
-        self._low = allocate_like(self.parameter, torch.bfloat16)
-        self._low.view(torch.int16).copy_(low)
-        self._locate()
-        self.note_weights()
+    def _look(self) -> list[int]:
+        if self._sample is None:
+            return _sample_of(stored(self.parameter).contiguous()).tolist()
+        return self._sample.tolist()
 
-    def _locate(self) -> None:
-        weight = self.parameter
-        self._place = weight.shape, weight.stride(), weight.data_ptr()
-        self._sample = _sample_of(weight) if is_dense(weight) else None
+    def _keep(self, bits: Tensor) -> None:
+        weight = stored(self.parameter)
+        low = allocate_like(weight, torch.bfloat16)
+        low.view(torch.int16).copy_(bits)
+        witnesses = _sample_of(weight if is_dense(weight) else weight.contiguous()).tolist()
+        vars(self).update(self._location(), _low=low, _witnesses=witnesses)
+
+    def _location(self) -> dict[str, Any]:
+        weight = stored(self.parameter)
+        sample = _sample_of(weight) if is_dense(weight) else None
+        return {"_place": (weight.shape, weight.stride(), weight.data_ptr()), "_sample": sample}
 
 
 def _sample_of(dense: Tensor) -> Tensor:
     count = dense.numel()
     stride = count // _WITNESSES | 1  # Odd, so that it seldom stays in one column.
-    return dense.data.view(torch.int16).as_strided((-(-count // stride),), (stride,))
+    return dense.view(torch.int16).as_strided((-(-count // stride),), (stride,))
 
 
 def new_master(parameter: Tensor, storage: Storage) -> Master:

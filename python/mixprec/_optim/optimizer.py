@@ -2,14 +2,15 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._commits import Action, commit, finish
 from . import fused, general
 from .masters import Master
 from .rounding import noise_for
@@ -28,22 +29,28 @@ class Plan:
     masters: dict[Tensor, Master] = field(default_factory=dict)
     names: dict[Tensor, str] = field(default_factory=dict)
     left_alone: dict[Tensor, str] = field(default_factory=dict)  # and why
+    steps: int = 0  # It tells a scaler whether an interrupted step took place.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for master in self.masters.values():
+            master.trained = master.started
 
 
 class MasterOptimizer(Optimizer):
-    _plan: Plan
-    _stock_class: Any
+    _mp_plan: Plan
+    _mp_stock_class: Any
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return self._step(closure, args, kwargs)
+        return self._mp_step(closure, args, kwargs)
 
     @torch._disable_dynamo
-    def _step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _mp_step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A later fully_shard takes the parameters away, and they get no more gradients.
-        if is_distributed() and any(p.grad is None for _, p in self._parameters()):
+        if is_distributed() and any(p.grad is None for _, p in self._mp_parameters()):
             for model in models_of.get(self, ()):
                 refuse_sharded(model)
-        stock_step = self._stock_class.step
+        stock_step = self._mp_stock_class.step
         if getattr(stock_step, "hooked", False):  # The hooks already run around this step.
             stock_step = stock_step.__wrapped__
 
@@ -51,33 +58,36 @@ class MasterOptimizer(Optimizer):
             first = () if closure is None and not args else (closure,)
             return stock_step(self, *first, *args, **kwargs)
 
-        rule = fused.RULES.get(self._stock_class)
+        rule = fused.RULES.get(self._mp_stock_class)
         if rule is None or args or kwargs:
-            return general.step(self, own_step, closure, list(self._jobs()), ())
+            jobs, count = self._mp_jobs()
+            return general.step(self, own_step, closure, jobs, (), count)
 
         # These optimizers call the closure once, first, and skip what has no gradient.
         with torch.enable_grad():
             loss = None if closure is None else closure()
         fast: list[fused.Job] = []
         slow: list[fused.Job] = []
-        parameters = self._parameters()
+        parameters = self._mp_parameters()
         repeated = _has_repeats(parameters)
-        for job in self._jobs():
+        jobs, count = self._mp_jobs()
+        for job in jobs:
             if job.master.parameter.grad is not None:
-                (slow if self._obstacle(job.master, job.group, repeated) else fast).append(job)
+                (slow if self._mp_obstacle(job.master, job.group, repeated) else fast).append(job)
+        rest = _in_turn([fused.prepare(self, rule, fast), count]) if fast else count
         if len(fast) < len([p for _, p in parameters if p.grad is not None]):
-            general.step(self, own_step, None, slow, {job.master.parameter for job in fast})
-        if fast:
-            fused.step(self, rule, fast)
+            general.step(self, own_step, None, slow, {job.master.parameter for job in fast}, rest)
+        else:
+            finish(rest)
         return loss
 
     def update_paths(self) -> dict[str, str]:
         """For each parameter, by name: "fused", "general: why" or "stock: why"."""
-        plan, repeated, paths = self._plan, _has_repeats(self._parameters()), {}
-        for index, (group, parameter) in enumerate(self._parameters()):
+        plan, repeated, paths = self._mp_plan, _has_repeats(self._mp_parameters()), {}
+        for index, (group, parameter) in enumerate(self._mp_parameters()):
             master = plan.masters.get(parameter)
             if master is not None and master.is_live():
-                why = self._obstacle(master, group, repeated)
+                why = self._mp_obstacle(master, group, repeated)
                 path = "fused" if why is None else f"general: {why}"
             elif master is None:
                 path = f"stock: {plan.left_alone.get(parameter, 'it is not in the model')}"
@@ -89,66 +99,101 @@ class MasterOptimizer(Optimizer):
         return paths
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        # A change of dtype would silently end DistributedDataParallel's averaging.
-        self._start_masters(self.param_groups[-1], may_cast=not is_distributed())
+        count = len(self.param_groups)
+        try:
+            super().add_param_group(param_group)
+            # A change of dtype would silently end DistributedDataParallel's averaging.
+            added, may_cast = self.param_groups[count:], not is_distributed()
+            finish(_prepare_masters(self, self._mp_plan, added, may_cast))
+        except BaseException:
+            del self.param_groups[count:]
+            raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch casts state to its parameter's dtype. Only that part sees the stand-ins, not the
         # user's hooks.
-        live = [p for p, master in self._plan.masters.items() if master.is_live()]
+        live = [p for p, master in self._mp_plan.masters.items() if master.is_live()]
         stand_ins = {p: torch.empty((), dtype=torch.float32).expand(p.shape) for p in live}
         substitution = general.Substitution(self, stand_ins)
-        with (
-            self.register_load_state_dict_pre_hook(lambda *_: substitution.apply()),
-            self.register_load_state_dict_post_hook(lambda _: substitution.undo(), prepend=True),
-        ):
-            try:
-                super().load_state_dict(state_dict)
-            finally:
-                substitution.undo()
+        before, after = (
+            self.register_load_state_dict_pre_hook,
+            self.register_load_state_dict_post_hook,
+        )
+        cleanups: list[Action] = [substitution.undo]
+        try:
+            cleanups.append(before(lambda *_: substitution.apply()).remove)
+            cleanups.append(after(lambda _: substitution.undo(), prepend=True).remove)
+            super().load_state_dict(state_dict)
+            _in_turn(cleanups)()
+        except BaseException:
+            _in_turn(cleanups)()
+            raise
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Another process cannot import a generated class, but it can generate it again.
-        return _new, (self._stock_class,), {**self.__getstate__(), "_plan": self._plan}
+        return _new, (self._mp_stock_class,), {**self.__getstate__(), "_mp_plan": self._mp_plan}
 
-    def _start_masters(self, group: dict[str, Any], may_cast: bool) -> None:
-        for parameter in group["params"]:
-            master = self._plan.masters.get(parameter)
-            if master is None:
-                continue
-            is_narrow = parameter.dtype == master.storage.dtype
-            if not master.is_live() and (is_narrow or (may_cast and parameter.requires_grad)):
-                master.start()
-            if master.is_live() and parameter in self.state:
-                self.state[parameter] = _widened(self.state[parameter])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_plan"), Plan):  # Its name in version 0.1.
+            state["_mp_plan"] = state.pop("_plan")
+        if "_mp_plan" in state:  # A subclass may restore only the keys that it knows.
+            self._mp_plan = state["_mp_plan"]
+            self._step_supports_amp_scaling = False
+        super().__setstate__(state)
 
-    def _parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
+    def _mp_parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
         return [(group, p) for group in self.param_groups for p in group["params"]]
 
-    def _jobs(self) -> Iterator[fused.Job]:
-        """One for each live master. It counts a step of stochastic rounding."""
-        first, counted = self.param_groups[0], False
-        for index, (group, parameter) in enumerate(self._parameters()):
-            master = self._plan.masters.get(parameter)
+    def _mp_jobs(self) -> tuple[list[fused.Job], Action]:
+        """One for each live master, and the action that counts a step of stochastic rounding."""
+        jobs, masters, first = [], self._mp_plan.masters, self.param_groups[0]
+        seed = first.get("rounding_seed", self._mp_plan.seed)
+        number = first.get("rounding_step", 0) + 1
+        counted = {}
+        for index, (group, parameter) in enumerate(self._mp_parameters()):
+            master = masters.get(parameter)
             if master is None or not master.is_live():
                 continue
             noise = 0
             if master.storage.stochastic_rounding:
-                if not counted:  # In a group, these two reach the optimizer's checkpoint.
-                    first.setdefault("rounding_seed", self._plan.seed)
-                    first["rounding_step"], counted = first.get("rounding_step", 0) + 1, True
-                noise = noise_for(first["rounding_seed"], first["rounding_step"], index)
-            yield fused.Job(master, group, noise)
+                # In a group, these two reach the optimizer's checkpoint.
+                counted = {"rounding_seed": seed, "rounding_step": number}
+                noise = noise_for(seed, number, index)
+            jobs.append(fused.Job(master, group, noise))
+        note = partial(setattr, self._mp_plan, "steps", self._mp_plan.steps + 1)
+        return jobs, partial(commit, partial(first.update, counted), note)
 
-    def _obstacle(self, master: Master, group: dict[str, Any], repeated: bool) -> str | None:
-        if not self._plan.fused:
+    def _mp_obstacle(self, master: Master, group: dict[str, Any], repeated: bool) -> str | None:
+        if not self._mp_plan.fused:
             return "fused=False was given"
-        if self._stock_class not in fused.RULES:
-            return f"{self._stock_class.__name__} has no fused update"
+        if self._mp_stock_class not in fused.RULES:
+            return f"{self._mp_stock_class.__name__} has no fused update"
         if group.get("capturable"):
             return "the group is capturable"
         return "a parameter is listed twice" if repeated else fused.obstacle(master)
+
+
+def _in_turn(actions: list[Action]) -> Action:
+    return lambda: [action() for action in actions]
+
+
+def _prepare_masters(optimizer: Optimizer, plan: Plan, groups: Any, may_cast: bool) -> Action:
+    """Changes nothing. The result starts the groups' masters, and widens their state."""
+    actions: list[Action] = []
+    for parameter in dict.fromkeys(p for group in groups for p in group["params"]):
+        master = plan.masters.get(parameter)
+        if master is None:
+            continue
+        if not master.is_live():
+            if parameter.dtype != master.storage.dtype and not (
+                may_cast and parameter.requires_grad
+            ):
+                continue
+            actions.append(master.prepare_start())
+        if parameter in optimizer.state:
+            state = {parameter: _widened(optimizer.state[parameter])}
+            actions.append(partial(optimizer.state.update, state))
+    return _in_turn(actions)
 
 
 def _has_repeats(parameters: list[tuple[Any, Tensor]]) -> bool:
@@ -165,7 +210,7 @@ def _widened(state: Any) -> Any:
 
 @functools.cache
 def _subclass(stock: type) -> Any:
-    namespace = {"__module__": __name__, "_stock_class": stock}
+    namespace = {"__module__": __name__, "_mp_stock_class": stock}
     return type(stock.__name__, (MasterOptimizer, stock), namespace)
 
 
@@ -174,18 +219,23 @@ def _new(stock: type) -> Optimizer:
     return object.__new__(_subclass(stock))
 
 
-def adopt(optimizer: Any, plan: Plan) -> None:
-    if not isinstance(optimizer, MasterOptimizer):
-        stock: type = type(optimizer)
-        optimizer.__class__ = _subclass(stock)
+def prepare_adoption(optimizer: Any, plan: Plan) -> Action:
+    """Changes nothing. The result gives the optimizer its plan, and is safe to repeat."""
+    kind: type = type(optimizer)
+    subclass = kind if isinstance(optimizer, MasterOptimizer) else _subclass(kind)
+    start_masters = _prepare_masters(optimizer, plan, optimizer.param_groups, may_cast=True)
+
+    def adopt() -> None:
+        optimizer._mp_plan = plan
+        optimizer.__class__ = subclass
         optimizer._patch_step_function()
-        if "step" in vars(optimizer):
+        if "step" in vars(optimizer) and subclass is not kind:
             _rewrap_for_scheduler(optimizer)
-    optimizer._plan = plan
-    # torch's fused optimizers offer to unscale gradients for a GradScaler, and our kernels do not.
-    optimizer._step_supports_amp_scaling = False
-    for group in optimizer.param_groups:
-        optimizer._start_masters(group, may_cast=True)
+        # torch's fused optimizers offer to unscale gradients for a scaler, and our kernels do not.
+        optimizer._step_supports_amp_scaling = False
+        start_masters()
+
+    return adopt
 
 
 def _rewrap_for_scheduler(optimizer: Any) -> None:

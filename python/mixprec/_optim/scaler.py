@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from .._commits import commit
 from .._value_checks import check_between, check_count
 from .masters import widen_gradient
 from .optimizer import MasterOptimizer
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
+# A key during a step. It holds the count of earlier steps, or None once this one is taken.
+_UNFINISHED = "unfinished"
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -50,6 +54,32 @@ class GradScaler(torch.amp.GradScaler):
         self._backoff_tracker = 0
         self._dynamic = dynamic
 
+    def scale(self, outputs: Any) -> Any:
+        if self._enabled:  # New gradients follow, so an interrupted step has been given up.
+            states = self._per_optimizer_states
+            for key in [key for key, state in states.items() if _UNFINISHED in state]:
+                del states[key]
+        return super().scale(outputs)
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divides all of the gradients by the scale or none, and notes whether they are finite."""
+        if not self._enabled:
+            return
+        scale, _ = self._check_scale_growth_tracker("unscale_")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.READY:
+            super().unscale_(optimizer)  # It raises.
+        gradients, inverse = _gradients_of(optimizer), scale.double().reciprocal().float()
+        found = torch.zeros((), dtype=torch.float32)
+        # torch checks before it multiplies, which a small scale can make overflow.
+        factors = [inverse, torch.ones_like(inverse)] if inverse > 1 else [inverse]
+        unscale = torch._amp_foreach_non_finite_check_and_unscale_
+        flags = {found.device: found} if gradients else {}
+        commit(
+            *(partial(unscale, alike, found, factor) for factor in factors for alike in gradients),
+            partial(state.update, found_inf_per_device=flags, stage=OptState.UNSCALED),
+        )
+
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscales the gradients if that is still to do, and steps unless one is not finite."""
         if not self._enabled:
@@ -59,19 +89,33 @@ class GradScaler(torch.amp.GradScaler):
         state = self._per_optimizer_states[id(optimizer)]
         if state["stage"] is OptState.STEPPED:
             raise RuntimeError("step() has already been called since the last update().")
+        taken = optimizer._mp_plan.steps if isinstance(optimizer, MasterOptimizer) else 0
+        is_due, result = state.setdefault(_UNFINISHED, taken) == taken, None
         if state["stage"] is OptState.READY:
             self.unscale_(optimizer)
-        result = None
         # torch leaves the skipping to a fused optimizer, which creates state and runs hooks.
-        if self.get_scale() <= _LARGEST_USABLE_SCALE:
-            result = self._maybe_opt_step(optimizer, state, *args, **kwargs)
-        state["stage"] = OptState.STEPPED if self._dynamic else OptState.READY
+        if is_due and self.get_scale() <= _LARGEST_USABLE_SCALE:
+            result, state[_UNFINISHED] = (
+                self._maybe_opt_step(optimizer, state, *args, **kwargs),
+                None,
+            )
+        stage = OptState.STEPPED if self._dynamic else OptState.READY
+        commit(partial(state.update, stage=stage), partial(state.pop, _UNFINISHED))
         return result
 
     def minimize(self, optimizer: Optimizer, scaled_loss: Tensor | None = None) -> Any:
         """``step`` and then ``update``. It neither runs backward nor clears the gradients."""
-        result = self.step(optimizer)
-        self.update()
+        if not self._enabled:
+            return self.step(optimizer)
+        state = self._per_optimizer_states[id(optimizer)]
+        resumes = state["stage"] is OptState.STEPPED and _UNFINISHED in state
+        try:
+            result = None if resumes else self.step(optimizer)
+            self.update()
+        except BaseException:
+            if state["stage"] is OptState.STEPPED:
+                state[_UNFINISHED] = None
+            raise
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -82,13 +126,14 @@ class GradScaler(torch.amp.GradScaler):
             check_between("new_scale", float(new_scale), 0, math.inf)
             super().update(float(new_scale))
             return
-        if self._dynamic:
-            states = self._per_optimizer_states.values()
-            flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
-            if not flags:
-                raise RuntimeError("update() needs a step() with gradients since the last one")
-            self._count_step(overflowed=any(flags))
-        self._per_optimizer_states.clear()
+        if not self._dynamic:
+            self._per_optimizer_states.clear()
+            return
+        states = self._per_optimizer_states.values()
+        flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
+        if not flags:
+            raise RuntimeError("update() needs a step() with gradients since the last one")
+        self._count_step(overflowed=any(flags))
 
     def state_dict(self) -> dict[str, Any]:
         own = {
@@ -113,32 +158,42 @@ class GradScaler(torch.amp.GradScaler):
         scale, growth_tracker = self._check_scale_growth_tracker("update")
         good = 0 if overflowed else int(growth_tracker) + 1
         bad = self._backoff_tracker + 1 if overflowed else 0
+        new_scale = scale
         if good >= self._growth_interval:
-            good = 0
-            scale.mul_(self._growth_factor)
+            good, new_scale = 0, scale * self._growth_factor
         if bad >= self._backoff_interval:
-            bad = 0
-            scale.mul_(self._backoff_factor)
-        growth_tracker.fill_(good)
-        self._backoff_tracker = bad
-        if not 1 / _LARGEST_USABLE_SCALE <= scale.item() <= _LARGEST_USABLE_SCALE:
+            bad, new_scale = 0, scale * self._backoff_factor
+        if not 1 / _LARGEST_USABLE_SCALE <= new_scale.item() <= _LARGEST_USABLE_SCALE:
             warnings.warn(
                 "the loss scale has left the range of fp32, so steps are being skipped; "
                 "set it again with update(new_scale)",
                 RuntimeWarning,
                 stacklevel=3,
             )
+        commit(
+            partial(scale.copy_, new_scale),
+            partial(growth_tracker.fill_, good),
+            partial(setattr, self, "_backoff_tracker", bad),
+            self._per_optimizer_states.clear,
+        )
 
-    def _unscale_grads_(
-        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
+
+def _gradients_of(optimizer: Optimizer) -> list[list[Tensor]]:
+    """Their values, in one list for each dtype."""
+    masters = optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         # In fp16, unscaling would flush the small gradients that scaling has just saved.
-        if isinstance(optimizer, MasterOptimizer):
-            for _, parameter in optimizer._parameters():
-                master = optimizer._plan.masters.get(parameter)
-                if master is not None and master.is_live() and parameter.dtype == torch.float16:
-                    widen_gradient(parameter)
-        found = super()._unscale_grads_(optimizer, inv_scale, found_inf, True)
-        if inv_scale > 1:  # torch checks before it multiplies, which can now overflow.
-            found = super()._unscale_grads_(optimizer, torch.ones_like(inv_scale), found_inf, True)
-        return found
+        if (
+            parameter.dtype == torch.float16
+            and parameter in masters
+            and masters[parameter].is_live()
+        ):
+            widen_gradient(parameter)
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse and gradient.dtype == torch.float16:  # Adding repeats may overflow.
+            gradient = parameter.grad = gradient.coalesce()
+        values = gradient._values() if gradient.is_sparse else gradient
+        by_dtype.setdefault(values.dtype, []).append(values.detach())
+    return list(by_dtype.values())

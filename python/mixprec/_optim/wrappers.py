@@ -4,6 +4,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,11 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._commits import Action
 from .._sharding import is_managed
 from .checkpoints import masters_of
 from .masters import Storage
 
 _with_masters: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+# Wrappers that await new buckets, with their communication hooks and their static_graph.
+_outdated: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[list[Any], bool]]
+_outdated = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -61,7 +66,15 @@ def _refuse_narrow_shards(optimizer: Optimizer, *_: object) -> None:
             refuse_sharded(sharded[parameter])
 
 
-def wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[DistributedDataParallel]:
+def prepare_renewal(parameters: Collection[Tensor], storage: Storage) -> Action:
+    """The result renews the wrappers of the parameters, once those have been narrowed."""
+    for wrapper in _wrappers_of({p for p in parameters if p.dtype != storage.dtype}, storage):
+        _outdated.setdefault(wrapper, (list(wrapper._comm_hooks), wrapper.static_graph))
+    wrappers = [w for w in _outdated if any(p in parameters for p in w.parameters())]
+    return lambda: [_renew_buckets(wrapper) for wrapper in wrappers if wrapper in _outdated]
+
+
+def _wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[DistributedDataParallel]:
     """Those that average any of the parameters. It raises if one cannot follow their narrowing."""
     if not parameters or not is_distributed():
         return []
@@ -83,19 +96,21 @@ def wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[Distri
     return wrappers
 
 
-def renew_buckets(wrapper: DistributedDataParallel) -> None:
+def _renew_buckets(wrapper: DistributedDataParallel) -> None:
     """Its buckets and autograd hooks belong to the parameters' old dtype."""
+    hooks, static_graph = _outdated[wrapper]
     wrapper._remove_autograd_hooks()
     parameters, sparse = wrapper._build_params_for_reducer()
     names = wrapper._build_debug_param_to_name_mapping(parameters)
-    wrapper._ddp_init_helper(parameters, sparse, names, wrapper.static_graph)
+    wrapper._ddp_init_helper(parameters, sparse, names, static_graph)
     wrapper._has_rebuilt_buckets = False
-    if wrapper.static_graph:
+    if static_graph:
         wrapper.static_graph = False
         wrapper._set_static_graph()
-    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    wrapper._comm_hooks = []
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
+    del _outdated[wrapper]
 
 
 @functools.cache
