@@ -52,3 +52,15 @@ __all__ = [
     "set_backend",
     "update_scales",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These import an optional package, which takes seconds. So ``import *`` leaves them out."""
+    if name == "QuantizationConfig":
+        from ._pretrained.request import check_packages
+
+        check_packages()
+        from ._pretrained.quantizer import QuantizationConfig
+
+        return QuantizationConfig
+    raise AttributeError(f"module 'mixprec' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._coverage import warn_if_much_is_left
+from ._hf_label import update_labels
 from ._recipes import DelayedScaling, Recipe
 from ._selection import Patterns, scope
 from ._sharding import is_managed, is_shard
@@ -93,6 +94,7 @@ def revert(model: _Model) -> _Model:
         layer.__class__ = cls
     update_fast_paths(model)
     unguard_loading(model)
+    update_labels(model)
     return model
 
 

@@ -5,6 +5,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.nn.utils import parametrize
 
 TOKENS = torch.tensor([[5, 17, 3, 40, 41, 2, 9]])
 _SMALL = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -58,9 +59,14 @@ def same_bits(first, second):
     )
 
 
+def _kinds(model):
+    """Each parametrized layer has a class of its own."""
+    return [parametrize.type_before_parametrizations(module) for module in model.modules()]
+
+
 def assert_same_model(ours, theirs):
     assert type(ours) is type(theirs)
-    assert [type(m) for m in ours.modules()] == [type(m) for m in theirs.modules()]
+    assert _kinds(ours) == _kinds(theirs)
     assert not any(module.training for module in ours.modules())
     # Ties drop names from this list.
     assert [(n, p.requires_grad) for n, p in ours.named_parameters()] == [

@@ -293,3 +293,11 @@ def test_patterns_in_ignore_lists(tmp_path):
     ignore("lm_head", SKIPPED, r"re:.*\.1\.mlp\.up")
     with pytest.raises(ValueError, match=f"{LAYER}.*does not declare"):
         mixprec.from_pretrained(tmp_path)
+
+
+def test_an_ignore_list_with_names_that_have_since_changed(tmp_path):
+    write_compressed(tmp_path, "W8A8")
+    expected = mixprec.from_pretrained(tmp_path)
+    change = {"ignore": ["output", SKIPPED.replace("model.", "model.decoder.")]}
+    edit_json(tmp_path / "config.json", lambda c: c["quantization_config"].update(change))
+    assert_same_model(mixprec.from_pretrained(tmp_path), expected)

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import mixprec
+from released import write_rearranged
 from released.write import FOLDERS, MODELS, RECORDED, step
 
 FILES = Path(__file__).parents[1] / "data" / "released_v1"
@@ -59,3 +60,12 @@ def test_pickled_run_takes_the_same_step(name):
 def test_saved_folder(name):
     model = mixprec.from_pretrained(FILES / name)
     assert_computes(lambda input: model(input).logits, name)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("name", write_rearranged.SIZES)
+def test_saved_folder_with_computed_or_split_weights(name, version):
+    folder = FILES.with_name(f"rearranged_v{version}") / name
+    inputs, expected = torch.load(folder / "result.pt")
+    with torch.no_grad(), mixprec.exact():
+        assert_close(mixprec.from_pretrained(folder)(**inputs)[0], expected, rtol=1e-4, atol=1e-5)

@@ -13,11 +13,12 @@ import huggingface_hub
 import safetensors
 import torch
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER = "adapter_model.safetensors"
 
 _MOST_JSON_BYTES = 100_000_000  # as for a safetensors header
 
@@ -51,7 +52,15 @@ class Entry(NamedTuple):
         return ValueError(f"{self.file}: {self.key!r} {problem}")
 
 
-def locate(name_or_folder: str | os.PathLike[str], subfolder: str, **hub: Any) -> Path:
+def _names(variant: str | None) -> tuple[str, str]:
+    """Of a checkpoint's single file, and of its index."""
+    dotted = f".{variant}" if variant else ""
+    return f"model{dotted}.safetensors", f"model.safetensors.index{dotted}.json"
+
+
+def locate(
+    name_or_folder: str | os.PathLike[str], subfolder: str, variant: str | None, **hub: Any
+) -> Path:
     """The folder with the checkpoint, after downloading only what is read from it."""
     name = os.path.expanduser(name_or_folder)
     if os.path.isdir(name):
@@ -65,9 +74,9 @@ def locate(name_or_folder: str | os.PathLike[str], subfolder: str, **hub: Any) -
         patterns = [glob.escape(str(PurePosixPath(subfolder, file))) for file in names]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub))
 
-    snapshot = download([CONFIG, GENERATION_CONFIG, _SINGLE, _INDEX])
+    snapshot = download([CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER, *_names(variant)])
     folder = snapshot / subfolder
-    if shards := set(_read_index(folder).values()):
+    if shards := set(_read_index(folder, variant).values()):
         hub["revision"] = snapshot.name  # the same commit, even if the branch has just moved
         download(sorted(shards))
     return folder
@@ -85,16 +94,15 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def open_tensors(folder: Path, stack: ExitStack) -> tuple[Path, dict[str, Entry]]:
+def open_folder(
+    folder: Path, variant: str | None, stack: ExitStack
+) -> tuple[Path, dict[str, Entry]]:
     """The file that lists the tensors, and the tensors. Only headers are read."""
-    index = _read_index(folder)
+    single, listing = (folder / name for name in _names(variant))
+    index = _read_index(folder, variant)
     if not index:
-        if not (folder / _SINGLE).is_file():
-            raise FileNotFoundError(
-                f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors files are read,"
-                " because loading a pickled checkpoint can run code"
-            )
-        return folder / _SINGLE, _open_shard(folder / _SINGLE, stack)
+        require_safetensors(single, listing)
+        return single, _open_shard(single, stack)
 
     shards: dict[str, dict[str, Entry]] = {}
     for key, name in index.items():
@@ -103,18 +111,38 @@ def open_tensors(folder: Path, stack: ExitStack) -> tuple[Path, dict[str, Entry]
                 raise FileNotFoundError(f"{folder / name} is missing; it should hold {key!r}")
             shards[name] = _open_shard(folder / name, stack)
         if key not in shards[name]:
-            raise ValueError(f"{folder / name} lacks {key!r}, which {_INDEX} places there")
+            raise ValueError(f"{folder / name} lacks {key!r}, which {listing.name} places there")
     for shard in shards.values():
         for key, entry in shard.items():
             if key not in index:
-                raise entry.error(f"is not listed in {_INDEX}")
-    return folder / _INDEX, {key: shards[name][key] for key, name in index.items()}
+                raise entry.error(f"is not listed in {listing.name}")
+    return listing, {key: shards[name][key] for key, name in index.items()}
 
 
-def _read_index(folder: Path) -> dict[str, str]:
+def require_safetensors(*files: Path) -> None:
+    if not any(file.is_file() for file in files):
+        raise FileNotFoundError(
+            f"{files[0].parent} has no {' or '.join(file.name for file in files)}. Only safetensors"
+            " files are read, because loading a pickled checkpoint can run code"
+        )
+
+
+def open_files(files: list[Path], stack: ExitStack) -> dict[str, Entry]:
+    """The tensors of files that transformers chose. It may have chosen pickled ones."""
+    tensors: dict[str, Entry] = {}
+    for file in files:
+        if file.suffix == ".safetensors":
+            tensors |= _open_shard(file, stack)
+            continue
+        for key, x in load_state_dict(file, weights_only=True).items():
+            tensors[key] = Entry(file, key, x.dtype, tuple(x.shape), x.detach)
+    return tensors
+
+
+def _read_index(folder: Path, variant: str | None) -> dict[str, str]:
     """Empty if there is a single file, which transformers prefers too."""
-    file = folder / _INDEX
-    if (folder / _SINGLE).is_file() or not file.is_file():
+    single, file = (folder / name for name in _names(variant))
+    if single.is_file() or not file.is_file():
         return {}
     index = read_json(file).get("weight_map")
     if not isinstance(index, dict) or not index:

@@ -1,36 +1,70 @@
 """Reading a planned model's tensors, and rounding each before the next is read."""
 
+import ctypes
 import math
-import os
-import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers.utils.logging import tqdm
 
-from .._ops.frozen import GROUPED, STATIC, Scheme
-from .._quantization import Calibration, layers
+from .._ops.frozen import GROUPED, STATIC, WEIGHT_DTYPES, Scheme
+from .._quantization import layers
 from .._quantization.quantize import whole_weights
 from .._quantization.static import static_schemes, takes_scale
-from .._selection import Patterns, select
+from .._selection import select
 from .files import kept
-from .memory import trimming
+from .names import assign, owner
 from .plan import Step
-from .skeleton import assign, owner
+from .request import HALVES, Request
+
+_VALUES_BETWEEN_TRIMS = 1 << 22
 
 
-class Request(NamedTuple):
-    """None leaves a choice to the checkpoint."""
-
-    dtype: torch.dtype | None
-    activations: int | None
-    calibration: Calibration | str | os.PathLike[str] | None
-    include: Patterns
-    exclude: Patterns
+class Choices(NamedTuple):
+    # By its first name, the dtype of each tensor that ends at 8 bits.
+    dtypes: dict[str, torch.dtype]
+    # By each layer's id: its scheme, and the reason if that is not the requested one.
+    schemes: dict[int, tuple[Scheme, str | None]]
 
 
-def fill_float(model: Module, step: Step) -> None:
+def rounds_floats(steps: list[Step], request: Request) -> bool:
+    """The publisher of an 8-bit checkpoint left the other layers out on purpose."""
+    is_wanted = request.include is not None or not any(step.rounded for step in steps)
+    return is_wanted and request.dtype in WEIGHT_DTYPES
+
+
+def choose(model: Module, steps: list[Step], request: Request) -> Choices:
+    if request.dtype in HALVES:
+        return Choices({}, {})
+    chosen = _kept_at_8_bits(model, steps, request)
+    dtypes = {name: step.source.dtype for name, step in chosen.items()}
+    if request.dtype and rounds_floats(steps, request):
+        wanted = select(model, layers.has_quantized_form, request.include, request.exclude)
+        weights = {id(getattr(tie[0], name)) for name, tie in whole_weights(model, wanted)}
+        for step in steps:
+            if step.rounded is None and id(getattr(*owner(model, step.names[0]))) in weights:
+                chosen[step.names[0]], dtypes[step.names[0]] = step, request.dtype
+    return Choices(dtypes, _schemes(model, chosen, dtypes, request))
+
+
+def fill(model: Module, steps: list[Step], choices: Choices) -> None:
+    # glibc would keep the freed read buffers: they lie between the weights, not atop its heap.
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
+    values = 0
+    for step in tqdm(steps, desc="Reading weights") if steps else ():
+        if step.names[0] in choices.dtypes:
+            _fill_8_bits(model, step, choices)
+        else:
+            _fill_float(model, step)
+        values += math.prod(step.source.shape)
+        if values >= _VALUES_BETWEEN_TRIMS or step is steps[-1]:
+            trim(ctypes.c_size_t(0))
+            values = 0
+
+
+def _fill_float(model: Module, step: Step) -> None:
     layer, attribute = owner(model, step.names[0])
     if step.rounded is None:
         values = step.source.read()
@@ -47,30 +81,22 @@ def _overflowed(values: Tensor, cast: Tensor) -> bool:
     return bool(values[cast.isinf()].isfinite().any())
 
 
-def fill_quantized(model: Module, steps: list[Step], request: Request) -> None:
-    chosen = _choose(model, steps, request)
-    schemes = _schemes(model, chosen, request)
-    for step in trimming(steps):
-        if step.names[0] not in chosen:
-            fill_float(model, step)
-            continue
-        tie = _layers(model, step)
-        if step.rounded is None:
-            assert request.dtype is not None
-            stored = layers.round_weight(tie, step.source.read(), request.dtype)
-        else:
-            stored = step.rounded.read()
-        settings, notes = zip(*(schemes[id(layer)] for layer in tie), strict=True)
-        layers.install(tie, stored, settings, notes, owner(model, step.names[0])[1])
-    layers.finish(model)
+def _fill_8_bits(model: Module, step: Step, choices: Choices) -> None:
+    tie = _layers(model, step)
+    if step.rounded is None:
+        stored = layers.round_weight(tie, step.source.read(), choices.dtypes[step.names[0]])
+    else:
+        stored = step.rounded.read()
+    schemes, notes = zip(*(choices.schemes[id(layer)] for layer in tie), strict=True)
+    layers.install(tie, stored, schemes, notes, owner(model, step.names[0])[1])
 
 
 def _layers(model: Module, step: Step) -> list[Module]:
     return list(dict.fromkeys(owner(model, name)[0] for name in step.names))
 
 
-def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Step]:
-    """The steps that end at 8 bits, by their first names."""
+def _kept_at_8_bits(model: Module, steps: list[Step], request: Request) -> dict[str, Step]:
+    """By their first names."""
     allowed = select(model, layers.has_quantized_form, None, request.exclude)
     frozen = [layer for step in steps if step.rounded for layer in _layers(model, step)]
     allowed_ids, blocked = set(map(id, allowed)), layers.obstacles(model, frozen)
@@ -89,46 +115,12 @@ def _choose(model: Module, steps: list[Step], request: Request) -> dict[str, Ste
                 " pass the stored precision, or None"
             )
         chosen[step.names[0]] = step
-
-    is_quantized = any(step.rounded for step in steps)
-    if is_quantized and request.include is None:
-        return chosen  # Its publisher left the other layers out on purpose.
-    if request.dtype is None:
-        raise ValueError(
-            f"{steps[0].source.parts[0].file.parent} has float weights to round, so precision must"
-            " be 'int8', 'fp8', 'bf16' or 'fp16'"
-        )
-    wanted = select(model, layers.has_quantized_form, request.include, request.exclude)
-    weights = {id(getattr(tie[0], name)) for name, tie in whole_weights(model, wanted)}
-    for step in steps:
-        if step.rounded is None and id(getattr(*owner(model, step.names[0]))) in weights:
-            chosen[step.names[0]] = step
-    if not weights:
-        warnings.warn(
-            "mixprec.from_pretrained found no layer to quantize;"
-            " print(mixprec.report(model)) says why",
-            stacklevel=5,
-        )
-    elif request.include is None and request.exclude is None:
-        _warn_if_much_is_left(steps, chosen)
     return chosen
 
 
-def _warn_if_much_is_left(steps: list[Step], chosen: dict[str, Step]) -> None:
-    sizes = {step.names[0]: math.prod(step.source.shape) for step in steps}
-    left = {name: size for name, size in sizes.items() if name not in chosen}
-    if (share := sum(left.values()) / max(1, sum(sizes.values()))) > 0.25:
-        warnings.warn(
-            f"{share:.0%} of the model's values, such as {next(iter(left))!r}, are in no layer that"
-            " can be quantized; dtype=torch.bfloat16 holds them in 16 bits",
-            stacklevel=5,
-        )
-
-
 def _schemes(
-    model: Module, chosen: dict[str, Step], request: Request
+    model: Module, chosen: dict[str, Step], dtypes: dict[str, torch.dtype], request: Request
 ) -> dict[int, tuple[Scheme, str | None]]:
-    """By each layer's id: its scheme, and the reason if that is not the requested one."""
     schemes: dict[int, tuple[Scheme, str | None]] = {}
     by_dtype: dict[torch.dtype, list[Module]] = {}
     for step in chosen.values():
@@ -136,9 +128,7 @@ def _schemes(
         for name, scheme in zip(step.names, own, strict=True):
             layer = owner(model, name)[0]
             if request.calibration is not None:
-                dtype = request.dtype if step.rounded is None else step.source.dtype
-                assert dtype is not None
-                by_dtype.setdefault(dtype, []).append(layer)
+                by_dtype.setdefault(dtypes[step.names[0]], []).append(layer)
             elif request.activations == STATIC:
                 if scheme.activations != STATIC and takes_scale(layer):
                     raise step.source.error(

@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._ops.frozen import GROUPED, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from .._quantization.layers import has_quantized_form, is_transposed, weight_names
+from .._quantization.layers import has_quantized_form, is_transposed, round_weight, weight_names
 from ..nn import _quantized_state as state
 from ..nn._frozen_weight import Stored
 from .files import Entry, kept
-from .names import Source
+from .names import Source, owner
 from .schemes import Declarations, Declared
-from .skeleton import owner
 
 
 class Rounded(NamedTuple):
@@ -52,11 +51,12 @@ def read_own(
     """Takes the entries that go with the tied ``names`` out of ``sources``."""
     if source.dtype not in WEIGHT_DTYPES:
         return None
+    entries = take_own(names, sources)
+    # Another class may tie a head to the weight, which then has no entries of its own.
+    entries = [found or next(filter(None, entries), {}) for found in entries]
     schemes = []
     shared: dict[str, Tensor] = {}
-    for name in names:
-        keys = {suffix: name + suffix for suffix in state.SUFFIXES if suffix}
-        found = {suffix: sources.pop(key).read() for suffix, key in keys.items() if key in sources}
+    for name, found in zip(names, entries, strict=True):
         shared = found | shared
         try:
             schemes.append(state.read_scheme(found))
@@ -64,6 +64,26 @@ def read_own(
             raise source.error(f"cannot be loaded as {name!r}: {error}") from None
     layer, shape = owner(model, names[0])[0], model.get_parameter(names[0]).shape
     return Rounded(partial(_stored, layer, shape, source, shared, schemes[0]), schemes)
+
+
+def take_own(names: list[str], sources: dict[str, Source]) -> list[dict[str, Tensor]]:
+    """For each name, the entries beside its codes, by suffix."""
+    return [
+        {x: sources.pop(name + x).read() for x in state.SUFFIXES if x and name + x in sources}
+        for name in names
+    ]
+
+
+def round_again(
+    model: Module, names: list[str], source: Source, sources: dict[str, Source]
+) -> Rounded:
+    """For a weight that is computed on loading, and of which only the scales were saved."""
+    tie, rounded = (
+        [owner(model, name)[0] for name in names],
+        read_own(model, names, source, sources),
+    )
+    assert rounded is not None
+    return Rounded(lambda: round_weight(tie, source.read(), source.dtype), rounded.schemes)
 
 
 def _stored(
@@ -108,9 +128,12 @@ def read_published(
     declared = declarations.find([path, *(name.rpartition(".")[0] for name in names)], layer)
     config = declarations.file.name
     if source.dtype not in WEIGHT_DTYPES:
-        is_linear = isinstance(layer, torch.nn.Linear) and attribute == "weight"
-        if declarations.is_exhaustive and declared and is_linear and len(names) == 1:
-            raise source.error(f"is {source.dtype}, but {config} declares it quantized")
+        # Without a scale it was left alone, perhaps under a name that the model no longer has.
+        scale = others.get(f"{path}.weight_scale") or others.get(f"{path}.weight_scale_inv")
+        if scale and declared and attribute == "weight":
+            raise scale.error(
+                f"is unused: its weight is {source.dtype}, although {config} declares it quantized"
+            )
         return None
     if declared is None or source.dtype not in declared.dtypes:
         raise source.error(f"is {source.dtype}, which {config} does not declare for this layer")

@@ -2,16 +2,15 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from .files import CONFIG, Entry
 
@@ -34,22 +33,31 @@ class Source(NamedTuple):
         return self.parts[0].error(problem)
 
 
+class Rules(NamedTuple):
+    """What transformers does to the keys of this model's files."""
+
+    conversions: list[Any]
+    # A quantized model is saved under its own names, which only another class must rename.
+    is_as_saved: bool
+
+
 def match(
-    model: PreTrainedModel, tensors: dict[str, Entry], names: Collection[str]
+    model: PreTrainedModel, rules: Rules, tensors: dict[str, Entry], names: Collection[str]
 ) -> tuple[dict[str, Source], dict[str, Entry]]:
     """Sources for those ``names`` that have one, and the tensors that are left."""
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    known = dict.fromkeys(names, True)
+    renamings, converters = _by_kind(rules.conversions)
+    converters = [] if rules.is_as_saved else converters
+    known, prefix = dict.fromkeys(names, True), model.base_model_prefix
     sources: dict[str, Source] = {}
     others: dict[str, Entry] = {}
     groups: dict[str, list[tuple[str, Entry]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
-        entry, prefix = tensors[key], model.base_model_prefix
+        entry = tensors[key]
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
-        if name not in known and key in known:
-            name, pattern = key, None
+        plain, _ = loading.rename_source_key(key, [], [], prefix, known)
+        plain = key if key in known else plain
+        if plain in known and (name not in known or rules.is_as_saved):
+            name, pattern = plain, None
         if name not in known:
             others[key] = entry
         elif pattern is not None:
@@ -62,6 +70,16 @@ def match(
         converter = next(rule for rule in converters if group[0][0] in rule.source_patterns)
         sources |= _rearranged(model, converter, name, group)
     return sources, others
+
+
+def renamed(key: str, conversions: list[Any]) -> str:
+    """As transformers reports a key that the model lacks."""
+    return loading.rename_source_key(key, *_by_kind(conversions))[0]
+
+
+def _by_kind(conversions: list[Any]) -> tuple[list[Any], list[Any]]:
+    renamings = [rule for rule in conversions if isinstance(rule, loading.WeightRenaming)]
+    return renamings, [rule for rule in conversions if isinstance(rule, loading.WeightConverter)]
 
 
 def _rearranged(
@@ -93,18 +111,39 @@ def _rearranged(
     }
 
 
-def check_unused(model: PreTrainedModel, unused: dict[str, Entry]) -> None:
-    """Only another task's head, as in BERT's checkpoints, may be left over."""
+def unexpected(
+    model: PreTrainedModel, rules: Rules, unused: dict[str, Entry], is_strict: bool
+) -> dict[str, Entry]:
+    """The unused tensors that deserve a warning: another task's head, as in BERT's checkpoints."""
     expected = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
     left = {k: v for k, v in unused.items() if not any(re.search(p, k) for p in expected)}
-    for key, entry in left.items():
-        if re.search(_SCALES, key):
-            raise entry.error("is unused: it belongs to no 8-bit weight, or not to its scheme")
-    renumbered = {re.sub(_NUMBER, ".0.", key): entry for key, entry in left.items()}
-    siblings = {key.rpartition(".")[0] + ".weight": entry for key, entry in left.items()}
-    for guesses, lack in ((renumbered, "fewer layers"), (siblings, "a layer without it")):
-        if guesses and (found := match(model, guesses, model.state_dict())[0]):
-            raise next(iter(found.values())).error(f"is unused: {CONFIG} describes {lack}")
-    if left:
-        file = next(iter(left.values())).file
-        warnings.warn(f"{type(model).__name__} does not use {list(left)} of {file}", stacklevel=5)
+    scales = {key: entry for key, entry in left.items() if re.search(_SCALES, key)}
+    checks = [(_siblings(scales), "it belongs to no 8-bit weight, or not to its scheme")]
+    if is_strict:
+        renumbered = {re.sub(_NUMBER, ".0.", key): entry for key, entry in left.items()}
+        checks += [
+            (renumbered, f"{CONFIG} describes fewer layers"),
+            (_siblings(left), f"{CONFIG} describes a layer without it"),
+        ]
+    for guesses, reason in checks:
+        if guesses and (found := match(model, rules, guesses, model.state_dict())[0]):
+            raise next(iter(found.values())).error(f"is unused: {reason}")
+    return left
+
+
+def _siblings(tensors: dict[str, Entry]) -> dict[str, Entry]:
+    return {key.rpartition(".")[0] + ".weight": entry for key, entry in tensors.items()}
+
+
+def owner(model: Module, name: str) -> tuple[Module, str]:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def assign(model: Module, names: list[str], value: Tensor) -> None:
+    """Gives all the names one tensor, so tied weights stay tied."""
+    old = getattr(*owner(model, names[0]))
+    if isinstance(old, Parameter):
+        value = Parameter(value, old.requires_grad)
+    for name in names:
+        setattr(*owner(model, name), value)

@@ -45,11 +45,6 @@ class Declarations:
         except (TypeError, LookupError, AttributeError, re.error) as error:
             raise ValueError(f"{file}: quantization_config is malformed ({error!r})") from None
 
-    @property
-    def is_exhaustive(self) -> bool:
-        """Only compressed-tensors reliably lists every layer that it left alone."""
-        return self._everywhere is None
-
     def find(self, names: list[str], layer: Module | None) -> Declared | None:
         """A layer has a name in the file and one in the model, and a config may use either."""
         if self._everywhere is not None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._bypasses import never_called, update_fast_paths
 from .._convert import obstacle
 from .._coverage import adapters
+from .._hf_label import update_labels
 from .._ops.frozen import GROUPED, STATIC, Scheme
 from .._sharding import is_managed
 from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
@@ -108,3 +109,4 @@ def finish(model: nn.Module) -> None:
     """Prepare the model around layers that were quantized."""
     update_fast_paths(model)
     guard_loading(model)
+    update_labels(model)

@@ -30,7 +30,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Holders = dict[int, list[tuple[nn.Module, str]]]
 
 _DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-_ACTIVATIONS = {"dynamic": GROUPED, "per_row": DYNAMIC, "static": STATIC, None: UNROUNDED}
+ACTIVATIONS = {"dynamic": GROUPED, "per_row": DYNAMIC, "static": STATIC, None: UNROUNDED}
 
 
 def quantize(
@@ -84,11 +84,11 @@ def parse_dtype(precision: Precision) -> torch.dtype:
 
 
 def parse_activations(activations: str | None) -> int:
-    if not isinstance(activations, str | None) or activations not in _ACTIVATIONS:
+    if not isinstance(activations, str | None) or activations not in ACTIVATIONS:
         raise ValueError(
             f"activations must be 'dynamic', 'per_row', 'static' or None, got {activations!r}"
         )
-    return _ACTIVATIONS[activations]
+    return ACTIVATIONS[activations]
 
 
 def whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, list[nn.Module]]]:
