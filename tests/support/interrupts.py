@@ -1,6 +1,7 @@
 """Raising an exception at each line of mixprec that a call runs, one line at a time."""
 
 import itertools
+import linecache
 import os
 import sys
 
@@ -44,3 +45,48 @@ def interrupted(make, call, error=KeyboardInterrupt):
             assert line > 0, "the call ran no line of mixprec"
             return
         yield subject
+
+
+def interrupted_per_line(make, call, error=KeyboardInterrupt, within=("",)):
+    """As `interrupted`, for long calls: only at the first and the last visit of each source line.
+
+    It keeps to the files whose paths in mixprec start as in `within`. It spares the exits of
+    `with` blocks, since torch's modes would stay on for all later tests.
+    """
+    visits, lines, entered = {}, itertools.count(), set()
+
+    def note(frame, event, _):
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE):
+            return None
+        if event == "line":
+            index, place = next(lines), (file, frame.f_lineno)
+            leaves = (frame, place) in entered
+            if linecache.getline(*place).lstrip().startswith("with "):
+                entered.add((frame, place))
+            if not leaves and file.removeprefix(_PACKAGE).startswith(within):
+                visits.setdefault(place, []).append(index)
+        return note
+
+    call(make())
+    subject, outer = make(), sys.gettrace()
+    sys.settrace(note)
+    try:
+        call(subject)
+    finally:
+        sys.settrace(outer)
+        entered.clear()
+    assert visits, "the call ran none of those lines"
+    for line in sorted({indices[end] for indices in visits.values() for end in (0, -1)}):
+        subject = make()
+        _is_interrupted(call, subject, line, error)
+        yield subject
+
+
+def fingerprint(state):
+    """Plain values that are equal if the tensors are, and quick to compare."""
+    if isinstance(state, dict):
+        return {key: fingerprint(value) for key, value in state.items()}
+    if isinstance(state, (list, tuple)):
+        return list(map(fingerprint, state))
+    return (state.dtype, state.tolist()) if isinstance(state, torch.Tensor) else state
