@@ -62,13 +62,17 @@ class _Overrides:
         So while there are other threads the overrides stay, and pass every call on to stock.
         """
         if installed and self._library is None:
-            self._library = self._register()
+            library = torch.library.Library("aten", "IMPL")
+            try:
+                self._register(library)
+                self._library = library
+            except BaseException:  # A second try would take these kernels for stock's.
+                library._destroy()
+                raise
         elif not installed and self._library is not None and len(sys._current_frames()) == 1:
-            self._library._destroy()
-            self._library = None
+            _, self._library = self._library._destroy(), None
 
-    def _register(self) -> torch.library.Library:
-        library = torch.library.Library("aten", "IMPL")
+    def _register(self, library: torch.library.Library) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for (name, key), make in self._makers.items():
@@ -77,7 +81,6 @@ class _Overrides:
                 )
                 kernel = make(stock.call_boxed)
                 library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-        return library
 
 
 _lstm = functools.partial(_autocast_kernel, widened.lstm_layer_under_autocast)
