@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _history
 from ._arguments import check_model
+from ._commits import finish
 from ._ops import roll_history
 from ._sharding import is_managed, is_shard
 
@@ -21,8 +22,7 @@ _layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary(
 def update_scales(model: Module) -> None:
     """End a step of DelayedScaling, in a loop that calls no ``torch.optim`` optimizer."""
     check_model(model)
-    for _, history in _histories(model.modules()):
-        roll_history(history)
+    _roll([history for _, history in _histories(model.modules())])
 
 
 def follow_optimizer_steps(layer: Module) -> None:
@@ -32,7 +32,7 @@ def follow_optimizer_steps(layer: Module) -> None:
 
 @functools.cache
 def _install_step_hook() -> None:
-    register_optimizer_step_post_hook(torch._disable_dynamo(_after_step))
+    register_optimizer_step_post_hook(torch._disable_dynamo(roll_histories_of))
 
 
 def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Tensor]]:
@@ -44,16 +44,23 @@ def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Ten
     ]
 
 
-def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+def _roll(histories: list[torch.Tensor]) -> None:
+    # A history that has just been rolled has nothing pending, and so stays as it is.
+    finish(lambda: [roll_history(history) for history in histories])
+
+
+def roll_histories_of(optimizer: Optimizer, *_: object) -> None:
     # valuerefs() is a snapshot, so other threads may go on creating layers.
     histories = _histories(reference() for reference in _layers.valuerefs())
     if not histories:
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    due = []
     for layer, history in histories:
         parameters = list(layer.parameters())
         frozen = not any(p.requires_grad for p in parameters)
         # Until fully_shard puts the shards back, no optimizer holds what the layer shows.
         gathered = is_managed(layer) and not any(map(is_shard, parameters))
         if frozen or gathered or any(id(p) in stepped for p in parameters):
-            roll_history(history)
+            due.append(history)
+    _roll(due)

@@ -168,6 +168,21 @@ def inference():
     return results
 
 
+def separate_buffers():
+    class Total(nn.Linear):
+        def forward(self, x):
+            return self.total.add_(x).clone(), self.bias.sum()
+
+    totals = []
+    for trains in (True, False):
+        model = Total(1, 1)
+        model.register_buffer("total", torch.zeros(1))
+        run = Executor(model, sgd(model) if trains else None, replicas=4, broadcast_buffers=False)
+        totals.append([run(torch.arange(1.0, 5))[0] for _ in range(3)][-1])
+        assert (totals[-1].tolist(), model.total.item()) == ([3, 6, 9, 12], 3)
+    return totals
+
+
 def collectives():
     model = seeded_by_rank(lambda: nn.Sequential(nn.Linear(16, 4), nn.Linear(4, 1)))
     executor = Executor(model, sgd(model), iterations=5, accumulation=3, replicas=4, loss=torch.sum)
@@ -266,7 +281,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranks(folder):
     scenarios = [train_all, output_modes, unusual_parameters, inference, collectives, shuffling]
-    scenarios += [gradients_outside_the_optimizer, resuming, errors, absent_peer, dead_peer]
+    scenarios += [gradients_outside_the_optimizer, separate_buffers, resuming]
+    scenarios += [errors, absent_peer, dead_peer]
     return launch(scenarios, arguments={"folder": folder})
 
 
@@ -304,7 +320,14 @@ def test_low_precision_stays_within_1_percent_of_one_process(ranks, precision):
 
 @pytest.mark.parametrize(
     "scenario",
-    [output_modes, unusual_parameters, gradients_outside_the_optimizer, inference, shuffling],
+    [
+        output_modes,
+        unusual_parameters,
+        gradients_outside_the_optimizer,
+        inference,
+        shuffling,
+        separate_buffers,
+    ],
 )
 def test_every_rank_gets_what_one_process_gets(ranks, scenario):
     assert_close(agreed(ranks, scenario), scenario())

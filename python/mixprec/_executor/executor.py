@@ -1,6 +1,5 @@
 """``Executor``: the loop over steps, replicas and micro-batches."""
 
-import contextlib
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
@@ -11,18 +10,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._arguments import check_model
-from .._autocast import autocast
-from .._autocast.regions import regions
+from .._commits import afterwards, ctrl_c_postponed
 from .._optim.checkpoints import masters_of
-from .._value_checks import check_between
+from .._value_checks import check_between, check_flag
 from ..distributed import reduce_amax
 from . import gradients, outputs, randomness, start
 from .batch import Batch
 from .errors import ExecutorError
 from .losses import MarkedLoss, ReturnedLoss
 from .ranks import DEFAULT_TIMEOUT, Ranks, count_ranks
+from .replica_buffers import ReplicaBuffers
 from .schedule import Schedule
 from .snapshot import Changes, Snapshot, histories_of
+from .update import Update
 
 _STATE_VERSION = 1
 
@@ -38,7 +38,8 @@ class Executor:
     ``outputs`` is "final" (the default in training), "all" (in inference), "sum", or "every_n"
     with a ``period``. ``loss`` picks the loss from forward's outputs where that is ambiguous.
     ``reduction`` is "mean" or "sum", over a step's gradients. ``seed`` fixes the random numbers
-    of every micro-batch. A rank waits ``timeout`` seconds for the others.
+    of every micro-batch. A rank waits ``timeout`` seconds for the others. Without
+    ``broadcast_buffers``, each replica keeps buffers of its own, and the model holds replica 0's.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Executor:
         scaler: torch.amp.GradScaler | None = None,
         seed: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        broadcast_buffers: bool = True,
     ) -> None:
         training = optimizer is not None
         if outputs is None:
@@ -63,6 +65,7 @@ class Executor:
         self._schedule = Schedule(iterations, accumulation, replicas, outputs, period)
         _check_model(model)
         _check_options(loss, reduction, scaler, seed, timeout)
+        check_flag("broadcast_buffers", broadcast_buffers)
         if optimizer is not None:
             _check_optimizer(optimizer, model)
             if replicas % count_ranks():
@@ -80,11 +83,13 @@ class Executor:
         self._loss_weight = 1 / self._schedule.per_step if reduction == "mean" else 1.0
         self._gradient_sum = gradients.GradientSum()
         self._step = 0
+        self._separate_buffers = replicas > 1 and not broadcast_buffers
+        self._replica_buffers = ReplicaBuffers({}, {})
         # One replica has nothing to share, so a rank may also run it while the others do not.
         self._ranks = ranks = Ranks(timeout, alone=replicas == 1)
         if ranks.count > 1:
             settings = self._schedule, self._loss_weight, training, scaler is not None, seed
-            start.compare(ranks.gather({"executor settings": settings}))
+            start.compare(ranks.gather({"executor settings": (*settings, broadcast_buffers)}))
             start.copy_from_first(ranks, model, optimizer, scaler)
         if seed is None:
             seed = randomness.draw_seed() if training else randomness.peek_seed()
@@ -169,55 +174,84 @@ class Executor:
 
     def _infer(self, batch: Batch, kept: outputs.Outputs) -> list[outputs.Kept]:
         schedule, first_step = self._schedule, self._step
-        snapshot = Snapshot(list(self._model.modules()) if schedule.replicas > 1 else [])
-        changes: Changes = {}
+        snapshot = Snapshot(list(self._model.modules()), self._separate_buffers)
+        changes: dict[int, Changes] = {}
         error = None
-        try:
-            for replica in self._own_replicas():
-                for iteration in range(schedule.iterations):
-                    for index in schedule.turns_of(iteration, replica):
-                        randomness.start_stream(self._seed, first_step + iteration, replica)
-                        args, kwargs = batch.part(index)
-                        kept.add(index, self._model(*args, **kwargs))
-                changed = snapshot.take_changes()
-                changes = changed if replica == 0 else changes
-        except Exception as failure:
-            snapshot.restore()
-            error = failure
-        everyone = self._ranks.gather(None if error else (kept.share(), changes), error)
-        snapshot.apply(everyone[0][1])
-        self._step += schedule.iterations
+
+        def undo_unless_done() -> None:
+            if self._step == first_step:
+                snapshot.restore()
+
+        with afterwards(undo_unless_done):
+            try:
+                for replica in self._own_replicas():
+                    self._replica_buffers.lend(replica, snapshot)
+                    for iteration in range(schedule.iterations):
+                        for index in schedule.turns_of(iteration, replica):
+                            randomness.start_stream(self._seed, first_step + iteration, replica)
+                            args, kwargs = batch.part(index)
+                            kept.add(index, self._model(*args, **kwargs))
+                    self._end_turn(replica, snapshot, changes)
+            except Exception as failure:
+                error = failure
+            own = None if error else (kept.share(), changes.get(0, {}))
+            everyone = self._ranks.gather(own, error)
+            buffers = self._keep_buffers(snapshot, changes | {0: everyone[0][1]})
+            self._step, self._replica_buffers = first_step + schedule.iterations, buffers
         return [share for share, _ in everyone]
 
     def _train(self, batch: Batch, kept: outputs.Outputs) -> list[outputs.Kept]:
-        assert self._optimizer is not None
         modules = list(self._model.modules())
         # An error waits for the next collective, where the other ranks hear of it.
         error: Exception | None = None
         for iteration in range(self._schedule.iterations):
-            parameters = gradients.receivers(self._optimizer, modules)
-            narrow = [p for p in parameters if p.itemsize == 2 and self._schedule.per_step > 1]
-            snapshot = Snapshot(modules)
-            changes: Changes = {}
+            error = self._take_step(batch, iteration, kept, modules, error)
+        return self._ranks.gather(kept.share(), error)
+
+    def _take_step(
+        self,
+        batch: Batch,
+        iteration: int,
+        kept: outputs.Outputs,
+        modules: list[nn.Module],
+        error: Exception | None,
+    ) -> Exception | None:
+        """The step is taken whole, or undone. Returns the error of its update, if any."""
+        optimizer, step, buffers = self._optimizer, self._step, self._replica_buffers
+        assert optimizer is not None
+        parameters = gradients.receivers(optimizer, modules)
+        narrow = [p for p in parameters if p.itemsize == 2 and self._schedule.per_step > 1]
+        snapshot = Snapshot(modules, self._separate_buffers)
+        update = Update(optimizer, self._scaler, parameters)
+        changes: dict[int, Changes] = {}
+
+        def finish_or_undo() -> None:
+            # A rank whose update failed stays a step behind, so that the others notice.
+            if update.returned or (self._ranks.count == 1 and update.has_moved_weights()):
+                self._step, self._replica_buffers = step + 1, buffers
+                update.finish()
+            else:
+                update.undo()
+                snapshot.restore()
+                gradients.clear(parameters, optimizer)
+
+        with afterwards(finish_or_undo):
             try:
                 if error is None:
-                    gradients.clear(parameters, self._optimizer)
+                    gradients.clear(parameters, optimizer)
                     changes = self._run_replicas(batch, iteration, kept, snapshot, narrow)
             except Exception as failure:
                 error = failure
+            changes[0] = self._combine_ranks(parameters, modules, changes.get(0, {}), error)
             try:
-                changes = self._combine_ranks(parameters, modules, changes, error)
-            except Exception:
-                snapshot.restore()
-                gradients.clear(parameters, self._optimizer)
-                raise
-            try:
-                snapshot.apply(changes)
-                gradients.narrow_again(narrow, self._optimizer)
-                self._update(self._optimizer)
+                buffers = self._keep_buffers(snapshot, changes)
+                gradients.narrow_again(narrow, optimizer)
+                randomness.start_stream(self._seed, step, "update")
+                with ctrl_c_postponed():
+                    update.run()
             except Exception as failure:
-                error = failure
-        return self._ranks.gather(kept.share(), error)
+                return failure
+        return None
 
     def _run_replicas(
         self,
@@ -226,11 +260,12 @@ class Executor:
         kept: outputs.Outputs,
         snapshot: Snapshot,
         narrow: list[Tensor],
-    ) -> Changes:
-        """Each replica starts from the same buffers. Returns what replica 0 made of them."""
+    ) -> dict[int, Changes]:
+        """Returns what the replicas made of the buffers."""
         schedule = self._schedule
-        changes: Changes = {}
+        changes: dict[int, Changes] = {}
         for replica in self._own_replicas():
+            self._replica_buffers.lend(replica, snapshot)
             for index in schedule.turns_of(iteration, replica):
                 randomness.start_stream(self._seed, self._step, index % schedule.per_step)
                 output, loss = self._loss.run(self._model, *batch.part(index))
@@ -238,10 +273,22 @@ class Executor:
                 del output  # Backward may free it.
                 self._backward(loss)
                 gradients.widen(narrow)
-            if schedule.replicas > 1:
-                changed = snapshot.take_changes()
-                changes = changed if replica == 0 else changes
+            self._end_turn(replica, snapshot, changes)
         return changes
+
+    def _end_turn(self, replica: int, snapshot: Snapshot, changes: dict[int, Changes]) -> None:
+        """Puts the buffers back for the next replica, and notes the values that are to last."""
+        if self._schedule.replicas > 1:
+            changed = snapshot.take_changes()
+            if replica == 0 or self._separate_buffers:
+                changes[replica] = changed
+
+    def _keep_buffers(self, snapshot: Snapshot, changes: dict[int, Changes]) -> ReplicaBuffers:
+        """Gives the model those of replica 0, and returns the others'."""
+        snapshot.apply(changes[0])
+        if not self._separate_buffers:
+            return self._replica_buffers
+        return ReplicaBuffers.after(snapshot, changes)
 
     def _backward(self, loss: Tensor) -> None:
         if self._scaler is not None:
@@ -272,28 +319,6 @@ class Executor:
         if delayed:
             reduce_amax(self._model, ranks.group)
         return ranks.broadcast(changes) if changed else changes
-
-    def _update(self, optimizer: Optimizer) -> None:
-        randomness.start_stream(self._seed, self._step, "update")
-        in_region = regions.innermost is not None or torch.is_autocast_enabled("cpu")
-        with autocast(enabled=False) if in_region else contextlib.nullcontext():
-            if self._scaler is None:
-                optimizer.step()
-            else:
-                _scaled_step(self._scaler, optimizer)
-        # torch.autocast would go on using its casts of the old weights.
-        torch.clear_autocast_cache()
-        self._step += 1
-
-
-def _scaled_step(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-    try:
-        scaler.step(optimizer)
-        scaler.update()
-    except BaseException:
-        if scaler.is_enabled():  # It would take the next step's gradients as unscaled already.
-            scaler._per_optimizer_states.clear()
-        raise
 
 
 def _check_model(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Finding the loss: among forward's outputs, or by the calls that computed it."""
 
+import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from .._commits import afterwards
 from .errors import ExecutorError
 
 _LOSS_FUNCTIONS = frozenset(
@@ -117,13 +119,14 @@ class MarkedLoss:
                 raise ExecutorError(f"the model has no loss at output {place}, where it had one")
             return output, _as_number(leaves[place])
 
-        outer, marked = _marks.losses, list[Tensor]()
-        _marks.losses = marked
-        try:
-            with _MarkStockLosses(), torch.compiler.set_stance("force_eager"):
-                output = model(*args, **kwargs)
-        finally:
-            _marks.losses = outer
+        marked: list[Tensor] = []
+        watching = contextlib.ExitStack()
+        with afterwards(watching.close):
+            watching.callback(setattr, _marks, "losses", _marks.losses)
+            _marks.losses = marked
+            watching.enter_context(_MarkStockLosses())
+            watching.enter_context(torch.compiler.set_stance("force_eager"))
+            output = model(*args, **kwargs)
         loss, leaves = _last_of(marked), _leaves_of(output)
         places = [place for place, leaf in enumerate(leaves) if leaf is loss]
         if places:

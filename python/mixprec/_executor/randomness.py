@@ -1,10 +1,12 @@
 """Random streams that depend on a seed and a position, not on which process draws from them."""
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterator
 
 import torch
+
+from .._commits import afterwards
 
 
 def derive(*position: object) -> int:
@@ -24,13 +26,8 @@ def start_stream(*position: object) -> None:
     torch.default_generator.manual_seed(derive(*position))
 
 
-@contextlib.contextmanager
-def borrowed_generator() -> Iterator[None]:
-    state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(state)
+def borrowed_generator() -> contextlib.AbstractContextManager[None]:
+    return afterwards(functools.partial(torch.set_rng_state, torch.get_rng_state()))
 
 
 def _hashed(data: bytes) -> int:
