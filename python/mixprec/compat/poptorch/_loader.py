@@ -1,16 +1,18 @@
 """``poptorch.DataLoader``."""
 
 import enum
-from collections.abc import Iterable, Iterator
 from typing import Any
+
+from torch.utils import data
 
 from mixprec._executor import SharedLoader
 
+from ._batches import FlatGroups, MicroBatches, rebatched
 from ._options import Options, check_options, freeze
 
 
 class DataLoaderMode(enum.IntEnum):
-    """All three load in the same way. ``num_workers`` is what prefetches."""
+    """``num_workers`` is what prefetches. ``AsyncRebatched`` also pools the workers' leftovers."""
 
     Sync = 0
     Async = 1
@@ -44,13 +46,31 @@ class DataLoader(SharedLoader):
         self.options = options
         self.mode = DataLoaderMode(mode)
         self.combinedBatchSize = None
+        self._rebatches, self._drops_last = False, drop_last
+        if self.mode is not DataLoaderMode.Sync and "rebatched_size" in (async_options or {}):
+            raise AssertionError("give mode=DataLoaderMode.AsyncRebatched, not a rebatched_size")
         if batch_sampler is not None:
-            kwargs.update(batch_size=batch_size, batch_sampler=_Combined(batch_sampler, count))
+            groups: data.BatchSampler = FlatGroups(batch_sampler, count, bool(drop_last))
+            if kwargs.get("collate_fn") is not None and count > 1:
+                groups = data.BatchSampler(batch_sampler, count, bool(drop_last))
+                dataset = MicroBatches(dataset, kwargs["collate_fn"])
+                kwargs.update(collate_fn=dataset.collate)
+            kwargs.update(batch_size=batch_size, batch_sampler=groups)
         elif batch_size is None:  # The dataset's items are whole batches.
             kwargs.update(batch_size=None)
         else:
-            self.combinedBatchSize = batch_size * count
-            kwargs.update(batch_size=self.combinedBatchSize, drop_last=drop_last)
+            self.combinedBatchSize = size = batch_size * count
+            if self.mode is DataLoaderMode.AsyncRebatched:
+                size = size if rebatched_worker_size is None else rebatched_worker_size
+                if size > self.combinedBatchSize:
+                    raise AssertionError(
+                        f"rebatched_worker_size must be at most the combined batch size "
+                        f"{self.combinedBatchSize}, got {size}"
+                    )
+                # Each worker of an iterable dataset ends with a short batch of its own.
+                streams = isinstance(dataset, data.IterableDataset) and num_workers > 1
+                self._rebatches = streams or size < self.combinedBatchSize
+            kwargs.update(batch_size=size, drop_last=drop_last and not self._rebatches)
         super().__init__(
             dataset,
             seed=getattr(options, "random_seed", None),
@@ -63,17 +83,17 @@ class DataLoader(SharedLoader):
         )
         freeze(options)
 
-
-class _Combined:
-    """Joins a batch sampler's micro-batches into whole calls."""
-
-    def __init__(self, micro_batches: Any, count: int) -> None:
-        self._micro_batches, self._count = micro_batches, count
-
     def __len__(self) -> int:
-        return len(self._micro_batches) // self._count
+        if not self._rebatches or self.combinedBatchSize is None:
+            return super().__len__()
+        samples: Any = (
+            self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
+        )
+        whole, rest = divmod(len(samples), self.combinedBatchSize)
+        return whole + bool(rest and not self._drops_last)
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        parts: Iterator[Iterable[Any]] = iter(self._micro_batches)
-        for group in zip(*[parts] * self._count, strict=False):
-            yield [index for part in group for index in part]
+    def __iter__(self) -> Any:
+        batches = super().__iter__()
+        if not self._rebatches or self.combinedBatchSize is None:
+            return batches
+        return rebatched(batches, self.combinedBatchSize, self._drops_last)

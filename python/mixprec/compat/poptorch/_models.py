@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 import mixprec
 from mixprec._arguments import check_model
 from mixprec._executor import BatchError, ExecutorError, MarkedLoss, mark_loss
+from mixprec._executor.gradients import masters_in
 
+from ._modes import Mode
 from ._options import Options, OutputMode, ReductionType, check_options, freeze
 
 _OUTPUTS = {
@@ -53,6 +55,8 @@ class PoplarExecutor:
         summed = training.accumulation_and_replication_reduction_type is ReductionType.Sum
         scaled = optimizer is not None and training.automatic_loss_scaling
         self.scaler = mixprec.GradScaler() if scaled else None
+        self._mode = Mode(model, trains=optimizer is not None)
+        self._round_stochastically(optimizer, 0)
         with _poptorch_errors():
             self.executor = mixprec.Executor(
                 model,
@@ -66,16 +70,14 @@ class PoplarExecutor:
                 reduction="sum" if summed else "mean",
                 scaler=self.scaler,
                 seed=getattr(given, "random_seed", None),
+                broadcast_buffers=given.broadcast_buffers,
             )
         freeze(given, self.options.output_mode)
         freeze(self.options)
-        self._compiled = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with _poptorch_errors():
-            output = self.executor(*args, **kwargs)
-        self._compiled = True
-        return output
+        with _poptorch_errors(), self._mode.in_force():
+            return self.executor(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name == "model" or name.startswith("__"):
@@ -83,27 +85,57 @@ class PoplarExecutor:
         return getattr(self.model, name)
 
     def setOptimizer(self, optimizer: Optimizer) -> None:
+        """One of the same class that has no state yet goes on from the old one's."""
+        old = self.executor.optimizer
+        if old is not None:
+            self._round_stochastically(optimizer, self.executor.step)
+            if type(optimizer) is type(old) and not any(optimizer.state.values()):
+                held = [p for group in optimizer.param_groups for p in group["params"]]
+                optimizer.state.update({p: old.state[p] for p in held if p in old.state})
         with _poptorch_errors():
             self.executor.optimizer = optimizer
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """There is nothing to compile."""
-        self._compiled = True
+        """There is nothing to compile, but it fixes the layers' modes as a first call does."""
+        self._mode.fix()
 
     def isCompiled(self) -> bool:
-        return self._compiled
+        return self._mode.is_fixed()
 
     def copyWeightsToHost(self) -> None:
         """There is one copy of the weights, the model's own."""
 
     def copyWeightsToDevice(self) -> None:
-        """There is one copy of the weights, the model's own."""
+        """Gives every replica the model's buffers."""
+        self.executor._replica_buffers.by_replica.clear()
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.model.load_state_dict(*args, **kwargs)
+        self.copyWeightsToDevice()
+        return result
 
     def destroy(self) -> None:
         """Drops the gradients. A later call goes on from the same weights and optimizer state."""
         if self.executor.optimizer is not None:
             self.executor.optimizer.zero_grad(set_to_none=True)
-        self._compiled = False
+        self.copyWeightsToDevice()
+        self._mode.release()
+
+    def _round_stochastically(self, optimizer: Any, step: int) -> None:
+        """Without it, a half model loses the small updates that an IPU keeps on average."""
+        if optimizer is None or not self.options.Precision.stochastic_rounding:
+            return
+        dtypes = {layer: {p.dtype for p in layer.parameters()} for layer in self.model.modules()}
+        if torch.float16 in dtypes[self.model] and not masters_in(optimizer):
+            wide = [layer for layer, own in dtypes.items() if own and torch.float16 not in own]
+            mixprec.master_weights(
+                self.model,
+                optimizer,
+                torch.float16,
+                stochastic_rounding=True,
+                seed=getattr(self.options, "random_seed", 0) + step,
+                exclude=(lambda layer: layer in wide) if wide else None,
+            )
 
 
 def trainingModel(

@@ -72,21 +72,28 @@ class _Training(_Settings):
 
 
 class _Precision(_Settings):
+    stochastic_rounding = False
+
     def setPartialsType(self, dtype: torch.dtype) -> "_Precision":
-        """Sums are kept in fp32 either way."""
         if dtype not in (torch.float32, torch.float16):
             raise ValueError(f"dtype must be torch.float or torch.half, got {dtype!r}")
-        return self._set()
+        return self._warn_if(dtype == torch.float16, "this option has no effect: sums stay in fp32")
 
     def enableStochasticRounding(self, enabled: bool) -> "_Precision":
-        return self._ignore(enabled, "mixprec.master_weights(..., stochastic_rounding=True)")
+        return self._warn_if(
+            enabled,
+            "only the updates of 16-bit weights are rounded stochastically, as by "
+            "mixprec.master_weights(..., stochastic_rounding=True)",
+        )._set(stochastic_rounding=bool(enabled))
 
     def enableFloatingPointExceptions(self, enabled: bool) -> "_Precision":
-        return self._ignore(enabled, "torch.autograd.detect_anomaly()")
+        return self._warn_if(
+            enabled, "this option has no effect: use torch.autograd.detect_anomaly()"
+        )
 
-    def _ignore(self, enabled: bool, instead: str) -> "_Precision":
-        if enabled:
-            warnings.warn(f"this option has no effect: use {instead}", stacklevel=3)
+    def _warn_if(self, differs: bool, message: str) -> "_Precision":
+        if differs:
+            warnings.warn(message, stacklevel=3)
         return self._set()
 
 
@@ -144,7 +151,7 @@ class Options(_Settings):
         return self.outputMode(anchor_mode, anchor_return_period)
 
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> "Options":
-        """The model keeps replica 0's buffers either way."""
+        """Without it, each replica keeps buffers of its own. The model holds replica 0's."""
         return self._set(broadcast_buffers=bool(broadcast_buffers))
 
     def clone(self) -> "Options":
