@@ -199,7 +199,7 @@ def resuming():
     small.load_state_dict(torch.load(FIXTURE))
     wrong = [states[0], {}, [states[0] | {"residuals": {}}] * 2, states[0] | {"ranks": 0}]
     messages = [message_of(small.load_state_dict, state) for state in wrong]
-    messages += [message_of(compress_gradients, model, precision) for precision in ("int8", "fp8")]
+    messages += [message_of(compress_gradients, model, precision) for precision in ("int8", "bf16")]
     return states, expected, with_each_group(resume), small.state_dict(), messages
 
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from .._commits import ctrl_c_postponed
 from . import container
 from .objects import VALUE, Stateful, adapt
 from .random_state import GENERATORS, seed_for_new_rank
@@ -194,16 +195,27 @@ def _apply(
     before: dict[str, Any],
     ranks: Ranks,
 ) -> None:
-    with contextlib.ExitStack() as undo:
+    undo = contextlib.ExitStack()
+    try:
         for name, target in targets.items():
             undo.callback(target.set, before[name])
             with ranks.together():
-                try:
-                    if name in seeds:
-                        GENERATORS[name].seed(seeds[name])
-                    else:
-                        target.set(states[name])
-                except Exception as error:
-                    cause = repr(error) if isinstance(error, KeyError) else error
-                    raise ValueError(f"{name!r} does not match: {cause}") from error
-        undo.pop_all()
+                _set(name, target, states[name], seeds.get(name))
+    except BaseException:
+        with ctrl_c_postponed():
+            states.clear()  # Undoing may need their memory.
+            undo.close()
+        raise
+
+
+def _set(name: str, target: Stateful, state: Any, seed: int | None) -> None:
+    try:
+        if seed is None:
+            target.set(state)
+        else:
+            GENERATORS[name].seed(seed)
+    except MemoryError:
+        raise
+    except Exception as error:
+        cause = repr(error) if isinstance(error, KeyError) else error
+        raise ValueError(f"{name!r} does not match: {cause}") from error

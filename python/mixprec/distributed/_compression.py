@@ -26,7 +26,7 @@ def compress_gradients(
 ) -> "GradientCompression":
     """Make the model's gradients travel as ``"bf16"``, or as ``"fp8"`` with error feedback.
 
-    Every rank calls it once, before the first backward pass. Sums are fp32, and all ranks get
+    Every rank calls it before the first backward pass. Sums are fp32, and all ranks get
     the same bits. With a loss scale that changes, fp8 needs the ``scaler``.
     """
     if not isinstance(model, DistributedDataParallel):
@@ -37,7 +37,10 @@ def compress_gradients(
         raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
     if model.device_type != "cpu":
         raise ValueError(f"model must be on the CPU, not on {model.device_type}")
-    if model._comm_hooks:
+    for _, state in model._comm_hooks:
+        ours = isinstance(state, GradientCompression)
+        if ours and state._fp8 == _IS_FP8[precision] and state._scaler is scaler:
+            return state
         raise ValueError("model already has a communication hook, and can have only one")
     compression = GradientCompression(model, _IS_FP8[precision], scaler)
     model.register_comm_hook(compression, _compression_hook)
@@ -81,8 +84,9 @@ class GradientCompression:
 
         # A scale that has decayed to zero leaves no gradient, and nothing to divide by.
         loss_scale = 1.0 if self._scaler is None else self._scaler.get_scale() or 1.0
-        self._residuals.add_to(gradients, bucket.parameters(), loss_scale, shards.view(-1))
+        errors = self._residuals.add_to(gradients, bucket.parameters(), loss_scale, shards.view(-1))
         mean = average(shards, gradients, ScaledFp8(), self._group, keep_errors=True)
+        self._residuals.stage(errors)
         # A callback must not hold the group, which aborts if one of its own threads frees it.
         return mean.then(self._residuals.note_result)
 

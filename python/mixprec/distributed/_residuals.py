@@ -28,17 +28,25 @@ class Residuals:
 
     def add_to(
         self, gradients: Tensor, parameters: list[Tensor], loss_scale: float, sums: Tensor
-    ) -> None:
-        """Write gradients plus residuals to ``sums``, where the caller leaves the new residuals."""
+    ) -> dict[str, _Residual]:
+        """Write gradients plus residuals to ``sums``.
+
+        Once the caller has left the rounding errors there, it gives the result to ``stage``.
+        """
         if any(self._names[parameter] in self._staged for parameter in parameters):
             self.end_pass()
+        errors = {}
         for name, place in self._places(parameters):
             if (kept := self._kept.get(name)) is None:
                 sums[place] = gradients[place]
             else:
                 ratio = loss_scale / kept.loss_scale
                 torch.add(gradients[place], kept.values, alpha=ratio, out=sums[place])
-            self._staged[name] = _Residual(sums[place], loss_scale)
+            errors[name] = _Residual(sums[place], loss_scale)
+        return errors
+
+    def stage(self, errors: dict[str, _Residual]) -> None:
+        self._staged |= errors
 
     def note_result(self, done: Future[Tensor]) -> Tensor:
         mean = done.value()
