@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _history
+from ._commits import afterwards
 from ._sharding import sharding_mixin
 
 
@@ -20,7 +21,8 @@ def dry_run(model: nn.Module) -> Iterator[None]:
     """Inside, calls run eagerly without gradients, on copies of what a forward may change."""
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("model has lazy layers that a run would initialise; call it once first")
-    with contextlib.ExitStack() as stack:
+    stack = contextlib.ExitStack()
+    with afterwards(stack.close):
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
@@ -30,16 +32,22 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.callback(_restore, vars(module), dict(vars(module)))
+                stack.enter_context(afterwards(_restorer(vars(module))))
             if isinstance(module, sharding_mixin()):  # A pass may leave its parameters gathered.
                 stack.callback(module.reshard)
             _lend_copies(module, stack)
         yield
 
 
-def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(saved)
+def _restorer(attributes: dict[str, Any]) -> Callable[[], None]:
+    saved = dict(attributes)
+
+    def restore() -> None:
+        attributes.update(saved)
+        for name in attributes.keys() - saved.keys():
+            del attributes[name]
+
+    return restore
 
 
 def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:

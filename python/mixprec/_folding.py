@@ -11,6 +11,9 @@ from torch.jit._recursive import wrap_cpp_module
 
 from ._commits import finish
 
+# The arguments of a call of setattr.
+_Change = tuple[nn.Module, str, Any]
+
 _NORM_AFTER: dict[type, type] = {
     nn.Conv1d: nn.BatchNorm1d,
     nn.Conv2d: nn.BatchNorm2d,
@@ -31,6 +34,8 @@ def fold_batch_norms(model: nn.Module) -> None:
         return
     try:
         graph = _Tracer().trace(_sharing_tensors(model))
+    except MemoryError:
+        raise
     except Exception as error:  # Tracing runs the user's code on proxies, so anything may come.
         warnings.warn(f"BatchNorm was not folded: torch.fx cannot trace ({error})", stacklevel=3)
         return
@@ -38,13 +43,26 @@ def fold_batch_norms(model: nn.Module) -> None:
     uses = collections.Counter(inner for module in calls.values() for inner in module.modules())
     read = {n.target.rpartition(".")[0] for n in graph.nodes if n.op == "get_attr"}
     uses.update(map(model.get_submodule, read))
+    changes: list[_Change] = []
     for node, norm in calls.items():
         source = node.args[0] if node.args and isinstance(node.args[0], fx.Node) else None
         if source is None or source not in calls or len(source.users) > 1:
             continue
         conv = calls[source]
         if uses[conv] == uses[norm] == 1 and _can_fold(conv, norm):
-            _fold(model, conv, norm)
+            changes += _folded(conv, norm) + _replaced(model, norm, nn.Identity().eval())
+    _commit(changes)
+
+
+def remove_dropouts(model: nn.Module) -> None:
+    """They then stay off in training mode too. Each leaves its ``p``, which a forward may read."""
+    changes: list[_Change] = []
+    for dropout in model.modules():
+        if isinstance(dropout, nn.Dropout):
+            identity = nn.Identity().eval()
+            vars(identity)["p"] = dropout.p
+            changes += _replaced(model, dropout, identity)
+    _commit(changes)
 
 
 def _sharing_tensors(model: nn.Module) -> nn.Module:
@@ -58,22 +76,35 @@ def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
     return matching and not hooked and not norm.training and norm.running_mean is not None
 
 
-def _fold(model: nn.Module, conv: nn.Module, norm: nn.Module) -> None:
-    fused = torch.nn.utils.fuse_conv_bn_eval(conv.eval(), norm)  # type: ignore[type-var, arg-type]
+def _folded(conv: Any, norm: Any) -> list[_Change]:
+    # New Parameters, since the old ones may be tied to another layer's.
+    weight, bias = torch.nn.utils.fuse_conv_bn_weights(
+        conv.weight,
+        conv.bias,
+        norm.running_mean,
+        norm.running_var,
+        norm.eps,
+        norm.weight,
+        norm.bias,
+    )
+    return [(conv, "weight", weight), (conv, "bias", bias)]
 
-    def change() -> None:
-        # New Parameters, since the old ones may be tied to another layer's.
-        conv.weight, conv.bias = fused.weight, fused.bias
-        _replace_with_identity(model, norm)
 
-    finish(change)
+def _replaced(model: nn.Module, old: nn.Module, new: nn.Module) -> list[_Change]:
+    return [
+        (parent, name, new)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if child is old
+    ]
 
 
-def _replace_with_identity(model: nn.Module, old: nn.Module) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is old:
-                parent._modules[name] = nn.Identity().eval()
+def _commit(changes: list[_Change]) -> None:
+    def commit() -> None:
+        for change in changes:
+            setattr(*change)
+
+    finish(commit)
 
 
 def fold_scripted_batch_norms(compiled: Any, source: Any) -> Any:

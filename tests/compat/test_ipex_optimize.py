@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn, optim
@@ -124,6 +126,23 @@ def test_what_cannot_be_folded_is_left():
         assert isinstance(ipex.optimize(Network("branches").eval()).norm, nn.BatchNorm2d)
     training = Network()
     assert_same(values(ipex.optimize(training, torch.bfloat16)), values(training))
+
+
+@pytest.mark.parametrize(
+    ("options", "removed"),
+    [({}, True), ({"level": "O0"}, False), ({"replace_dropout_with_identity": False}, False)],
+)
+def test_an_eval_models_dropout_is_gone_for_good(options, removed):
+    model = ipex.optimize(nn.Sequential(nn.Sequential(nn.Dropout(0.9))).eval(), **options)
+    assert model.train()(torch.ones(99)).eq(1).all() == removed and model[0][0].p == 0.9
+
+
+def test_graph_mode_brings_its_own_autocast():
+    stock, x = Network().eval(), torch.randn(2, 3, 8, 8)
+    given = ipex.optimize(stock, torch.bfloat16, graph_mode=True)
+    model = pickle.loads(pickle.dumps(given))
+    nn.init.zeros_(given.conv.weight)
+    assert relative_error(model(x), stock(x)) < 0.01 and model.last.dtype == torch.bfloat16
 
 
 def test_an_fp32_region_turns_an_outer_one_off():

@@ -1,9 +1,12 @@
+import copy
 import json
+import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.testing import assert_close
 
 import mixprec
 from mixprec.compat import paddle
@@ -103,6 +106,51 @@ def test_to_static_as_a_decorator():
     assert is_compiled(torch.zeros(1)) == 1
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Sequential(nn.Linear(4, 4))),
+        lambda: mixprec.convert(nn.Sequential(nn.Linear(4, 4)), "bf16"),
+        lambda: nn.Linear(4, 4),
+        lambda: nn.TransformerEncoderLayer(4, 1, 4, 0.0),
+    ],
+)
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_captures_torchs_own_modules(make, full_graph):
+    graphs, model, x = [], make(), torch.randn(2, 4)
+    twin = copy.deepcopy(model)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    assert paddle.jit.to_static(model, backend=backend, full_graph=full_graph) is model
+    for each in (model, twin):
+        each(x)[0, 0].backward()
+    assert len(graphs) == 1
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
+    copied = pickle.loads(pickle.dumps(model))
+    nn.init.zeros_(next(model.parameters()))
+    assert_close(copied(x), twin(x))
+
+
+def test_to_static_takes_more_modules_than_dynamo_keeps_graphs_for_one_function():
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for count in (1, 2, 3):
+            model = nn.Sequential(*(nn.Softplus() for _ in range(count)))
+            expected = model(torch.ones(1))
+            paddle.jit.to_static(model, backend="eager", full_graph=True)
+            assert model(torch.ones(1)) == expected
+
+
+def test_save_dtype_covers_layers_alone_and_spares_8_bit_codes():
+    model = mixprec.quantize(mlp(), "fp8", include="3")
+    for dtype in ("float16", "float64"):
+        paddle.amp.decorate(model, optim.SGD(model[0].parameters()), "O2", save_dtype=dtype)
+    assert_same(model[0].state_dict()["weight"], mlp()[0].weight.detach().double())
+    assert model.state_dict()["3.weight"].dtype == torch.float8_e4m3fn
+
+
 def test_set_device():
     automatic = paddle.get_device()
     try:
@@ -123,6 +171,7 @@ def test_set_device():
         (lambda: paddle.amp.auto_cast(True, "exp"), TypeError, "custom_white_list"),
         (lambda: paddle.amp.decorate(mlp(), level="O0"), ValueError, "level"),
         (lambda: paddle.amp.decorate(mlp(), "sgd", "O2"), TypeError, "optimizer"),
+        (lambda: paddle.amp.decorate(mlp(), level="O2", master_grad=True), ValueError, "master_g"),
         (lambda: paddle.amp.GradScaler().set_incr_ratio(0.5), ValueError, "above 1"),
         (lambda: paddle.jit.to_static(mlp(), build_strategy={}), TypeError, "build_strategy"),
         (lambda: paddle.set_device("gpu"), ValueError, "portable"),

@@ -1,6 +1,7 @@
 """What the toggles are set to, and which calls follow them."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .._autocast.regions import NOT_IN_BACKWARD, regions
+from .._commits import afterwards
 from .._quantization.ipex_table import ScaleTable
 
 
@@ -43,11 +45,9 @@ def current() -> Toggles:
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """No mixed precision in this thread. Other threads keep theirs."""
-    before, _thread.suspended = _thread.suspended, True
-    try:
+    with afterwards(functools.partial(setattr, _thread, "suspended", _thread.suspended)):
+        _thread.suspended = True
         yield
-    finally:
-        _thread.suspended = before
 
 
 def in_backward() -> bool:

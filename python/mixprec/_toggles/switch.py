@@ -1,6 +1,7 @@
 """Changing the toggles, and the overrides that they need."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from .._accelerate.switch import route_float32
+from .._commits import afterwards, finish
 from . import bf16, int8
 from .passes import end_run, forget_run
 from .state import Toggles, process
@@ -30,34 +32,38 @@ def _close_bypasses() -> None:
         _while_int8.enter_context(torch.compiler.set_stance("force_eager"))
 
 
+def _switch(old: Toggles, new: Toggles) -> None:
+    routes = bf16.ROUTES if new.bf16 and new.uses_our_kernels else {}
+    if _runs_int8(new):
+        routes = int8.ROUTES if new.calibrating else routes | int8.ROUTES
+    route_float32(routes)
+    if not _runs_int8(new):
+        _while_int8.close()
+    elif not _runs_int8(old):
+        _close_bypasses()
+    process.toggles = new
+    if new.table is not old.table or new.calibrating != old.calibrating:
+        forget_run()
+
+
 def change(**fields: Any) -> None:
     """Set fields of ``Toggles``, for every thread."""
     with _lock:
-        old, new = process.toggles, process.toggles._replace(**fields)
-        routes = bf16.ROUTES if new.bf16 and new.uses_our_kernels else {}
-        if _runs_int8(new):
-            routes = int8.ROUTES if new.calibrating else routes | int8.ROUTES
-        if _runs_int8(new) and not _runs_int8(old):
-            _close_bypasses()
-        elif not _runs_int8(new):
-            _while_int8.close()
-        process.toggles = new
-        route_float32(routes)
-    if new.table is not old.table or new.calibrating != old.calibrating:
-        forget_run()
+        finish(functools.partial(_switch, process.toggles, process.toggles._replace(**fields)))
 
 
 @contextlib.contextmanager
 def changed(**fields: Any) -> Iterator[None]:
     """The fields return to their old values afterwards, and unused scales are an error."""
-    with _lock:
-        before = {name: getattr(process.toggles, name) for name in fields}
-        change(**fields)
-    try:
-        yield
-        if fields.get("int8"):
-            end_run()
-    finally:
+    before = {name: getattr(process.toggles, name) for name in fields}
+
+    def restore() -> None:
         change(**before)
         if fields.get("int8"):
             forget_run()
+
+    with afterwards(restore):
+        change(**fields)
+        yield
+        if fields.get("int8"):
+            end_run()

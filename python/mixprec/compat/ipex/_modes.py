@@ -28,21 +28,23 @@ def enable_auto_mix_precision(
     configure_file: str | os.PathLike[str] | None = None,
 ) -> None:
     """Run float32 models in bf16 or int8 from now on, in every thread. None turns that off."""
-    fields = _precision_flags(mixed_dtype)
+    _enable(_precision_flags(mixed_dtype), train, configure_file)
+
+
+def enable_auto_optimization(mixed_dtype: torch.dtype | None = None, train: bool = False) -> None:
+    kernels = {} if mixed_dtype is None else {"uses_our_kernels": True}
+    _enable(_precision_flags(mixed_dtype) | kernels, train, None)
+
+
+def _enable(fields: dict[str, Any], train: bool, configure_file: Any) -> None:
     if fields["int8"] and configure_file is not None:
         fields.update(table=_toggles.read_table(configure_file), calibrating=False)
     elif fields["int8"]:
         warnings.warn(
             "int8 has no configure_file: do a calibration first, or scales will be dynamic",
-            stacklevel=2,
+            stacklevel=3,
         )
     _toggles.change(**fields, training=bool(train))
-
-
-def enable_auto_optimization(mixed_dtype: torch.dtype | None = None, train: bool = False) -> None:
-    enable_auto_mix_precision(mixed_dtype, train)
-    if mixed_dtype is not None:
-        _toggles.change(uses_our_kernels=True)
 
 
 def get_auto_mix_precision() -> torch.dtype | None:
@@ -64,14 +66,18 @@ class AutoMixPrecision(contextlib.ContextDecorator):
             self._fields["calibrating"] = running_mode == "calibration"
             if isinstance(conf, AmpConf):
                 self._fields["table"] = conf._table
-        self._entered: list[contextlib.AbstractContextManager[None]] = []
+        self._entered: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
         if self._fields["int8"] and self._fields["training"]:
             raise AssertionError("int8 runs in 'inference' or 'calibration' mode, not 'training'")
-        block = _toggles.changed(**self._fields)
-        block.__enter__()
-        self._entered.append(block)
+        block = contextlib.ExitStack()
+        try:
+            block.enter_context(_toggles.changed(**self._fields))
+            self._entered.append(block)
+        except BaseException:
+            block.close()
+            raise
 
     def __exit__(self, *exception: Any) -> None:
         self._entered.pop().__exit__(*exception)

@@ -1,5 +1,6 @@
 """``ipex.optimize``."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 import mixprec
 from mixprec._arguments import check_model
 from mixprec._convert import is_supported
-from mixprec._folding import fold_batch_norms
+from mixprec._folding import fold_batch_norms, remove_dropouts
 from mixprec._optim.attach import check_optimizer, narrow_for_inference
 
 from ._copies import copy_together
@@ -33,8 +34,9 @@ def optimize(
 ) -> Any:
     """The model prepared for ``dtype``, or the model and the optimizer if one is given.
 
-    Of the switches, ``conv_bn_folding`` and ``fuse_update_step`` have an effect; None takes them
-    from the level. The others tune IPEX's own kernels.
+    Of the switches, ``conv_bn_folding``, ``replace_dropout_with_identity``, ``fuse_update_step``
+    and ``graph_mode`` have an effect; None takes them from the level. The others tune IPEX's own
+    kernels.
     """
     check_model(model)
     if level not in ("O0", "O1"):
@@ -54,6 +56,8 @@ def optimize(
     for_inference = optimizer is None and not model.training
     if for_inference and is_on(conv_bn_folding):
         fold_batch_norms(model)
+    if for_inference and is_on(replace_dropout_with_identity):
+        remove_dropouts(model)
     if dtype is not None and dtype != torch.float32:
         if optimizer is not None:
             mixprec.master_weights(model, optimizer, dtype, fused=is_on(fuse_update_step))
@@ -61,4 +65,12 @@ def optimize(
             narrow_for_inference(model, dtype)
         if any(map(is_supported, model.modules())):
             mixprec.convert(model, dtype)
+        if graph_mode:
+            own = vars(model).get("forward") or functools.partial(type(model).forward, model)
+            model.forward = functools.partial(_in_region, dtype, own)
     return model if optimizer is None else (model, optimizer)
+
+
+def _in_region(dtype: torch.dtype, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with mixprec.autocast(dtype):
+        return forward(*args, **kwargs)

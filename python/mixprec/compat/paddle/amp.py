@@ -8,6 +8,7 @@ from torch.nn import Module
 
 import mixprec
 from mixprec._arguments import check_model
+from mixprec._commits import finish
 from mixprec._optim.attach import check_optimizer, narrow_for_inference
 
 from ._operators import PROMOTING, translate
@@ -69,22 +70,32 @@ def decorate(
     narrows = _look_up("level", level, {"O1": False, "O2": True})
     narrow = _look_up("dtype", dtype, _NARROW)
     if narrows:
-        saved = None if save_dtype is None else _look_up("save_dtype", save_dtype, _SAVED)
+        saved: Any = None if save_dtype is None else _look_up("save_dtype", save_dtype, _SAVED)
         for model in _listed(models):
             check_model(model)
         together = torch.nn.ModuleList(_listed(models))
         for optimizer in _listed(optimizers):
             check_optimizer(optimizer, together)
         exclude = _exclusion(together, _listed(excluded_layers))
-        if master_weight is False or optimizers is None:
-            narrow_for_inference(together, narrow, exclude)
-        for optimizer in [] if master_weight is False else _listed(optimizers):
-            mixprec.master_weights(
-                together, optimizer, narrow, fp32_gradients=master_grad, exclude=exclude
+        mastered = [] if master_weight is False else _listed(optimizers)
+        if master_grad and not mastered:
+            raise ValueError(
+                "master_grad=True needs master weights, since torch's optimizers take only "
+                "gradients of their parameters' dtype: pass optimizers, without master_weight=False"
             )
-        if saved is not None:
-            for model in together:
-                model.register_state_dict_post_hook(_SaveAs(saved))
+
+        def commit() -> None:
+            if not mastered:
+                narrow_for_inference(together, narrow, exclude)
+            for optimizer in mastered:
+                mixprec.master_weights(
+                    together, optimizer, narrow, fp32_gradients=master_grad, exclude=exclude
+                )
+            for model in together if saved is not None else ():
+                for layer in model.modules():
+                    _save_as(layer, saved)
+
+        finish(commit)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -108,6 +119,14 @@ def _exclusion(model: Module, entries: list[Any]) -> list[Any]:
     return [lambda module: module in excluded] if matches else []
 
 
+def _save_as(layer: Module, dtype: torch.dtype) -> None:
+    """After the layer's other hooks, and in place of an earlier call's."""
+    hooks = layer._state_dict_hooks
+    for key in [key for key, hook in hooks.items() if isinstance(hook, _SaveAs)]:
+        del hooks[key]
+    layer.register_state_dict_post_hook(_SaveAs(dtype))
+
+
 class _SaveAs:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -117,5 +136,7 @@ class _SaveAs:
             *module.named_parameters(prefix.removesuffix("."), remove_duplicate=False),
             *module.named_buffers(prefix.removesuffix("."), remove_duplicate=False),
         ):
-            if name in state and state[name] is not tensor and tensor.is_floating_point():
-                state[name] = state[name].to(self._dtype)
+            value = state.get(name, tensor)
+            # The 8-bit codes of a quantized weight are not its values.
+            if value is not tensor and value.is_floating_point() and value.itemsize > 1:
+                state[name] = value.to(self._dtype)

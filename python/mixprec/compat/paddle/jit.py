@@ -31,8 +31,22 @@ def to_static(
         "fullgraph": bool(full_graph),
     }
     if isinstance(function, torch.nn.Module):
-        function.compile(**options)
+        _compile_in_place(function, options)
         return function
     if not callable(function):
         raise TypeError(f"function must be a module or a function, got {function!r}")
     return torch.compile(function, **options)
+
+
+def _compile_in_place(module: torch.nn.Module, options: dict[str, Any]) -> None:
+    """``Module.compile`` captures nothing of a forward that is torch's own, as a Sequential's."""
+    if not getattr(module.forward, "__module__", "").startswith("torch."):
+        module.compile(**options)
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    # Dynamo allows only a few graphs for each code object.
+    call.__code__ = call.__code__.replace()
+    module._compiled_call_impl = torch.compile(call, **options)

@@ -11,16 +11,18 @@ from torch.serialization import get_safe_globals, safe_globals
 from torch.types import FileLike
 
 from mixprec import _history
+from mixprec._commits import afterwards
 from mixprec._recipes import MAX_HISTORY_LENGTH
 
 _EXTRA_STATE = "_extra_state"
 # torch has one list of allowed classes for all threads.
-_allowing = threading.Lock()
+_allowing = threading.RLock()
 
 
 def load_checkpoint(file: FileLike) -> Any:
     """``torch.load`` with ``weights_only=True`` that also accepts IPEX's ``io.BytesIO`` entries."""
-    with _allowing, contextlib.ExitStack() as stack:
+    stack = contextlib.ExitStack()
+    with _allowing, afterwards(stack.close):
         # Leaving safe_globals would also withdraw a permission that the user gave.
         if io.BytesIO not in get_safe_globals():
             stack.enter_context(safe_globals([io.BytesIO]))
@@ -45,6 +47,8 @@ def _unpack(entry: object) -> Any:
         raise ValueError(f"expected IPEX's io.BytesIO, got {type(entry).__name__}")
     try:
         return torch.load(io.BytesIO(entry.getvalue()), map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
     except Exception as error:  # Damaged bytes raise errors of many kinds.
         raise ValueError("it is damaged, or holds more than tensors and plain data") from error
 
