@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
+from ._all_or_nothing import change_modules
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._coverage import warn_if_much_is_left
@@ -15,17 +16,20 @@ from ._recipes import DelayedScaling, Recipe
 from ._selection import Patterns, scope
 from ._sharding import is_managed, is_shard
 from .nn._classes import (
+    change_class,
     class_after_convert,
-    class_after_revert,
+    is_own_forward,
     is_supported,
+    overridden_method,
     replaced_methods,
     supported_base,
     wraps_lookup,
 )
-from .nn._frozen_weight import Stored
 from .nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
 from .nn._loading import guard_loading, unguard_loading
 from .nn._quantized_layer import QuantizedLayer
+from .nn._respelled import spelling_of
+from .nn._reverting import make_stock
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -54,13 +58,17 @@ def convert(
             "mixprec.convert found no layer to convert; print(mixprec.report(model)) says why",
             stacklevel=2,
         )
-    for layer, cls in changes:
-        layer.__class__ = cls
-        assert isinstance(layer, ConvertedLayer)
-        layer._mp_configure(numerics)
-    if changes and isinstance(numerics.recipe, DelayedScaling):
-        guard_loading(model)
-    update_fast_paths(model)
+
+    def change() -> None:
+        for layer, cls in changes:
+            change_class(layer, cls)
+            assert isinstance(layer, ConvertedLayer)
+            layer._mp_configure(numerics)
+        if changes and isinstance(numerics.recipe, DelayedScaling):
+            guard_loading(model)
+        update_fast_paths(model)
+
+    change_modules(model, change)
     if changes:
         warn_if_much_is_left(model, chosen, quantized=False)
     return model
@@ -80,33 +88,15 @@ def revert(model: _Model) -> _Model:
     Quantized layers get float parameters with the values of their 8-bit weights.
     """
     check_model(model)
-    decoded = _decoded_weights(model)
-    changes = [
-        (layer, class_after_revert(layer))
-        for layer in model.modules()
-        if isinstance(layer, OwnLayer)
-    ]
-    for layer, cls in changes:
-        if isinstance(layer, ConvertedLayer):
-            layer._mp_unconfigure()
-        for name, frozen in vars(layer).pop("_mp_frozen", {}).items():
-            layer._parameters[name] = decoded[frozen.stored]
-        layer.__class__ = cls
-    update_fast_paths(model)
-    unguard_loading(model)
-    update_labels(model)
+    change_modules(model, lambda: _revert(model))
     return model
 
 
-def _decoded_weights(model: Module) -> dict[Stored, Parameter]:
-    decoded = {}
-    for layer in model.modules():
-        for name, frozen in layer._mp_frozen.items() if isinstance(layer, QuantizedLayer) else ():
-            if frozen.stored not in decoded:
-                with torch.inference_mode(False):
-                    values = layer.get_parameter(name).dequantize()
-                    decoded[frozen.stored] = Parameter(values, frozen.was_trainable)
-    return decoded
+def _revert(model: Module) -> None:
+    make_stock(model.modules())
+    update_fast_paths(model)
+    unguard_loading(model)
+    update_labels(model)
 
 
 def obstacle(layer: Module) -> str | None:
@@ -139,13 +129,12 @@ def _override(layer: Module) -> str | None:
         return None
     cls = type(layer)
     for method in replaced_methods(cls):
-        if method in vars(layer):
+        if method in vars(layer) and not is_own_forward(layer, vars(layer)[method]):
             return f"{method} is replaced on the instance"
-        if getattr(cls, method) is not getattr(supported_base(cls), method) and not wraps_lookup(
-            cls
-        ):
-            return f"{cls.__name__} overrides {method}"
-    return None
+    overridden = overridden_method(cls)
+    if overridden is None or wraps_lookup(cls) or spelling_of(layer, supported_base(cls)):
+        return None
+    return f"{cls.__name__} overrides {overridden}"
 
 
 def _has_own_kernels(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ from .nn._layer import ConvertedLayer
 _MUCH = 0.2  # of the bytes
 _MOST_NAMES = 5
 # Also as pruning and parametrizations rename them.
-_WEIGHT = re.compile(r"((in|q|k|v)_proj_)?weight(_orig|_g|_v|\..*)?$")
+_WEIGHT = re.compile(r"(parametrizations\.)?((in|q|k|v)_proj_)?weight(_orig|_g|_v|\..*)?$")
 LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -36,7 +36,7 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """With those from which a parametrization computes one. Lazy ones have no size yet."""
     own = dict(module.named_parameters(recurse=False))
     if nn.utils.parametrize.is_parametrized(module):
-        own.update(module.get_submodule("parametrizations").named_parameters())
+        own.update(module.get_submodule("parametrizations").named_parameters("parametrizations"))
     return {name: x for name, x in own.items() if not nn.parameter.is_lazy(x)}
 
 

@@ -78,6 +78,7 @@ class Doubled(nn.Linear):
         (lambda: nn.LSTM(4, 4), "not supported"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:mixprec left")
 def test_a_skipped_layer_is_left_alone_and_explained(make, reason):
     model = nn.ModuleList([make(), nn.Linear(4, 4)])
     kind = type(model[0])
@@ -128,26 +129,6 @@ def test_the_weight_reads_as_a_float_tensor(mode):
     with mode():
         for use in uses:
             assert relative_error(use(weight), use(stock.weight)) < 0.02
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda layer: layer.weight.mul_(2),
-        lambda layer: layer.weight.data.copy_(torch.ones(3, 4)),
-        lambda layer: layer.weight.__setitem__(0, 1.0),
-        lambda layer: torch.ones(3, 4, out=layer.weight),
-        lambda layer: setattr(layer.weight, "data", torch.ones(3, 4)),
-        lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(3, 4))),
-        lambda layer: layer.reset_parameters(),
-    ],
-)
-def test_a_write_to_the_weight_is_refused(write):
-    layer = mixprec.quantize(nn.Linear(4, 3))
-    before = snapshot(layer)
-    with pytest.raises(RuntimeError, match="revert"):
-        write(layer)
-    assert snapshot(layer) == before
 
 
 def test_unfreezing_warns():
@@ -206,8 +187,6 @@ def test_lora_trains_on_a_frozen_base(precision):
     assert losses[-1] < losses[0] - 0.2
     assert snapshot(base) == before
 
-    with pytest.raises(RuntimeError, match="revert"):
-        copy.deepcopy(model).merge_and_unload()
     merged = mixprec.revert(copy.deepcopy(model)).merge_and_unload()
     assert relative_error(merged(ids).logits, model(ids).logits) < 2 * TOLERANCE[precision]
 
@@ -291,13 +270,16 @@ def test_a_trace_is_saved_and_loaded(make, x, precision):
 
 
 @pytest.mark.parametrize(("make", "x"), [(tied_model, tokens()), (mlp, torch.eye(33))])
-def test_a_functional_call_refuses_other_weights(make, x):
+def test_a_functional_call_takes_other_weights(make, x):
     model = mixprec.quantize(make())
     own = {name: value.detach() for name, value in model.named_parameters()}
     assert torch.equal(torch.func.functional_call(model, own, x), model(x))
-    for other in (make(), mixprec.quantize(make())):
-        with pytest.raises(RuntimeError, match="frozen at 8 bits"):
-            torch.func.functional_call(model, dict(other.named_parameters()), x)
+    expected, stock, quantized = model(x), make(), mixprec.quantize(make())
+    output = torch.func.functional_call(model, dict(quantized.named_parameters()), x)
+    assert torch.equal(output, quantized(x))
+    with pytest.warns(UserWarning, match="as a stock one"):
+        output = torch.func.functional_call(model, dict(stock.named_parameters()), x)
+    assert torch.equal(output, stock(x)) and torch.equal(model(x), expected)
 
 
 @pytest.mark.filterwarnings("ignore")

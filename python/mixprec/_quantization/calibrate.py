@@ -37,11 +37,16 @@ def calibrate(
     chosen = set(map(id, select(model, takes_scale, include, exclude))) - never_called(model).keys()
     layers = {name: layer for name, layer in model.named_modules() if id(layer) in chosen}
     calibration = Calibration(dict.fromkeys(layers))
-    with contextlib.ExitStack() as stack:
+    hooks = contextlib.ExitStack()
+    try:
         for name, layer in layers.items():
             hook = _Watcher(calibration, name, new_observer())
-            stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield calibration
+        hooks.close()
+    except BaseException:  # Unlike `with`, this also covers an interrupt on the way out.
+        hooks.close()
+        raise
 
 
 class _Watcher:

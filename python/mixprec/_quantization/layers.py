@@ -13,17 +13,16 @@ from .._bypasses import never_called, update_fast_paths
 from .._convert import obstacle
 from .._coverage import adapters
 from .._hf_label import update_labels
-from .._ops.frozen import GROUPED, STATIC, Scheme
+from .._ops.frozen import Scheme
 from .._sharding import is_managed
-from ..nn._classes import class_after_quantize, class_after_revert, is_quantizable
-from ..nn._frozen_weight import Stored, frozen_parameter
+from ..nn._classes import change_class, class_after_quantize, class_after_revert, is_quantizable
+from ..nn._frozen_weight import frozen_parameter
 from ..nn._layer import ConvertedLayer
 from ..nn._loading import guard_loading
 from ..nn._quantized_attention import projection_names
 from ..nn._quantized_layer import QuantizedLayer
-from .weights import store, store_tied_head
-
-_HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
+from ..nn._reverting import note_child, watch_adapters
+from ..nn._stored import Stored, store, store_tied_head
 
 
 def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:
@@ -95,18 +94,24 @@ def install(
     first: Any = layers[0]
     weight = frozen_parameter(stored, getattr(first, name).dtype, is_transposed(first))
     for layer, scheme, note in zip(layers, schemes, notes or [None] * len(layers), strict=True):
-        if stored.column_scales is not None and scheme.activations == STATIC:
-            scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
         cls = class_after_quantize(layer)
         if isinstance(layer, ConvertedLayer):
             layer._mp_unconfigure()
-        layer.__class__ = cls
+        change_class(layer, cls)
         assert isinstance(layer, QuantizedLayer)
         layer._mp_freeze(name, weight, scheme, note)
 
 
 def finish(model: nn.Module) -> None:
     """Prepare the model around layers that were quantized."""
+    watch_adapters()
+    warned: set[str] = set()
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, nn.ModuleDict):
+                note_child(module, name, child)
+        for weight in module._mp_weights().values() if isinstance(module, QuantizedLayer) else ():
+            weight.stored.warned = warned
     update_fast_paths(model)
     guard_loading(model)
     update_labels(model)

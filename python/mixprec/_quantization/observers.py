@@ -17,6 +17,8 @@ class MinMax:
     def observe(self, input: Tensor) -> None:
         if input.is_nested:
             input = torch.cat([part.detach().flatten() for part in input.unbind()])
+        if input.layout != torch.strided:  # Zeros do not matter to any scale.
+            input = input.detach().to_sparse().coalesce().values()
         if input.numel() == 0 or input.is_meta:
             return
         values = input.detach().float()
@@ -65,10 +67,12 @@ class Percentile(MinMax):
         self._counts = torch.zeros(1 << (31 - self._DROPPED_BITS), dtype=torch.int64, device="cpu")
 
     def _add(self, values: Tensor, batch: Range) -> None:
-        super()._add(values, batch)
+        counts = self._counts
         for piece in values.flatten().split(self._PIECE):
             bins = piece.abs().view(torch.int32) >> self._DROPPED_BITS
-            self._counts = self._counts + torch.bincount(bins, minlength=len(self._counts))
+            counts = counts + torch.bincount(bins, minlength=len(counts))
+        self._counts = counts
+        super()._add(values, batch)
 
     def range(self) -> Range | None:
         if self._range is None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from .._all_or_nothing import change_modules
 from .._arguments import Precision, check_model
 from .._coverage import warn_if_much_is_left
 from .._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
@@ -66,10 +67,14 @@ def quantize(
         return model
     rounded = [round_weight(tie, tie[0].get_parameter(name), dtype) for name, tie in weights]
     usual = Scheme(GROUPED if mode == STATIC else mode), None
-    for (name, tie), stored in zip(weights, rounded, strict=True):
-        settings = [schemes.get(id(layer), usual) for layer in tie]
-        install(tie, stored, [x[0] for x in settings], [x[1] for x in settings], name)
-    finish(model)
+
+    def change() -> None:
+        for (name, tie), stored in zip(weights, rounded, strict=True):
+            settings = [schemes.get(id(layer), usual) for layer in tie]
+            install(tie, stored, [x[0] for x in settings], [x[1] for x in settings], name)
+        finish(model)
+
+    change_modules(model, change)
     warn_if_much_is_left(model, wanted)
     return model
 

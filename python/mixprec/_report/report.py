@@ -20,8 +20,8 @@ from .._recipes import DelayedScaling
 from .._toggles import remark_on_toggles
 from ..nn._classes import class_after_convert, is_supported, supported_base
 from ..nn._frozen_weight import FrozenWeight
-from ..nn._layer import ConvertedLayer, OwnLayer
-from ..nn._quantized_layer import QuantizedLayer
+from ..nn._layer import ConvertedLayer, OwnLayer, needs_stock
+from ..nn._quantized_layer import REPLACED, QuantizedLayer
 from .op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from .quantized import describe, float_result
 from .rows import STOCK, Left, Op, Ops, Report, Row, distinct
@@ -29,6 +29,7 @@ from .rows import STOCK, Left, Op, Ops, Report, Row, distinct
 _UNCONVERTED = "excluded, or not converted"
 _REACHED = "not converted, but its calls reach our kernels"
 _NEVER_CALLED = "never called for these inputs"
+_SPARSE = "stock multiplies a sparse input"
 _FUSED_PARENT = "its parent's fused path bypasses it in eval mode: convert the parent"
 # Listed so that nobody takes them for accelerated.
 _UNSUPPORTED = (nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
@@ -142,6 +143,8 @@ def _note_products(row: Row, products: list[Product]) -> None:
 def _why_skipped(module: nn.Module, unquantized: dict[int, str]) -> str | None:
     if supported_base(type(module)) is None:
         return "this kind of layer is not supported"
+    if isinstance(module, QuantizedLayer) and len(module._mp_weights()) < len(module._mp_frozen):
+        return f"it {REPLACED}"
     if isinstance(module, OwnLayer):
         return None
     return obstacle(module) or unquantized.get(id(module)) or _UNCONVERTED
@@ -205,6 +208,8 @@ class _Meter:
 
     def __call__(self, setting: Setting, *arguments: Any) -> Any:
         random_state = torch.get_rng_state()
+        if needs_stock(arguments[0]):
+            setting = Setting(None)
         with recording() as products:
             result = self._run_logged(setting, arguments)
         self._products += products
@@ -229,7 +234,7 @@ class _Meter:
         row = self._row
         row.calls += 1
         if remark := _note_setting(row, self._layer, setting, *arguments):
-            self._notes.append(remark)
+            self._notes.append(_SPARSE if needs_stock(arguments[0]) else remark)
         row.note = "; ".join(dict.fromkeys(self._notes)) or None
         if setting.numerics is not None and not setting.calibrating:
             inputs = self._layer._mp_rounded_inputs(setting.numerics, *arguments)
@@ -256,6 +261,8 @@ class _QuantizedMeter:
             )
         self._products += products
         row.calls += 1
+        if needs_stock(arguments[0]):
+            row.note = f"weights only: {_SPARSE}"
         with self._log.unseen():
             _note_products(row, self._products)
             _note_error(row, result, lambda: float_result(layer, *arguments), random_state)

@@ -16,7 +16,7 @@ from .._ops import Numerics, linear
 from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
 from .._recipes import DelayedScaling, Recipe
 from ._attention_call import AttentionCall, additive_mask, find_fault, sizes
-from ._layer import ConvertedLayer, OwnLayer, check_parameter_dtype, note_calibration
+from ._layer import ConvertedLayer, OwnLayer, check_parameter_dtype, needs_stock, note_calibration
 from ._linear import fp32_linear
 
 AttentionResult = tuple[Tensor, Tensor | None]
@@ -165,7 +165,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         out_proj._mp_configure(self._mp_own_setting.numerics)
 
     def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
-        if setting.numerics is None:
+        if setting.numerics is None or needs_stock(input):
             return self._mp_run_stock(input, *rest)
         return self._mp_attend(
             AttentionCall(input, *rest), setting, output_dtype(input), self.out_proj

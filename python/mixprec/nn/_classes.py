@@ -1,6 +1,7 @@
 """Which class a layer gets when it is converted or quantized, and which when it is reverted."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ._attention import MultiheadAttention
 from ._layer import ConvertedLayer, OwnLayer
 from ._linear import Linear, TransposedLinear
 from ._quantized_attention import QuantizedMultiheadAttention
+from ._respelled import Respelled, spelling_of
 
 # Keyed by name, so that transformers need not be imported.
 _CONVERTED: dict[str, type[ConvertedLayer]] = {
@@ -60,6 +62,12 @@ def replaced_methods(cls: type) -> tuple[str, ...]:
     return _OURS[_full_name(supported_base(cls))]._mp_replaced_methods
 
 
+def overridden_method(cls: type) -> str | None:
+    """The first of those that ``cls`` has its own version of."""
+    base = supported_base(cls)
+    return next((x for x in replaced_methods(cls) if getattr(cls, x) is not getattr(base, x)), None)
+
+
 def wraps_lookup(cls: type) -> bool:
     """Whether it is an Embedding whose own forward goes through the stock one, as those that
     scale their rows do. Ours then takes the stock one's place, and the override stays."""
@@ -78,6 +86,23 @@ def class_after_quantize(layer: Module) -> type:
 
 def class_after_revert(layer: Module) -> type:
     return _map_class(layer, _stock_class)
+
+
+def change_class(layer: Module, cls: type) -> None:
+    own, old = vars(layer), type(layer)
+    if not issubclass(cls, Respelled):
+        own.pop("_mp_spelling", None)
+    elif not isinstance(layer, Respelled):
+        own["_mp_spelling"] = spelling_of(layer, supported_base(old))
+    # accelerate keeps the bound method on the instance, even after it has removed its hook.
+    for name, value in list(own.items()):
+        if is_own_forward(layer, value):
+            own[name] = MethodType(cls.forward, layer)  # type: ignore[attr-defined]
+    layer.__class__ = cls
+
+
+def is_own_forward(layer: Module, value: object) -> bool:
+    return isinstance(value, MethodType) and value == MethodType(type(layer).forward, layer)
 
 
 def _map_class(layer: Module, mapping: Callable[[type], type]) -> type:
@@ -133,7 +158,11 @@ def _generate(ours: type, stock: type) -> type:
         # A lazy layer changes its own class on its first call.
         if (initialised := getattr(stock, "cls_to_become", None)) is not None:
             namespace["cls_to_become"] = _converted_class(initialised)
-    bases = (stock, ours) if wraps_lookup(stock) else (ours, stock)
+    bases: tuple[type, ...] = (ours, stock)
+    if wraps_lookup(stock):
+        bases = stock, ours
+    elif overridden_method(stock):
+        bases = Respelled, ours, stock
     return type(stock.__name__, bases, namespace)
 
 
@@ -149,4 +178,5 @@ def _new_generated(stock: type) -> Module:
 
 
 def _new_quantized(stock: type) -> Module:
-    return object.__new__(_quantized_class(stock))
+    cls: Any = _quantized_class(stock)
+    return cls.__new__(cls)

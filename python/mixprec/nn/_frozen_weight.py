@@ -1,83 +1,34 @@
-"""A weight that is stored at 8 bits, and the float tensor that stands for it."""
+"""The float tensor that stands for a weight which is stored at 8 bits."""
 
 import copy
 import warnings
-from dataclasses import dataclass
-from typing import Any, NoReturn
+import zlib
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._ops.frozen import dequantize_weight
-from ._layer import PARAMETER_DTYPES
+from .._all_or_nothing import commit
+from ._decoded import Decoded, StandIn, decode
+from ._stored import Stored
 
 _aten = torch.ops.aten
-_TENSOR_FIELDS = ("codes", "scales", "column_scales", "column_means")
 
 
-@dataclass(eq=False)
-class Stored:
-    """weight = codes x scales x column_scales + column_means. Tied layers share one object.
-
-    A matrix is [out, in]. The column terms come together, and only with a scale for each row.
-    """
-
-    codes: Tensor
-    scales: Tensor
-    column_scales: Tensor | None = None
-    column_means: Tensor | None = None
-    block_rows: int = 0
-    block_cols: int = 0
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: x for name in _TENSOR_FIELDS if (x := getattr(self, name)) is not None}
-
-    def dequantized(self) -> Tensor:
-        values = dequantize_weight(self.codes, self.scales, self.block_rows, self.block_cols)
-        return self._with_columns(values)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        """Rows of a matrix, in float32."""
-        lookup = torch.nn.functional.embedding
-        codes = lookup(indices, self.codes).float()
-        if not self.block_rows:
-            return self._with_columns(codes * lookup(indices, self.scales.unsqueeze(1)))
-        scales = lookup(indices // self.block_rows, self.scales)
-        return codes * scales.repeat_interleave(self.block_cols, -1)[..., : codes.shape[-1]]
-
-    def __getstate__(self) -> tuple[dict[str, Any], torch.dtype]:
-        # Torch cannot read a float8 tensor back from a plain pickle.
-        return vars(self) | {"codes": self.codes.view(torch.uint8)}, self.codes.dtype
-
-    def __setstate__(self, state: tuple[dict[str, Any], torch.dtype]) -> None:
-        fields, dtype = state
-        vars(self).update(fields, codes=fields["codes"].view(dtype))
-
-    def _with_columns(self, values: Tensor) -> Tensor:
-        if self.column_scales is None or self.column_means is None:
-            return values
-        return values * self.column_scales + self.column_means
-
-
-def refuse_write() -> NoReturn:
-    raise RuntimeError(
-        "a quantized layer's weight is frozen at 8 bits and cannot be changed; "
-        "call mixprec.revert(model) first"
-    )
-
-
-class FrozenWeight(Tensor):
+class FrozenWeight(StandIn):
     """Has the shape and dtype of the original weight, and decodes it for each operation."""
 
     stored: Stored
     transposed: bool
-    _successor: "FrozenWeight | None" = None
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _offloaded: "type[_Offloaded] | None" = None
 
     @staticmethod
-    def __new__(cls, stored: Stored, dtype: torch.dtype, transposed: bool = False) -> Any:
+    def __new__(
+        cls, stored: Any, dtype: Any = None, transposed: bool = False, requires_grad: bool = False
+    ) -> Any:
+        if isinstance(stored, Tensor):  # accelerate builds a parameter anew from its class.
+            return cls._parameter_for(stored)
         shape, device = stored.codes.shape, stored.codes.device
         weight: Any = Tensor._make_wrapper_subclass(
             cls, shape[::-1] if transposed else shape, dtype=dtype, device=device
@@ -85,53 +36,43 @@ class FrozenWeight(Tensor):
         weight.stored, weight.transposed = stored, transposed
         return weight
 
-    def __init__(self, stored: Stored, dtype: torch.dtype, transposed: bool = False) -> None:
-        pass
+    @classmethod
+    def _parameter_for(cls, value: Tensor) -> Any:
+        with torch.inference_mode(False):
+            return torch.nn.Parameter(value, requires_grad=False)
 
     def dequantize(self) -> Tensor:
-        values = self.stored.dequantized()
-        return (values.t() if self.transposed else values).to(self.dtype).contiguous()
+        return decode(self.stored, self.dtype, self.transposed)
 
-    def renewed(self, dtype: torch.dtype) -> "FrozenWeight":
-        """The parameter for ``dtype`` and the codes' present device. Tied layers get the same."""
-        for weight in (self, self._successor):
-            if weight is not None and (weight.dtype, weight.device) == (dtype, self.codes.device):
-                return weight
-        self._successor = frozen_parameter(self.stored, dtype, self.transposed)
-        return self._successor
+    def stored_for(self, value: Tensor) -> Stored:
+        """What the weight would hold if it were ``value``, whose sizes may differ."""
+        is_frozen = isinstance(value, FrozenWeight) and value.transposed == self.transposed
+        if is_frozen and (stored := value.stored).form() == self.stored.form():  # type: ignore[attr-defined]
+            return stored
+        is_float = isinstance(value, Tensor) and value.is_floating_point()
+        if not is_float or value.dim() != self.dim() or value.layout != torch.strided:
+            raise TypeError(
+                f"a weight that is frozen at 8 bits takes a dense floating-point tensor with "
+                f"{self.dim()} dimensions; for anything else call mixprec.revert(model) first"
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            values = value._open()[0] if isinstance(value, StandIn) else value
+            new = self.stored.rounded_again(values.t() if self.transposed else values, self.dtype)
+            # It must not share memory with the old weight, which may still be in use.
+            shared = set(map(id, self.stored.tensors().values()))
+            return new.mapped(lambda x: x.clone() if id(x) in shared else x)
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        first = args[0] if args else None
-        if isinstance(first, cls):
-            # Torch wants a view to be an inference tensor exactly if its base is one.
-            if op.is_view and torch.is_inference_mode_enabled() and not first.is_inference():
-                with torch.inference_mode(False), torch.no_grad():
-                    return cls.__torch_dispatch__(op, _, args, kwargs)
-            if (result := first._without_decoding(op, args, kwargs)) is not None:
-                return result
-        for index, argument in enumerate(op._schema.arguments):
-            if argument.alias_info is not None and argument.alias_info.is_write:
-                target = args[index] if index < len(args) else kwargs.get(argument.name)
-                if any(isinstance(leaf, cls) for leaf in tree_leaves(target)):
-                    refuse_write()
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return op(*args, **kwargs)
-
-    def _without_decoding(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
-        if op in (_aten.detach.default, _aten.alias.default):
-            return FrozenWeight(self.stored, self.dtype, self.transposed)
-        if op is _aten._to_copy.default and kwargs.get("device", self.device) == self.device:
-            dtype = kwargs.get("dtype", self.dtype)
-            if dtype != self.dtype and dtype in PARAMETER_DTYPES:
-                return FrozenWeight(self.stored, dtype, self.transposed)
-        if op is _aten.embedding.default and not self.transposed:
-            return self.stored.rows(args[1]).to(self.dtype)
-        # DistributedDataParallel writes every parameter's own value back into it.
-        if op is _aten.copy_.default and torch.equal(self.dequantize(), args[1]):
-            return self
-        return None
+    def become(self, stored: Stored, dtype: torch.dtype) -> None:
+        """Change in place, so that tied layers follow. Earlier views keep the old contents."""
+        with torch.inference_mode(False):
+            new = type(self)(stored, dtype, self.transposed)
+        if new.device == self.device:
+            set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+            commit(lambda: (set_data(self, new), vars(self).update(stored=stored)))
+        else:
+            new.__class__ = FrozenWeight
+            vars(new).update(vars(self), stored=stored)
+            torch.utils.swap_tensors(self, new)
 
     @property
     def data(self) -> Tensor:
@@ -139,9 +80,35 @@ class FrozenWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, FrozenWeight) or value.stored is not self.stored:
-            refuse_write()
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.become(self.stored_for(value), value.dtype)
+
+    def _open(self) -> tuple[Tensor, Decoded]:
+        source = Decoded(self)
+        return source.values, source
+
+    def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
+        if op in (_aten.detach.default, _aten.alias.default):
+            alias = type(self)(self.stored, self.dtype, self.transposed)
+            alias._offloaded = self._offloaded
+            return alias
+        if op.overloadpacket is _aten.to:  # It gets here in inference mode.
+            return op.decompose(*args, **kwargs)
+        if op is _aten._to_copy.default and self.is_cpu and str(kwargs.get("device")) == "meta":
+            return _offload(self, kwargs.get("dtype", self.dtype))
+        if self.transposed:
+            return None
+        if op is _aten.embedding.default:
+            return self.stored.rows(args[1]).to(self.dtype)
+        if self.stored.block_rows or type(self.stored.codes) is not Tensor:
+            return None
+        # Writing a few rows must not cost as much as writing all.
+        if op is _aten.select.int and args[1] == 0 and -len(self) <= args[2] < len(self):
+            source = Decoded(self, slice(args[2], args[2] + 1 or None))
+            return source.viewed(source.values[0])
+        if op is _aten.slice.Tensor and args[1:2] == (0,):
+            source = Decoded(self, slice(*args[2:], *[None] * (5 - len(args))))
+            return source.viewed(source.values)
+        return None
 
     def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
         if requires_grad:
@@ -158,18 +125,13 @@ class FrozenWeight(Tensor):
         else:
             super().__setattr__(name, value)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        refuse_write()
-
     def element_size(self) -> int:
         """Of the codes, so that tools which add up a model's memory get it right."""
         return self.stored.codes.element_size()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.dequantize().tolist()
+    def data_ptr(self) -> int:
+        """Of the codes, since tools tell tied weights from others by it."""
+        return self.stored.codes.data_ptr()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.codes.dtype})"
@@ -178,7 +140,8 @@ class FrozenWeight(Tensor):
         return frozen_parameter, (self.stored, self.dtype, self.transposed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FrozenWeight":
-        return frozen_parameter(copy.deepcopy(self.stored, memo), self.dtype, self.transposed)
+        stored = copy.deepcopy(self.stored, memo)
+        return self._parameter_for(type(self)(stored, self.dtype, self.transposed))
 
     # The rest lets compilers trace a parent that reads the weight.
 
@@ -201,3 +164,61 @@ class FrozenWeight(Tensor):
 def frozen_parameter(stored: Stored, dtype: torch.dtype, transposed: bool) -> Any:
     with torch.inference_mode(False):
         return torch.nn.Parameter(FrozenWeight(stored, dtype, transposed), requires_grad=False)
+
+
+class _Offloaded(FrozenWeight):
+    """A weight on the meta device whose scales stay in memory.
+
+    accelerate brings a parameter back by calling its class with its entry of the state dict, here
+    the codes. So each weight has its own subclass, which knows the scales for a checksum of codes.
+    """
+
+    scales_for: ClassVar[dict[int, Stored]]
+    latest: ClassVar[FrozenWeight]
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return _EntryShape(self.size())
+
+    @classmethod
+    def _parameter_for(cls, value: Tensor) -> Any:
+        if isinstance(value, FrozenWeight) or value.is_meta:
+            return super()._parameter_for(value)
+        like, dtype = cls.latest, value.dtype
+        with torch.inference_mode(False):
+            if value.dim() == like.dim():  # peft offloads the values of a merged weight.
+                stored = like.stored_for(value)
+            else:
+                codes = value.squeeze(-1).t() if like.transposed else value.squeeze(-1)
+                codes = codes.to(like.codes.dtype, copy=True).contiguous()
+                if (known := cls.scales_for.get(_checksum(codes))) is None:
+                    raise ValueError("these are not the codes that this 8-bit weight offloaded")
+                stored = replace(known.mapped(torch.clone), codes=codes)
+                # accelerate has cast the codes, and would remember us by that copy's address.
+                value.data = value.new_empty(0)
+        weight = frozen_parameter(stored, dtype, like.transposed)
+        weight._offloaded = cls
+        return weight
+
+
+class _EntryShape(tuple[int, ...]):
+    """A weight's shape, which accelerate compares with that of its entry."""
+
+    def __ne__(self, other: Any) -> bool:
+        return other not in (tuple(self), (*self, 1))
+
+    def numel(self) -> int:
+        return torch.Size(self).numel()
+
+
+def _offload(weight: FrozenWeight, dtype: torch.dtype) -> Tensor:
+    cls: Any = weight._offloaded or type("FrozenWeight", (_Offloaded,), {"scales_for": {}})
+    with torch.inference_mode(False):
+        stored = replace(weight.stored, codes=weight.codes.to("meta"))
+        cls.scales_for[_checksum(weight.codes)] = stored.mapped(torch.clone)
+        cls.latest = FrozenWeight(stored, dtype, weight.transposed)
+        return cls(stored, dtype, weight.transposed)
+
+
+def _checksum(codes: Tensor) -> int:
+    return zlib.crc32(codes.contiguous().view(torch.uint8).numpy().data)

@@ -1,6 +1,7 @@
 """What all converted layers share: choosing a call's numerics, and DelayedScaling's state."""
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ from .._autocast.regions import (
 )
 from .._autocast.replay import replay_in_backward
 from .._ops import Numerics, observe, roll_history
+from .._ops.autograd import is_recorded
 from .._recipes import DelayedScaling, Recipe
 from .._scale_updates import follow_optimizer_steps
 
@@ -41,6 +43,13 @@ def note_calibration(history: Tensor, input: Tensor, weight: Tensor) -> None:
     if is_compiling() or torch._C._current_graph_task_id() == NOT_IN_BACKWARD:
         observe(history, input.detach(), weight.detach())
         roll_history(history)
+
+
+def needs_stock(input: Tensor) -> bool:
+    """We have no kernels for a sparse input, and ONNX has no operators for ours."""
+    if input.layout is not torch.strided:
+        return input.layout is not torch.jagged
+    return "torch.onnx" in sys.modules and is_recorded() and torch.onnx.is_in_onnx_export()
 
 
 def widened(tensor: Tensor | None) -> Any:
@@ -83,8 +92,8 @@ class OwnLayer(torch.nn.Module):
     _mp_operators: tuple[str, ...]
     _mp_describe_setting: Callable[..., str]
 
-    def _mp_run_stock(self, *arguments: Any) -> Any:
-        return super().forward(*arguments)
+    def _mp_run_stock(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs)
 
     def _mp_trace_as_leaf(self, input: object, *rest: Any) -> Any:
         """Stay one node in a torch.fx graph, as stock layers do, so regions still apply."""
@@ -213,7 +222,7 @@ class ConvertedLayer(OwnLayer):
 
     def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics
-        if numerics is None:
+        if numerics is None or needs_stock(input):
             return self._mp_run_stock(input, *rest)
         history = None
         if isinstance(numerics.recipe, DelayedScaling) and not input.is_meta:
@@ -261,24 +270,25 @@ class ConvertedLayer(OwnLayer):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
         own_keys = [key[len(prefix) :] for key in state_dict if key.startswith(prefix)]
         saved: dict[str, Tensor] = {}
-        faults = []
+        faults, ours = [], set()
         for name, key in itertools.product(self._mp_history_names, own_keys):
             if key.startswith(name + _history.VERSION_MARK):
-                if prefix + key in unexpected_keys:
-                    unexpected_keys.remove(prefix + key)
+                ours.add(prefix + key)
                 saved[name] = state_dict[prefix + key]
                 if fault := _history.checkpoint_fault(name, key, saved[name]):
                     faults.append(f'cannot load "{prefix}{key}": {fault}')
         if faults:
             error_msgs.extend(faults)
-        elif any(
-            k.removeprefix("parametrizations.").startswith(self._mp_weight_names) for k in own_keys
-        ):
-            self._mp_set_histories(saved)
-        elif saved:  # A partial load must leave alone what it has nothing for.
+            return
+        names = self._mp_weight_names
+        has_weight = any(k.removeprefix("parametrizations.").startswith(names) for k in own_keys)
+        if has_weight:  # Should the load be cut short, an empty history suits any weight.
+            self._mp_set_histories({})
+        rest = {key: value for key, value in state_dict.items() if key not in ours}
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if saved:  # A partial load must leave alone what it has nothing for.
             self._mp_set_histories(_history.held_by(self) | saved)

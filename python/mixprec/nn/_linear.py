@@ -43,6 +43,9 @@ class Linear(ConvertedLayer, torch.nn.Linear):
             return map_rows(
                 input, lambda rows: self._mp_multiply(rows, numerics, out_dtype, history)
             )
+        own: Any = self._parameters  # Module.__getattr__ is slow.
+        if "weight" in own and "bias" in own:
+            return linear(input, own["weight"], own["bias"], numerics, out_dtype, history)
         return linear(input, self.weight, self.bias, numerics, out_dtype, history)
 
     def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:

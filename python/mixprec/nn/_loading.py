@@ -1,16 +1,21 @@
 """Checking a whole state dict before any of it is loaded into a model with state of ours."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import _history
+from .._all_or_nothing import change_modules
 from .._ops.checks import holds_dense_data
 from .._ops.numerics import FLOAT_DTYPES
-from ._frozen_weight import FrozenWeight, Stored
+from ._frozen_weight import FrozenWeight
 from ._quantized_layer import QuantizedLayer
 from ._quantized_state import FORMAT, FORMAT_MARK, FORMATS
+from ._respelled import Respelled
+from ._reverting import make_stock
+from ._stored import Stored
 
 
 def guard_loading(model: nn.Module) -> None:
@@ -33,11 +38,37 @@ def check_state(
     model: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any
 ) -> None:
     """Torch loads layer by layer and raises at the end, which would leave a mixture."""
-    try:
+    assign = metadata.get("assign_to_params_buffers", False)
+
+    def check() -> None:
+        unquantized = _float_in_version_1(model, state_dict, prefix)
+        make_stock(unquantized.values())
         _check_histories(model, state_dict, prefix)
-        _check_weights(model, state_dict, prefix, metadata.get("assign_to_params_buffers", False))
+        _check_weights(model, state_dict, prefix, assign)
+        if unquantized:
+            message = f"the layers {list(unquantized)} are stock again, as their state is float"
+            warnings.warn(message, stacklevel=1)
+
+    try:
+        change_modules(model, check)
     except ValueError as error:
         raise RuntimeError(f"{error}. Nothing was loaded.") from None
+
+
+def _float_in_version_1(
+    model: nn.Module, state_dict: dict[str, Any], prefix: str
+) -> dict[str, nn.Module]:
+    """Version 1 did not quantize layers with their own ``forward``, and saved them as they were."""
+    if not any(key.endswith(FORMATS[1]) for key in state_dict):
+        return {}
+    return {
+        path: layer
+        for path, layer in model.named_modules(prefix=prefix[:-1])
+        if isinstance(layer, Respelled)
+        and isinstance(layer, QuantizedLayer)
+        and layer is not model
+        and getattr(state_dict.get(f"{path}.weight"), "dtype", None) in FLOAT_DTYPES
+    }
 
 
 def _check_histories(model: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
@@ -58,7 +89,7 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
         if not isinstance(layer, QuantizedLayer):
             continue
         path += "." if path else ""
-        formats |= {path + name + mark for name in layer._mp_frozen for mark in FORMATS}
+        formats |= {path + name + mark for name in layer._mp_weights() for mark in FORMATS}
         for name, own in layer.named_parameters(recurse=False):
             if path + name in state_dict and (
                 fault := _fault(state_dict[path + name], own, assign)
@@ -66,9 +97,7 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
                 raise ValueError(f'cannot load "{path}{name}": {fault}')
         for name, (_, stored) in layer._mp_read_state(state_dict, path).items():
             if stored is not None:
-                key, first = first_read.setdefault(
-                    layer._mp_frozen[name].stored, (path + name, stored)
-                )
+                key, first = first_read.setdefault(layer._mp_stored(name), (path + name, stored))
                 if first is not stored and not _same(first, stored):
                     raise ValueError(f'cannot load "{path}{name}": it differs from its tie "{key}"')
     for key in state_dict:

@@ -3,27 +3,29 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled
-from torch._C import _len_torch_function_stack
+from torch import Tensor, is_autocast_enabled, strided
+from torch._C import _is_tracing, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
 from .._autocast.regions import output_dtype
-from .._ops.frozen import frozen_convolution, frozen_linear
+from .._ops.frozen import Scheme, frozen_convolution, frozen_linear
 from ._convolution import padded_for, transposed_geometry
 from ._linear import map_rows
-from ._quantized_layer import Frozen, QuantizedLayer
+from ._quantized_layer import QuantizedLayer
+from ._stored import Stored
 
 
-def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def multiply_rows(
+    input: Tensor, stored: Stored, scheme: Scheme, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     if input.is_nested:
-        return map_rows(input, lambda rows: multiply_rows(rows, frozen, bias, dtype))
-    stored = frozen.stored
+        return map_rows(input, lambda rows: multiply_rows(rows, stored, scheme, bias, dtype))
     if stored.column_scales is None or stored.column_means is None:
-        return frozen_linear(input, stored.codes, stored.scales, bias, frozen.scheme, dtype)
+        return frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)
     if input.shape[-1:] != stored.column_scales.shape or not input.is_floating_point():
-        frozen_linear(input, stored.codes, stored.scales, bias, frozen.scheme, dtype)  # It raises.
+        frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)  # It raises.
     scaled = input * stored.column_scales
-    output = frozen_linear(scaled, stored.codes, stored.scales, bias, frozen.scheme, torch.float32)
+    output = frozen_linear(scaled, stored.codes, stored.scales, bias, scheme, torch.float32)
     common = (input * stored.column_means).sum(-1, keepdim=True)
     return output.add_(common).to(dtype)
 
@@ -31,23 +33,27 @@ def multiply_rows(input: Tensor, frozen: Frozen, bias: Tensor | None, dtype: tor
 class _Product(QuantizedLayer):
     def _mp_multiply(self, input: Tensor) -> Tensor:
         """`_mp_forward` of a Linear, with the usual call spelt out to spare five Python frames."""
-        frozen, parameters = self._mp_frozen["weight"], self._parameters
-        stored = frozen.stored
+        if type(input) is not Tensor or is_dynamo_compiling():
+            return self._mp_forward(input)
+        own: Any = self._parameters
+        try:
+            stored, bias = own["weight"].stored, own["bias"]
+        except (KeyError, AttributeError):  # Something else has taken its place.
+            return self._mp_forward(input)
         if (
-            type(input) is Tensor
-            and stored.column_scales is None
-            and "bias" in parameters
+            stored.column_scales is None
+            and input.layout is strided
             and "_mp_run" not in self.__dict__  # where `report` puts its meter
-            and (is_dynamo_compiling() or getattr(parameters["weight"], "stored", None) is stored)
-            and not (_len_torch_function_stack() or input.is_nested or is_autocast_enabled("cpu"))
+            and not (_len_torch_function_stack() or input.is_nested or _is_tracing())
+            and not is_autocast_enabled("cpu")
         ):
-            return frozen_linear(
-                input, stored.codes, stored.scales, parameters["bias"], frozen.scheme, input.dtype
-            )
+            scheme = self._mp_frozen["weight"].scheme
+            return frozen_linear(input, stored.codes, stored.scales, bias, scheme, input.dtype)
         return self._mp_forward(input)
 
-    def _mp_run(self, input: Tensor) -> Tensor:
-        return multiply_rows(input, self._mp_frozen["weight"], self._mp_bias(), output_dtype(input))
+    def _mp_compute(self, input: Tensor) -> Tensor:
+        scheme = self._mp_frozen["weight"].scheme
+        return multiply_rows(input, self._mp_stored(), scheme, self._mp_bias(), output_dtype(input))
 
     def _mp_bias(self) -> Tensor | None:
         if "bias" in self._parameters:
@@ -81,8 +87,8 @@ class QuantizedEmbedding(_Product, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return self._mp_forward(input)
 
-    def _mp_run(self, input: Tensor) -> Tensor:
-        return self._mp_frozen["weight"].stored.rows(input).to(self.weight.dtype)
+    def _mp_compute(self, input: Tensor) -> Tensor:
+        return self._mp_stored().rows(input).to(self._parameters["weight"].dtype)  # type: ignore[union-attr]
 
     def _mp_weights_only_reason(self) -> str:
         return "it looks rows up"
@@ -90,12 +96,12 @@ class QuantizedEmbedding(_Product, torch.nn.Embedding):
 
 class _AnyConvolution(_Product, torch.nn.modules.conv._ConvNd):
     def _mp_convolve(self, input: Tensor, **geometry: Any) -> Tensor:
-        frozen = self._mp_frozen["weight"]
-        operands = input, frozen.stored.codes, frozen.stored.scales, self._mp_bias()
+        frozen, stored = self._mp_frozen["weight"], self._mp_stored()
+        operands = input, stored.codes, stored.scales, self._mp_bias()
         return frozen_convolution(*operands, frozen.scheme, output_dtype(input), **geometry)
 
     def _mp_weights_only_reason(self) -> str | None:
-        codes = self._mp_frozen["weight"].stored.codes
+        codes = self._mp_stored().codes
         if codes.dtype != torch.int8:
             return None
         if self.transposed:
@@ -108,7 +114,7 @@ class _Convolution(_AnyConvolution):
     def forward(self, input: Tensor) -> Tensor:
         return self._mp_forward(input)
 
-    def _mp_run(self, input: Tensor) -> Tensor:
+    def _mp_compute(self, input: Tensor) -> Tensor:
         input, padding = padded_for(self, input)
         return self._mp_convolve(
             input, stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups
@@ -119,7 +125,7 @@ class _TransposedConvolution(_AnyConvolution):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         return self._mp_forward(input, output_size)
 
-    def _mp_run(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    def _mp_compute(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         geometry = transposed_geometry(self, input, output_size)
         return self._mp_convolve(input, transposed=True, **geometry)
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._autocast.regions import Setting, output_dtype
-from .._ops.frozen import frozen_linear
 from ._attention import FP32, AttentionResult, AttentionSteps
 from ._attention_call import AttentionCall
 from ._quantized import multiply_rows
@@ -23,20 +22,20 @@ class QuantizedMultiheadAttention(AttentionSteps, QuantizedLayer, torch.nn.Multi
 
     _mp_operators = ("multi_head_attention_forward",)
 
-    def _mp_run(self, query: Tensor, *rest: Any) -> AttentionResult:
+    def _mp_compute(self, query: Tensor, *rest: Any) -> AttentionResult:
         return self._mp_attend(
             AttentionCall(query, *rest), FP32, output_dtype(query), self.out_proj
         )
 
     def _mp_project_in(self, call: AttentionCall, setting: Setting) -> list[Tensor]:
-        packed, bias = self._mp_frozen.get("in_proj_weight"), self.in_proj_bias
-        if packed is not None and call.is_self_attention():
-            return list(multiply_rows(call.query, packed, bias, torch.float32).chunk(3, dim=-1))
+        weights = [(self._mp_stored(x), self._mp_frozen[x].scheme) for x in projection_names(self)]
+        bias, size = self.in_proj_bias, self.embed_dim
+        if len(weights) == 1:
+            packed, scheme = weights[0]
+            if call.is_self_attention():
+                output = multiply_rows(call.query, packed, scheme, bias, torch.float32)
+                return list(output.chunk(3, dim=-1))
+            weights = [(packed.part(slice(at * size, (at + 1) * size)), scheme) for at in range(3)]
         biases = (None, None, None) if bias is None else bias.chunk(3)
-        if packed is None:
-            weights = [self._mp_frozen[name] for name in projection_names(self)]
-            operands = zip(call[:3], weights, biases, strict=True)
-            return [multiply_rows(*each, torch.float32) for each in operands]
-        stored = packed.stored
-        thirds = zip(call[:3], stored.codes.chunk(3), stored.scales.chunk(3), biases, strict=True)
-        return [frozen_linear(*each, packed.scheme, torch.float32) for each in thirds]
+        operands = zip(call[:3], weights, biases, strict=True)
+        return [multiply_rows(x, *weight, part, torch.float32) for x, weight, part in operands]

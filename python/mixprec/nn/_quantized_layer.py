@@ -1,38 +1,59 @@
 """What all quantized layers share: holding, casting, saving and loading frozen weights."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._ops.frozen import STATIC, Scheme
+from .._all_or_nothing import commit
+from .._ops.frozen import GROUPED, STATIC, Scheme
 from . import _quantized_state as state
-from ._frozen_weight import FrozenWeight, Stored, refuse_write
-from ._layer import OwnLayer, unwatched, with_prefixes
+from ._frozen_weight import FrozenWeight, frozen_parameter
+from ._layer import OwnLayer, needs_stock, unwatched, with_prefixes
+from ._stored import Stored
+
+_HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
+# A float parameter that was assigned -> the frozen one that took its place.
+_assigned = WeakTensorKeyDictionary()
 
 
 class Frozen:
-    """One weight of a layer, and how the layer rounds the input that it multiplies."""
+    """How a layer rounds the input that it multiplies by one of its weights."""
 
-    def __init__(self, stored: Stored, scheme: Scheme, trainable: bool, note: str | None) -> None:
-        self.stored, self.scheme = stored, scheme
-        self.was_trainable = trainable
+    def __init__(self, scheme: Scheme, trainable: bool, note: str | None) -> None:
+        self.scheme, self.was_trainable = scheme, trainable
         self.note = note  # why the scheme is not the one that was asked for
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 1 held the codes here too.
+        vars(self).update({key: value for key, value in state.items() if key != "stored"})
 
 
 class QuantizedLayer(OwnLayer):
-    """A mixin that goes before a stock layer's class. ``quantize`` makes its instances."""
+    """A mixin that goes before a stock layer's class. ``quantize`` makes its instances.
+
+    Only its parameters hold the codes, since torch and accelerate swap them behind its back.
+    """
 
     _mp_transposed = False  # whether the stock weight is [in, out]
-    # By the parameter's name. Calls read these, as Module.__getattr__ is slow.
+    # By the parameter's name.
     _mp_frozen: dict[str, Frozen]
 
     # (*arguments of forward) -> its result
-    _mp_run: Callable[..., Any]
+    _mp_compute: Callable[..., Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        from ._reverting import watch_adapters  # That module needs this class.
+
+        watch_adapters()
+        return super().__new__(cls)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(with_prefixes(state, {"_frozen": dict}))
@@ -40,17 +61,32 @@ class QuantizedLayer(OwnLayer):
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
-        if not (is_compiling() or _len_torch_dispatch_stack()):  # Tracers put in stand-ins.
-            self._mp_check_weights()
         if _len_torch_function_stack():
             return unwatched(self._mp_run, input, *rest)
         return self._mp_run(input, *rest)
 
-    def _mp_check_weights(self) -> None:
-        """``torch.func.functional_call`` swaps parameters behind the layer's back."""
-        for name, frozen in self._mp_frozen.items():
-            if getattr(self._parameters[name], "stored", None) is not frozen.stored:
-                refuse_write()
+    def _mp_run(self, input: Tensor, *rest: Any) -> Any:
+        for name in self._mp_frozen:
+            if not isinstance(self._parameters.get(name), FrozenWeight):
+                if not is_compiling():
+                    warnings.warn(f"a quantized layer {REPLACED}", stacklevel=1)
+                return self._mp_run_stock(input, *rest)
+        if needs_stock(input):
+            return self._mp_run_stock(input, *rest)
+        return self._mp_compute(input, *rest)
+
+    def _mp_weights(self) -> dict[str, FrozenWeight]:
+        """Those that are in their places. Pruning or ``functional_call`` may have put in others."""
+        weights = {name: self._parameters.get(name) for name in self._mp_frozen}
+        return {name: x for name, x in weights.items() if isinstance(x, FrozenWeight)}
+
+    def _mp_stored(self, name: str = "weight") -> Stored:
+        weight: Any = self._parameters[name]
+        stored = weight.stored
+        if is_compiling():  # Tracers follow the tensors that the weight itself names.
+            tensors = weight.codes, weight.scales, weight.column_scales, weight.column_means
+            return Stored(*tensors, stored.block_rows, stored.block_cols)
+        return stored
 
     # torch.jit.save would read a frozen weight's storage, which is empty, and crash. A trace
     # leaves out these names, but only for a module that exports a method.
@@ -74,53 +110,68 @@ class QuantizedLayer(OwnLayer):
         return None
 
     def _mp_freeze(self, name: str, weight: Any, scheme: Scheme, note: str | None = None) -> None:
-        trainable = self._parameters[name].requires_grad  # type: ignore[union-attr]
-        scheme = scheme._replace(
-            block_rows=weight.stored.block_rows, block_cols=weight.stored.block_cols
+        held, stored = vars(self).get("_mp_frozen", {}), weight.stored
+        old: Any = self._parameters.get(name)
+        trainable = held[name].was_trainable if name in held else old.requires_grad
+        if stored.column_scales is not None and scheme.activations == STATIC:
+            scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
+        scheme = scheme._replace(block_rows=stored.block_rows, block_cols=stored.block_cols)
+        held = held | {name: Frozen(scheme, trainable, note)}
+        commit(
+            lambda: (vars(self).update(_mp_frozen=held), self._parameters.update({name: weight}))
         )
-        vars(self).setdefault("_mp_frozen", {})[name] = Frozen(
-            weight.stored, scheme, trainable, note
-        )
-        self._parameters[name] = weight
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._mp_check_assignment(name, value)
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        self._mp_check_assignment(name, None)
-        super().__delattr__(name)
-
-    def _mp_check_assignment(self, name: str, value: object) -> None:
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Assigning a parameter ends here. As in a stock layer, it replaces this layer's only."""
         frozen = vars(self).get("_mp_frozen", {}).get(name)
-        if frozen and not (isinstance(value, FrozenWeight) and value.stored is frozen.stored):
-            refuse_write()
+        if frozen is None or not isinstance(param, torch.nn.Parameter):
+            return super().register_parameter(name, param)
+        old, scheme, note = self._mp_weights().get(name), frozen.scheme, frozen.note
+        if not (isinstance(param, FrozenWeight) and param.transposed == self._mp_transposed):
+            if old is None:
+                return super().register_parameter(name, param)
+            param = _frozen_like(old, param)
+        elif (
+            old is not None
+            and old.codes.dtype != param.codes.dtype
+            and scheme.activations == STATIC
+        ):
+            scheme, note = Scheme(GROUPED), "dynamic, since its weight has another precision now"
+        self._mp_freeze(name, param, scheme, note)
+
+    def _mp_without_weights(self, stock_step: Callable[[], object]) -> None:
+        weights: dict[str, Any] = self._mp_weights()
+        try:
+            self._parameters.update(dict.fromkeys(weights))
+            stock_step()
+            self._parameters.update(weights)
+        except BaseException:  # Unlike `finally`, this also covers an interrupt on the way back.
+            self._parameters.update(weights)
+            raise
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A cast changes only the dtype in which the weights present themselves."""
-        weights: dict[str, Any] = {name: self._parameters[name] for name in self._mp_frozen}
-        self._parameters.update(dict.fromkeys(weights))
-        try:
-            super()._apply(fn, recurse)
-            for name, weight in weights.items():
-                probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
-                _follow(weight.stored, probe)
-                weights[name] = weight.renewed(probe.dtype)
-        finally:
-            self._parameters.update(weights)
+        stock_apply = super()._apply
+        self._mp_without_weights(lambda: stock_apply(fn, recurse))
+        for weight in self._mp_weights().values():
+            probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
+            stored = _following(weight.stored, probe)
+            if stored is not weight.stored or probe.dtype != weight.dtype:
+                weight.become(stored, probe.dtype)
         return self
 
     def _mp_precision(self) -> str:
-        codes = next(iter(self._mp_frozen.values())).stored.codes
-        return "int8" if codes.dtype == torch.int8 else "fp8"
+        for weight in self._mp_weights().values():
+            return "int8" if weight.codes.dtype == torch.int8 else "fp8"
+        return "stock"
 
     def _mp_describe_setting(self) -> str:
         return f"quantized={self._mp_precision()}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, frozen in self._mp_frozen.items():
-            entries = state.entries(frozen.stored, frozen.scheme, self._mp_transposed)
+        for name, weight in self._mp_weights().items():
+            entries = state.entries(weight.stored, self._mp_frozen[name].scheme, weight.transposed)
             destination.update({prefix + name + suffix: x for suffix, x in entries.items()})
 
     def _mp_read_state(
@@ -128,28 +179,13 @@ class QuantizedLayer(OwnLayer):
     ) -> dict[str, tuple[Scheme, Stored | None]]:
         """What a load would set, by weight. A tied weight's codes may be under another name."""
         result = {}
-        for name, frozen in self._mp_frozen.items():
+        for name, weight in self._mp_weights().items():
             if found := state.entries_in(state_dict, prefix + name):
                 try:
-                    result[name] = self._mp_read_weight(
-                        found, frozen.stored, getattr(self, name).shape
-                    )
+                    result[name] = _read_weight(found, weight)
                 except ValueError as error:
                     raise ValueError(f'cannot load "{prefix}{name}": {error}') from None
         return result
-
-    def _mp_read_weight(
-        self, found: Mapping[str, Any], own: Stored, shape: tuple[int, ...]
-    ) -> tuple[Scheme, Stored | None]:
-        scheme = state.read_scheme(found)
-        if state.SHARED.keys().isdisjoint(found):
-            return scheme, None
-        stored = state.read_stored(found, scheme, shape, self._mp_transposed)
-        if stored.codes.dtype != own.codes.dtype:
-            raise ValueError(f"it is {stored.codes.dtype}, but the layer holds {own.codes.dtype}")
-        if stored.column_scales is not None and scheme.activations == STATIC:
-            raise ValueError("a weight with column terms cannot have a static input")
-        return scheme, stored
 
     def _load_from_state_dict(
         self,
@@ -166,52 +202,74 @@ class QuantizedLayer(OwnLayer):
         except ValueError as error:
             error_msgs.append(str(error))
             return
-        ours = {prefix + name + suffix for name in self._mp_frozen for suffix in state.SUFFIXES}
+        weights, stock_load = self._mp_weights(), super()._load_from_state_dict
+        ours = {prefix + name + suffix for name in weights for suffix in state.SUFFIXES}
         rest = {key: value for key, value in state_dict.items() if key not in ours}
-        weights: dict[str, Any] = {name: self._parameters[name] for name in self._mp_frozen}
-        self._parameters.update(dict.fromkeys(weights))
-        try:
-            super()._load_from_state_dict(
-                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-            )
-        finally:
-            self._parameters.update(weights)
+        lists = missing_keys, unexpected_keys, error_msgs
+        self._mp_without_weights(lambda: stock_load(rest, prefix, local_metadata, strict, *lists))
         assign = local_metadata.get("assign_to_params_buffers", False)
-        for name, frozen in self._mp_frozen.items():
+        for name, weight in weights.items():
             scheme, stored = loaded.get(name, (None, None))
             if scheme is None:
                 missing_keys.append(prefix + name + state.FORMAT)
-            elif scheme != frozen.scheme:
-                frozen.scheme, frozen.note = scheme, None
-            if stored is None:
-                held = frozen.stored.tensors()
-                missing_keys += [prefix + name + s for s, f in state.SHARED.items() if f in held]
             else:
-                _overwrite(frozen.stored, stored, assign)
-            self._parameters[name] = weights[name].renewed(weights[name].dtype)
+                self._mp_load_weight(name, scheme, stored, assign)
+            if stored is None:
+                held = weight.stored.tensors()
+                missing_keys += [prefix + name + s for s, f in state.SHARED.items() if f in held]
+
+    def _mp_load_weight(self, name: str, scheme: Scheme, new: Stored | None, assign: bool) -> None:
+        frozen, weight = self._mp_frozen[name], self._mp_weights()[name]
+        own = weight.stored
+        in_place = new is not None and not (assign or weight.is_meta) and new.form() == own.form()
+        if new is not None and not in_place:
+            with torch.inference_mode(False):
+                new = replace(new if assign else new.mapped(torch.clone), warned=own.warned)
+
+        def load() -> None:
+            if new is not None:
+                own.overwrite(new) if in_place else weight.become(new, weight.dtype)
+            if scheme != frozen.scheme:
+                frozen.scheme, frozen.note = scheme, None
+
+        commit(load)
 
 
-def _follow(stored: Stored, probe: Tensor) -> None:
-    """Go to the probe's device, and into shared memory if it is there."""
-    for field, tensor in stored.tensors().items():
-        if tensor.device != probe.device:
-            empty = tensor.is_meta
-            moved = (
-                torch.empty_like(tensor, device=probe.device) if empty else tensor.to(probe.device)
-            )
-            setattr(stored, field, moved)
-        elif probe.is_cpu and probe.is_shared():
-            tensor.share_memory_()
+REPLACED = "multiplies as a stock one, since a float tensor has taken the place of its weight"
 
 
-def _overwrite(own: Stored, new: Stored, assign: bool) -> None:
-    held = own.tensors()
-    for field, tensor in new.tensors().items():
-        old = held.get(field)
-        if assign:
-            continue
-        if old is not None and old.shape == tensor.shape and not old.is_meta:
-            setattr(new, field, old.copy_(tensor))
-        else:
-            setattr(new, field, tensor.clone())
-    vars(own).update(vars(new))
+def _frozen_like(old: FrozenWeight, value: Tensor) -> FrozenWeight:
+    """Layers of one model that are given the same parameter are tied by it."""
+    tie = _assigned.get(value)
+    if (
+        tie is not None
+        and tie.stored.warned is old.stored.warned
+        and tie.transposed == old.transposed
+    ):
+        tie.data = value
+        return tie
+    _assigned[value] = frozen_parameter(old.stored_for(value), value.dtype, old.transposed)
+    return _assigned[value]
+
+
+def _read_weight(found: Mapping[str, Any], own: FrozenWeight) -> tuple[Scheme, Stored | None]:
+    scheme = state.read_scheme(found)
+    if state.SHARED.keys().isdisjoint(found):
+        return scheme, None
+    stored = state.read_stored(found, scheme, own.size(), own.transposed)
+    if stored.codes.dtype != own.codes.dtype:
+        raise ValueError(f"it is {stored.codes.dtype}, but the layer holds {own.codes.dtype}")
+    if stored.column_scales is not None and scheme.activations == STATIC:
+        raise ValueError("a weight with column terms cannot have a static input")
+    return scheme, stored
+
+
+def _following(stored: Stored, probe: Tensor) -> Stored:
+    """On the probe's device, and in shared memory if it is there."""
+    if stored.codes.device != probe.device:
+        move: Any = torch.empty_like if stored.codes.is_meta else Tensor.to
+        with torch.inference_mode(False):
+            return stored.mapped(lambda tensor: move(tensor, device=probe.device))
+    if probe.is_cpu and probe.is_shared():
+        stored.mapped(Tensor.share_memory_)
+    return stored

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._ops.checks import holds_dense_data
 from .._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from ._frozen_weight import Stored
+from ._stored import Stored
 
 FORMAT_MARK = "_format_v"
 # int32: activations, zero point, rows and columns of a block.

@@ -156,7 +156,8 @@ class _StraightThrough(torch.autograd.Function):
             input_gradient = input_gradient.to(ctx.input_dtype)
         if ctx.needs_input_grad[3]:
             channels = gradient.movedim(-1 if ctx.conv is None else 1, 0).unsqueeze(-1)
-            bias_gradient = channels.flatten(1).sum(1, dtype=torch.float32).to(ctx.bias_dtype)
+            others = list(range(1, channels.dim()))  # Batched gradients cannot be flattened.
+            bias_gradient = channels.sum(others, dtype=torch.float32).to(ctx.bias_dtype)
         return input_gradient, None, None, bias_gradient, None, None, None
 
 

@@ -1,0 +1,61 @@
+"""Making our layers stock again: for ``revert``, and where peft means to train one."""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch.nn import Module, ModuleDict, Parameter
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from ._classes import change_class, class_after_revert
+from ._frozen_weight import FrozenWeight
+from ._layer import ConvertedLayer, OwnLayer
+from ._stored import Stored
+
+_TRAINS = "_mp_holds_adapters"
+
+
+def make_stock(modules: Iterable[Module]) -> None:
+    """Frozen weights become float parameters, also in stock layers that were tied to them."""
+    decoded: dict[Stored, Parameter] = {}
+    changes = []
+    # Quantized layers first, since they know whether the weight was trainable.
+    for module in sorted(modules, key=lambda module: "_mp_frozen" not in vars(module)):
+        frozen, parameters = vars(module).get("_mp_frozen", {}), {}
+        for name, weight in module._parameters.items():
+            if isinstance(weight, FrozenWeight):
+                if weight.stored not in decoded:
+                    trainable = name in frozen and frozen[name].was_trainable
+                    decoded[weight.stored] = _decoded(weight, trainable)
+                parameters[name] = decoded[weight.stored]
+        if parameters or isinstance(module, OwnLayer):
+            changes.append((module, parameters, class_after_revert(module)))
+    for module, parameters, cls in changes:
+        if isinstance(module, ConvertedLayer):
+            module._mp_unconfigure()
+        vars(module).pop("_mp_frozen", None)
+        module._parameters.update(parameters)
+        change_class(module, cls)
+
+
+def _decoded(weight: FrozenWeight, trainable: bool) -> Parameter:
+    if weight.is_meta and not weight.scales.is_meta:
+        raise RuntimeError(
+            "a quantized weight is offloaded, and cannot be decoded; bring it back first with "
+            "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
+        )
+    with torch.inference_mode(False):
+        return Parameter(weight.dequantize(), trainable)
+
+
+@functools.cache
+def watch_adapters() -> None:
+    """peft trains a copy of each of its ``modules_to_save``, so that copy must not be quantized."""
+    register_module_module_registration_hook(note_child)
+
+
+def note_child(parent: Module, name: str, child: Module | None) -> None:
+    if isinstance(child, ModuleDict) and name in getattr(type(parent), "adapter_layer_names", ()):
+        vars(child)[_TRAINS] = True
+    elif child is not None and _TRAINS in vars(parent):
+        make_stock(module for module in child.modules() if "_mp_frozen" in vars(module))

@@ -1,0 +1,164 @@
+"""The form in which a weight is stored at 8 bits, and rounding float values to it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._all_or_nothing import commit
+from .._ops.frozen import dequantize_weight, quantize_weight
+
+ALL_ROWS = slice(None)
+_TENSOR_FIELDS = ("codes", "scales", "column_scales", "column_means")
+_PIECE = 1 << 18  # values that are held in float32 at a time
+
+
+@dataclass(eq=False)
+class Stored:
+    """weight = codes x scales x column_scales + column_means. It is what a storage is to a tensor.
+
+    A matrix is [out, in]. The column terms come together, and only with a scale for each row.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    column_scales: Tensor | None = None
+    column_means: Tensor | None = None
+    block_rows: int = 0
+    block_cols: int = 0
+    # The warnings that were given. A model's weights share the set.
+    warned: set[str] = field(default_factory=set)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name in _TENSOR_FIELDS if (x := getattr(self, name)) is not None}
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Stored":
+        changes: dict[str, Any] = {name: function(x) for name, x in self.tensors().items()}
+        return replace(self, **changes)
+
+    def form(self) -> tuple[Any, ...]:
+        """All that describes it but its sizes."""
+        blocks = self.block_rows, self.block_cols
+        return self.codes.dtype, self.codes.dim(), self.column_scales is None, blocks
+
+    def part(self, rows: slice) -> "Stored":
+        """It shares memory. Blocks cannot be cut."""
+        if rows == ALL_ROWS:
+            return self
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows])
+
+    def dequantized(self) -> Tensor:
+        if self.codes.is_meta:  # An offloaded weight's scales are not.
+            return self.codes.float()
+        values = dequantize_weight(self.codes, self.scales, self.block_rows, self.block_cols)
+        return self._with_columns(values)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Rows of a matrix, in float32."""
+        lookup = torch.nn.functional.embedding
+        codes = lookup(indices, self.codes).float()
+        if not self.block_rows:
+            return self._with_columns(codes * lookup(indices, self.scales.unsqueeze(1)))
+        scales = lookup(indices // self.block_rows, self.scales)
+        return codes * scales.repeat_interleave(self.block_cols, -1)[..., : codes.shape[-1]]
+
+    def rounded_again(self, values: Tensor, dtype: torch.dtype, rows: slice = ALL_ROWS) -> "Stored":
+        """New ``values`` for ``rows``, in this form. Nothing is changed.
+
+        A row that still is what it decodes to in ``dtype`` keeps its codes, so errors never add up.
+        """
+        old, values = self.part(rows), values.detach()
+        kept = torch.zeros(0, dtype=torch.int64, device=values.device)
+        is_real = not (values.is_meta or old.codes.is_meta)
+        if is_real and values.shape[1:] == old.codes.shape[1:]:
+            decoded = old.dequantized()[: len(values)].to(dtype).to(values.dtype)
+            kept = (values[: len(decoded)] == decoded).flatten(1).all(1).nonzero()[:, 0]
+            if len(kept) == len(values) == len(old.codes):
+                return old
+        if is_real:
+            self.warn_once(
+                "values that are written to a weight frozen at 8 bits are copied and rounded to 8 "
+                "bits again; to keep them exact, or to train them, call mixprec.revert(model) first"
+            )
+        if self.block_rows:
+            codes, scales = _quantize_blocks(values, old)
+            return replace(old, codes=codes, scales=scales)
+        if old.column_scales is not None and old.column_means is not None:
+            if len(kept) == 0 and len(old.codes) == len(self.codes):
+                return replace(store_tied_head(values), warned=self.warned)
+            values = (values.float() - old.column_means) / old.column_scales
+        codes, scales = quantize_weight(values, old.codes.dtype)
+        if len(kept):
+            codes.view(torch.uint8)[kept] = old.codes.view(torch.uint8)[kept]
+            scales[kept] = old.scales[kept]
+        return replace(old, codes=codes, scales=scales)
+
+    def overwrite(self, new: "Stored", rows: slice = ALL_ROWS) -> None:
+        """In place, with tensors of the same shapes."""
+        own = self.part(rows).tensors()
+        pairs = [(own[name], x) for name, x in new.tensors().items() if x is not own[name]]
+        # Views and backward passes go by the version, which __torch_dispatch__ does not count.
+        torch.autograd.graph.increment_version(self.codes)
+        commit(lambda: [target.copy_(source) for target, source in pairs])
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            warnings.warn(message, stacklevel=1)  # The depth of the user's frame is not known.
+            self.warned.add(message)
+
+    def __getstate__(self) -> tuple[dict[str, Any], torch.dtype]:
+        # Torch cannot read a float8 tensor back from a plain pickle.
+        return vars(self) | {"codes": self.codes.view(torch.uint8)}, self.codes.dtype
+
+    def __setstate__(self, state: tuple[dict[str, Any], torch.dtype]) -> None:
+        fields, dtype = state
+        vars(self).update({"warned": set()} | fields, codes=fields["codes"].view(dtype))
+
+    def _with_columns(self, values: Tensor) -> Tensor:
+        if self.column_scales is None or self.column_means is None:
+            return values
+        return values * self.column_scales + self.column_means
+
+
+def _quantize_blocks(values: Tensor, like: Stored) -> tuple[Tensor, Tensor]:
+    (rows, cols), height, width = values.shape, like.block_rows, like.block_cols
+    height, width = min(height, max(rows, 1)), min(width, max(cols, 1))
+    padded = torch.nn.functional.pad(values, (0, -cols % width, 0, -rows % height))
+    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
+    codes, scales = quantize_weight(blocks.flatten(0, 1), like.codes.dtype)
+    codes = codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)
+    return codes[:rows, :cols].contiguous(), scales.view(blocks.shape[:2])
+
+
+def store(weight: Tensor, dtype: torch.dtype) -> Stored:
+    return Stored(*quantize_weight(weight, dtype))
+
+
+def store_tied_head(weight: Tensor) -> Stored:
+    """For an embedding that is also a model's head. Its columns are centred and equalised.
+
+    A few features of a head's input are huge. They meet columns that are nearly constant, whose
+    rounding errors they would otherwise multiply into every logit. The codes are int8 in an fp8
+    model too: with three bits of fraction, the head alone costs SmolLM2 over 2% in perplexity.
+    """
+    dtype = torch.int8
+    if weight.is_meta or weight.numel() == 0:
+        return store(weight, dtype)
+    pieces = weight.detach().split(max(1, _PIECE // weight.shape[1]))
+    means = (torch.stack([_finite(x).sum(0) for x in pieces]).sum(0) / len(weight)).float()
+    spread = torch.stack([(_finite(x) - means).norm(dim=0) for x in pieces]).norm(dim=0)
+    columns = torch.where(spread > 0, spread / spread.max(), 1.0).clamp(min=2.0**-10).float()
+
+    codes = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
+    scales = weight.new_empty(len(weight), dtype=torch.float32)
+    rows = len(pieces[0])
+    for piece, code, scale in zip(pieces, codes.split(rows), scales.split(rows), strict=True):
+        code[:], scale[:] = quantize_weight((piece.float() - means) / columns, dtype)
+    return Stored(codes, scales, columns, means)
+
+
+def _finite(piece: Tensor) -> Tensor:
+    return piece.double().nan_to_num(0.0, 0.0, 0.0)
