@@ -148,8 +148,14 @@ def store_tied_head(weight: Tensor) -> Stored:
     if weight.is_meta or weight.numel() == 0:
         return store(weight, dtype)
     pieces = weight.detach().split(max(1, _PIECE // weight.shape[1]))
-    means = (torch.stack([_finite(x).sum(0) for x in pieces]).sum(0) / len(weight)).float()
-    spread = torch.stack([(_finite(x) - means).norm(dim=0) for x in pieces]).norm(dim=0)
+    # Allocated ahead: small results between the pieces would keep malloc from reusing them.
+    partial = weight.new_empty(len(pieces), weight.shape[1], dtype=torch.float64)
+    for piece, row in zip(pieces, partial.unbind(), strict=True):
+        row[:] = _finite(piece).sum(0)
+    means = (partial.sum(0) / len(weight)).float()
+    for piece, row in zip(pieces, partial.unbind(), strict=True):
+        row[:] = (_finite(piece) - means).norm(dim=0)
+    spread = partial.norm(dim=0)
     columns = torch.where(spread > 0, spread / spread.max(), 1.0).clamp(min=2.0**-10).float()
 
     codes = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
