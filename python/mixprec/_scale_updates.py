@@ -45,8 +45,11 @@ def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Ten
 
 
 def _roll(histories: list[torch.Tensor]) -> None:
-    # A history that has just been rolled has nothing pending, and so stays as it is.
-    finish(lambda: [roll_history(history) for history in histories])
+    def roll() -> None:
+        for history in histories:  # One that has been rolled has nothing pending, and stays.
+            roll_history(history)
+
+    finish(roll)
 
 
 def roll_histories_of(optimizer: Optimizer, *_: object) -> None:

@@ -32,6 +32,7 @@ def state_of(run):
     ("kind", "error", "within"),
     [
         ("delayed", MemoryError, ("_checkpoints/load", "_checkpoints/objects", "nn", "_history")),
+        ("quantized", KeyboardInterrupt, ("nn/_quantized_layer", "nn/_loading")),
         ("masters", KeyboardInterrupt, ("_optim",)),
     ],
 )

@@ -103,6 +103,17 @@ def test_ctrl_c_waits_for_the_end_of_torchs_own_update():
     assert fingerprint(model.state_dict()) == fingerprint(twin.state_dict())
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_counts_if_a_hook_fails_after_the_update(fused):
+    model = Network()
+    executor = mixprec.Executor(model, torch.optim.Adam(model.parameters(), fused=fused))
+    executor.optimizer.register_step_post_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        executor(X)
+    assert executor.step == executor.optimizer.state[model.layer.weight]["step"] == 1
+    assert model.total == X.sum()
+
+
 def test_an_optimizer_that_cannot_allocate_its_state_starts_afresh(monkeypatch):
     (executor, _), (expected, _) = new_executor("replicas"), new_executor("replicas")
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocate"):

@@ -64,9 +64,16 @@ class Update:
     def _progress(self) -> object:
         if isinstance(self._optimizer, MasterOptimizer):
             return self._optimizer._mp_plan.steps
-        return [parameter._version for parameter in self._parameters]
+        # Fused optimizers, and those that write to .data, leave the version counters alone.
+        last = self._optimizer.param_groups[-1]["params"][-1:]
+        corners = [p.detach()[(slice(4),) * p.dim()].tolist() for p in last if _is_readable(p)]
+        return corners, [parameter._version for parameter in self._parameters]
 
     def _forget_overflows(self) -> None:
         """The scaler would take the next step's gradients as unscaled already."""
         if self._scaler is not None:
             self._scaler._per_optimizer_states.pop(id(self._optimizer), None)
+
+
+def _is_readable(parameter: Tensor) -> bool:
+    return type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided

@@ -37,6 +37,7 @@ def compress_gradients(
         raise TypeError(f"scaler must be a GradScaler, got {type(scaler).__name__}")
     if model.device_type != "cpu":
         raise ValueError(f"model must be on the CPU, not on {model.device_type}")
+    state: Any
     for _, state in model._comm_hooks:
         ours = isinstance(state, GradientCompression)
         if ours and state._fp8 == _IS_FP8[precision] and state._scaler is scaler:
