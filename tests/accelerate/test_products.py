@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import mixprec
 from mixprec._ops import recording
+from support import differential
 from support.contract import assert_product, is_block_integer, relative_error
 
 SHAPES = {
@@ -128,6 +129,22 @@ def test_second_derivatives_and_vmap(accelerated):
     x, w = ((0.3 * t).requires_grad_() for t in operands_of("mm", torch.bfloat16))
     assert relative_error(curvature(x, w), curvature(x.double(), w.double())) < 0.03
     assert_rounded_once(torch.vmap(lambda row: row @ w)(x), x.double() @ w.double())
+
+
+def test_forward_mode_gradients(accelerated):
+    a, b = operands_of("dot", torch.bfloat16)
+    _, tangent = torch.func.jvp(lambda a: a.dot(b), (a,), (b,))
+    assert_rounded_once(tangent, b.double() @ b.double())
+
+
+@pytest.mark.parametrize("name", differential.CALLS)
+def test_odd_calls_agree_with_stock(name):
+    calls = list(differential.cases(name, torch.bfloat16, 60))
+    expected = [differential.outcome(call) for call, _ in calls]
+    with mixprec.accelerate(force=True):
+        for (call, case), stock in zip(calls, expected, strict=True):
+            ours = differential.outcome(call)
+            differential.assert_agrees(ours, stock, case, 0.02 * (name == "attention"))
 
 
 def ones(*shape):

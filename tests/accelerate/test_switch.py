@@ -1,9 +1,12 @@
+import warnings
+
 import pytest
 import torch
 
 import mixprec
-from mixprec._accelerate import switch
+from mixprec._accelerate import native, overrides, switch
 from mixprec._ops import recording
+from support.interrupts import interrupted
 from support.process import run_python
 
 
@@ -39,6 +42,80 @@ def test_native_kernels_are_left_alone_unless_forced(monkeypatch):
             assert is_ours()
         assert is_ours(torch.float16)
         assert not is_ours()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes the CPU another one, whose 16-bit dtypes oneDNN all claims."""
+
+    def pretend(vendor, features, fp16_tiles=False):
+        monkeypatch.setattr(native._C, "cpu", lambda: (vendor, set(features.split()), 0))
+        monkeypatch.setattr(torch.cpu, "_is_amx_fp16_supported", lambda: fp16_tiles)
+        for name in ("_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"):
+            monkeypatch.setattr(torch.ops.mkldnn, name, lambda: True)
+        for name in ("_has_instructions", "_instructions_pay"):
+            monkeypatch.setattr(native, name, getattr(native, name).__wrapped__)
+
+    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+        monkeypatch.delenv(name, raising=False)
+    return pretend
+
+
+def taken_over():
+    with mixprec.accelerate() as acceleration:
+        return " ".join(str(dtype).removeprefix("torch.") for dtype in acceleration.dtypes)
+
+
+AMX = "avx512f avx512_bf16 amx_bf16 amx_permission"
+
+
+@pytest.mark.parametrize(
+    "cpu, expected",
+    [
+        (("intel", "avx512f"), "bfloat16 float16"),
+        (("intel", "avx512f avx512_bf16"), "bfloat16 float16"),
+        (("intel", "avx512f avx512_bf16 amx_bf16", True), "bfloat16 float16"),
+        (("intel", "avx2 avx_vnni"), "bfloat16 float16"),
+        (("intel", AMX), "float16"),
+        (("intel", AMX, True), ""),
+        (("amd", "avx512f avx512_bf16"), "float16"),
+        (("arm", "neon bf16"), ""),
+        (("apple", "neon bf16"), "bfloat16"),
+    ],
+)
+def test_stock_keeps_only_the_dtypes_whose_instructions_pay(pretend, cpu, expected):
+    pretend(*cpu)
+    assert taken_over() == expected
+
+
+def test_a_disabled_or_limited_onednn_is_not_native(pretend, monkeypatch):
+    pretend("intel", AMX, True)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
+        assert taken_over() == "bfloat16 float16"
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx512_core")
+    assert "bfloat16" in taken_over()
+
+
+def test_an_interrupt_at_any_line_leaves_it_on_or_off(monkeypatch):
+    # Two operators run every line that all of them do.
+    makers = dict(list(overrides.KERNELS._makers.items())[2:4])
+    assert ("mm", "CPU") in makers
+    monkeypatch.setattr(overrides, "KERNELS", overrides._Overrides(makers))
+
+    def call(handles):
+        handles.append(mixprec.accelerate(force=True))
+        with handles[0]:
+            pass
+
+    with warnings.catch_warnings():
+        for handles in interrupted(list, call):
+            assert handles or not is_ours()
+            with mixprec.accelerate(force=True):
+                assert is_ours()
+            for handle in handles:
+                handle.undo()
+            assert not is_ours()
 
 
 def test_force_must_be_a_flag():

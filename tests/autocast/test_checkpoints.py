@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import assert_same, batch, mlp
-from mixprec._autocast import replay
+from mixprec._autocast import context, replay
 from mixprec._ops import recording
 from support.contract import is_block_integer
 
@@ -108,15 +108,29 @@ def test_other_saved_tensor_hooks_inside_a_checkpoint(reentrant, region):
     assert_changes_nothing(step, use_reentrant=reentrant)
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compiled_autograd(reentrant):
+    def step(model, x, call):
+        with FP8:
+            loss = call(model, x).square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: loss.backward(), backend="eager")()
+
+    torch.compiler.reset()
+    recomputed = gradients(step, functools.partial(checkpoint, use_reentrant=reentrant))
+    assert_same(recomputed, gradients(plain_step, lambda function, x: function(x)))
+
+
 class OwnCheckpoint(torch.autograd.Function):
     @staticmethod
-    def forward(context, block, x):
-        context.kept = block, x.detach().requires_grad_()
+    def forward(ctx, block, x):
+        ctx.kept = block, x.detach().requires_grad_()
         return block(x)
 
     @staticmethod
-    def backward(context, gradient):
-        block, x = context.kept
+    def backward(ctx, gradient):
+        block, x = ctx.kept
         with torch.enable_grad():
             block(x).backward(gradient)
         return None, x.grad
@@ -152,10 +166,11 @@ def test_exact_around_backward_covers_the_gradients_of_a_checkpoint():
 def test_a_torch_whose_checkpoints_lose_the_region_is_refused(monkeypatch, broken):
     gradients(plain_step, functools.partial(checkpoint, use_reentrant=False))
     if broken == "functions":
-        monkeypatch.setattr(BackwardCFunction, "apply", replay._STOCK_METHODS["apply"])
+        monkeypatch.setattr(BackwardCFunction, "__init__", replay._stock_node_init)
     else:
         hooks = torch.autograd.graph.saved_tensors_hooks
         monkeypatch.setattr(hooks, "__init__", replay._stock_hooks_init)
+    monkeypatch.setattr(context, "replay_in_backward", lambda: None)
     monkeypatch.setattr(replay, "_checkpoints_replay", replay._checkpoints_replay.__wrapped__)
     with pytest.raises(RuntimeError, match="activation checkpoints"), FP8:
         pass

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import assert_same, batch, distance, snapshot
@@ -131,3 +132,18 @@ def test_compiled_calls_follow_a_change_of_region():
     ):
         with region:
             assert_same(compiled(batch()), function(batch()))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_region_that_breaks_the_graph(reentrant):
+    region = mixprec.autocast("fp8")
+
+    def step(x):
+        with region:
+            y = checkpoint(lambda x: (x @ x.T).tanh(), x.sin().cos(), use_reentrant=reentrant)
+        y.sum().backward()
+        return y, x.grad
+
+    compiled = torch.compile(step, backend="eager")
+    assert_same(compiled(batch().requires_grad_()), step(batch().requires_grad_()))

@@ -7,6 +7,8 @@ from torch import nn
 
 import mixprec
 from layers.common import assert_same, batch, dense, distance
+from mixprec._autocast import lists
+from support.differential import assert_agrees, outcome
 
 
 def test_levels():
@@ -83,12 +85,44 @@ def test_running_statistics_are_still_updated(listed, dtype):
     assert distance(layer.running_mean, reference.running_mean) < 0.01
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell])
-def test_recurrent_layers_run_in_fp32(kind):
+RECURRENT = [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell]
+
+
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_layers_run_in_fp32_where_stock_emulates_bf16(kind, monkeypatch):
+    monkeypatch.setattr(lists, "stock_is_native", lambda dtype: False)
     layer, x = kind(12, 5), batch().bfloat16()
     with mixprec.autocast("bf16"):
         output = layer(x)
+        assert torch.is_autocast_enabled("cpu")
     assert_same(output, layer(x.float()))
+
+
+@pytest.mark.parametrize("kind", RECURRENT)
+def test_recurrent_layers_follow_torch_autocast_where_bf16_is_native(kind, monkeypatch):
+    monkeypatch.setattr(lists, "stock_is_native", lambda dtype: True)
+    layer = kind(12, 5)
+    with mixprec.accelerate(force=True):  # For a CPU on which oneDNN has no bf16 LSTM.
+        with torch.autocast("cpu"):
+            expected = layer(batch())
+        with mixprec.autocast("bf16"):
+            assert_same(layer(batch()), expected)
+
+
+def test_unusual_operands_and_a_named_dtype_are_not_cast():
+    x = batch().bfloat16()
+    calls = [
+        lambda: torch.softmax(x.to_mkldnn(), 1).to_dense(),
+        lambda: x.to_sparse().log1p().to_dense(),
+        lambda: torch._efficientzerotensor(3, dtype=torch.bfloat16).exp(),
+        lambda: x.norm(dtype=torch.bfloat16),
+    ]
+    for call in calls:
+        expected = outcome(call)
+        with mixprec.autocast("bf16"):
+            ours = outcome(call)
+        assert_agrees(ours, expected, "")
+        assert getattr(ours, "dtype", None) == getattr(expected, "dtype", None)
 
 
 @pytest.mark.parametrize(

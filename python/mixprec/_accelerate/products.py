@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from .._C import matmul
+from .._ops.autograd import is_lazy
 from .._ops.numerics import DTYPES
 from .._ops.state import ALWAYS_EXACT, thread_state
 from .routes import Route
@@ -105,7 +106,8 @@ def addmv(addend: Tensor, matrix: Tensor, vector: Tensor, **options: Any) -> Ten
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor | None:
-    if a.dim() != 1 or b.dim() != 1:
+    # Forward-mode gradients bring zero tensors, which reach only this kernel without memory.
+    if a.dim() != 1 or b.dim() != 1 or is_lazy(a) or is_lazy(b):
         return None
     result = mm(a.unsqueeze(0), b.unsqueeze(1))
     return None if result is None else result.resize_(())

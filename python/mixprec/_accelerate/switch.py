@@ -1,29 +1,18 @@
 """``accelerate``: counts who wants the overrides, and for which dtypes."""
 
-import platform
 import threading
 
 import torch
 
 from .._value_checks import check_flag
 from . import overrides
+from .native import stock_is_native
 from .routes import Route, accelerated, float32_routes
 
 _DTYPES = (torch.bfloat16, torch.float16)
 
 _lock = threading.RLock()
 _active: set["Acceleration"] = set()
-
-
-def stock_is_native(dtype: torch.dtype) -> bool:
-    """Whether stock has kernels for this dtype that use the CPU's own 16-bit instructions."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype is torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    # oneDNN also claims bf16 on older AVX-512 CPUs, where it emulates it.
-    emulates = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulates
 
 
 class Acceleration:
@@ -39,13 +28,21 @@ class Acceleration:
             _apply()
 
     def __enter__(self) -> "Acceleration":
-        with _lock:
-            _active.add(self)
-            _apply()
-        return self
+        try:
+            with _lock:
+                _active.add(self)
+                _apply()
+            return self
+        except BaseException:  # The caller has nothing to undo it with.
+            self.undo()
+            raise
 
     def __exit__(self, *exception: object) -> None:
-        self.undo()
+        try:
+            self.undo()
+        except BaseException:
+            self.undo()
+            raise
 
     def __repr__(self) -> str:
         return f"Acceleration(dtypes={self.dtypes}, active={self in _active})"

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from .._ops import Numerics
-from .._ops.numerics import FLOAT_DTYPES
-from .casts import call_in
+from .._ops.untraced import never_compiled_alone
+from .casts import call_in, cast_and_call
 from .lists import ATTENTION_LAYER, name_of
-from .products import HANDLERS
-from .regions import NO_OVERRIDES, Overrides, Setting, regions
+from .operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
+from .products import HANDLERS, KEYWORDS
+from .regions import NO_OVERRIDES, NOT_IN_BACKWARD, Overrides, Setting, regions
 
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+# The products whose operands torch.autocast does not cast.
+_NEVER_AUTOCAST = ("mv", "addmv", "dot")
 
 
 def _without_dispatch(function: Any) -> Callable[..., Any]:
@@ -31,41 +31,74 @@ def _without_dispatch(function: Any) -> Callable[..., Any]:
 _attention_layer = _without_dispatch(F.multi_head_attention_forward)
 
 
-def _suits_kernels(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(_suits_kernels(item) for item in value)
-    if not isinstance(value, Tensor):
-        return not isinstance(value, (torch.dtype, torch.fx.Proxy))
-    if type(value) not in _ORDINARY_TYPES or value.is_nested or value.layout != torch.strided:
-        return False
-    return value.is_cpu and value.dtype in FLOAT_DTYPES
-
-
-def _on_our_kernels(name: str, numerics: Numerics, function: Any, args: Any, kwargs: Any) -> Any:
-    operands, options = args, {key: value for key, value in kwargs.items() if key != "out"}
-    if name == "scaled_dot_product_attention":  # Its mask may be boolean.
-        checked = [*args[:3], *(value for key, value in options.items() if key != "attn_mask")]
+def _product(
+    name: str, numerics: Numerics, function: Any, args: Any, kwargs: Any
+) -> tuple[Any, Numerics | None]:
+    options = {key: value for key, value in kwargs.items() if key != "out"} if kwargs else kwargs
+    operands, understood = [*args, *options.values()], KEYWORDS.issuperset(options)
+    if name == "scaled_dot_product_attention":
+        mask = args[3] if len(args) > 3 else options.get("attn_mask")
+        if mask is not None:
+            query = args[0] if args else options.get("query")
+            understood = understood and suits_as_mask(mask, query)
+            operands = [*args[:3], *args[4:], *[options[k] for k in options if k != "attn_mask"]]
+    if not understood or not suit_kernels(operands):
+        return function(*args, **kwargs), None
+    if function is Tensor.__rmatmul__:
+        result = HANDLERS[name](numerics, *operands[::-1])
     else:
-        checked = [*args, *options.values()]
-    if not _suits_kernels(checked):
-        return None
-    if name == "matmul" and function is Tensor.__rmatmul__:
-        operands = args[::-1]
-    return HANDLERS[name](numerics, *operands, **options)
+        result = HANDLERS[name](numerics, *args, **options)
+    if result is not None:
+        return result, numerics
+    stock_casts = torch.is_autocast_enabled("cpu") and name not in _NEVER_AUTOCAST
+    if not stock_casts and differ_in_dtype(operands):
+        return call_in(torch.float32, name, function, args, kwargs), None
+    return function(*args, **kwargs), None
+
+
+def _in_one_dtype(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """Repeats a call that stock refused in a custom function's backward.
+
+    What that function saved may be float32 here where torch.autocast would have made it 16-bit.
+    """
+    in_place = not name and getattr(function, "__name__", "").partition(".")[0].endswith("_")
+    written = floats_in(args[:1] if in_place else [kwargs.get("out")])
+    dtype = written[0].dtype if written else torch.float32
+    return cast_and_call(dtype, name, function, args, kwargs)
+
+
+def _may_mix_dtypes(function: Any, args: Any, kwargs: Any) -> bool:
+    return (
+        torch._C._current_graph_task_id() != NOT_IN_BACKWARD
+        and function not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+        and differ_in_dtype([*args, *kwargs.values()])
+    )
 
 
 class FunctionalCalls(TorchFunctionMode):
     """Has no state: ``regions.calls`` says what to do. A thread needs it on its stack once."""
 
+    # Dynamo would reuse one call's graph for another method, such as sin's for cos.
+    @never_compiled_alone
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, setting = name_of(function), regions.calls.current()
+        name = name_of(function)
+        setting = regions.calls.current() if name else None
         if is_compiling():
             # Dynamo would trace into this method's body, and cannot follow its call of super().
             function = torch.unflatten if function is Tensor.unflatten else function
-        elif regions.observer is not None and name and name != ATTENTION_LAYER:
+            return self._run(name, setting, function, args, kwargs)[0]
+        if name and regions.observer is not None and name != ATTENTION_LAYER:
             return regions.observer.watch_call(name, self._run, setting, function, args, kwargs)
-        return self._run(name, setting, function, args, kwargs)[0]
+        listed = setting is not None and (name in setting.allowed or name in setting.denied)
+        if listed and kwargs.get("out") is None:
+            return self._run(name, setting, function, args, kwargs)[0]
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError:
+            if not _may_mix_dtypes(function, args, kwargs):
+                raise
+        return _in_one_dtype(name, function, args, kwargs)
 
     def _run(
         self, name: str, setting: Setting | None, function: Any, args: Any, kwargs: Any
@@ -80,14 +113,15 @@ class FunctionalCalls(TorchFunctionMode):
             if numerics.precision == "fp8":
                 return function(*args, **kwargs), None
             return call_in(torch.float32, name, function, args, kwargs), None
-        if name == ATTENTION_LAYER:
-            with self:
-                return _attention_layer(*args, **kwargs), None
-        if name not in HANDLERS:
+        if name in HANDLERS:
+            return _product(name, numerics, function, args, kwargs)
+        if name != ATTENTION_LAYER:
             dtype = torch.bfloat16 if numerics.precision == "bf16" else torch.float16
             return call_in(dtype, name, function, args, kwargs), None
-        result = _on_our_kernels(name, numerics, function, args, kwargs)
-        return (function(*args, **kwargs), None) if result is None else (result, numerics)
+        if not suit_kernels(args[:3]):
+            return function(*args, **kwargs), None
+        with self:
+            return _attention_layer(*args, **kwargs), None
 
 
 def is_watching() -> bool:

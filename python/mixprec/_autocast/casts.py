@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._ops.numerics import FLOAT_DTYPES
+from .operands import floats_in, is_ordinary
 
 # These update running statistics in place.
 _STATEFUL = ("batch_norm", "instance_norm")
@@ -20,7 +22,33 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value
 
 
+def _without_autocast(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if is_compiling():
+        with torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+    # The context manager would take as long as a step of a small recurrent cell.
+    enabled = torch.is_autocast_enabled("cpu")
+    try:
+        torch.set_autocast_enabled("cpu", False)
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled("cpu", enabled)
+
+
 def call_in(
+    dtype: torch.dtype, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Stock gets the call as it is if it names a dtype, or if an unusual operand needs a cast."""
+    given = [*args, *kwargs.values()]
+    others = [tensor for tensor in floats_in(given) if tensor.dtype != dtype]
+    if not others:
+        return _without_autocast(function, args, kwargs)
+    if torch.dtype in [type(x) for x in given] or False in [is_ordinary(x) for x in others]:
+        return function(*args, **kwargs)
+    return cast_and_call(dtype, name, function, args, kwargs)
+
+
+def cast_and_call(
     dtype: torch.dtype, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     given = [*args, *kwargs.values()]
@@ -30,8 +58,8 @@ def call_in(
         x if stateful and dtype != torch.float32 and _is_vector(x) else _cast(x, dtype)
         for x in given
     ]
-    with torch.autocast("cpu", enabled=False):
-        result = function(*cast[: len(args)], **dict(zip(kwargs, cast[len(args) :], strict=True)))
+    named = dict(zip(kwargs, cast[len(args) :], strict=True))
+    result = _without_autocast(function, cast[: len(args)], named)
     if stateful:
         for original, copy in zip(given, cast, strict=True):
             if _is_vector(original) and copy.dtype != original.dtype and not original.requires_grad:

@@ -11,7 +11,9 @@ from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 from torch.utils._contextlib import context_decorator
 
+from .._accelerate.advice import usage
 from .._arguments import Precision, parse_numerics
+from .._ops.untraced import never_compiled_alone
 from .._recipes import DelayedScaling, Recipe
 from .._value_checks import check_flag
 from .calls import FunctionalCalls, is_watching
@@ -40,7 +42,7 @@ def _leave(checks: bool) -> None:
         _pop_mode()
     if region.torch_autocast is not None:
         region.torch_autocast.__exit__(None, None, None)
-    if checks and not is_compiling():
+    if checks:
         check_replay()
     regions.innermost, regions.calls = region.outer, region.calls_outside
 
@@ -105,6 +107,7 @@ class autocast:
         """For ``torch.utils.checkpoint``: recomputes under the regions that are open now."""
         return contextlib.nullcontext(), Snapshot()
 
+    @never_compiled_alone
     def __enter__(self) -> None:
         replay_in_backward()
         outer, watching = regions.innermost, is_watching()
@@ -123,7 +126,11 @@ class autocast:
                 else contextlib.ExitStack()
             )
         overrides = overrides_of(outer).under(self._setting, suspendable)
-        region = Region(outer, overrides, torch_autocast, regions.calls, mode)
+        setting = calls.with_torch_autocast
+        takes_products = setting is not None and len(setting.allowed) > 0
+        if takes_products:
+            usage.has_region = True
+        region = Region(outer, overrides, takes_products, torch_autocast, regions.calls, mode)
         try:
             regions.innermost, regions.calls = region, calls
             if torch_autocast is not None and is_compiling():
@@ -136,6 +143,7 @@ class autocast:
             _leave_until(outer)
             raise
 
+    @never_compiled_alone
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         try:
             _leave(kind is None)

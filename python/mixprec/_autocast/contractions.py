@@ -13,6 +13,8 @@ from .regions import output_dtype
 
 def _spell_out(equation: str, operands: list[Tensor]) -> tuple[list[str], str] | None:
     """A letter for each dimension of the operands and of the result."""
+    if equation.count("...") * 3 != equation.count(".") or equation.count("-") > ("->" in equation):
+        return None  # Spaces may not split these.
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands):
@@ -49,8 +51,11 @@ def _contract(
     a: Tensor, left: str, b: Tensor, right: str, kept: str, numerics: Numerics, dtype: torch.dtype
 ) -> tuple[Tensor, str]:
     shared = _select(left, right)
-    batch, summed = _select(shared, kept), _select(shared, kept, False)
-    rows, columns = (_select(_select(term, shared, False), kept) for term in (left, right))
+    # The result's dimensions lie in memory as stock's do, since callers rely on that for `view`.
+    batch, summed = _select(kept, shared), _select(shared, kept, False)
+    rows, columns = (_select(kept, _select(term, shared, False)) for term in (left, right))
+    if rows and columns and kept.index(columns[-1]) < kept.index(rows[0]):
+        a, left, rows, b, right, columns = b, right, columns, a, left, rows
     a, b = _arranged(a, left, batch + rows + summed), _arranged(b, right, batch + summed + columns)
     start = len(batch)
     a_split, b_split = start + len(rows), start + len(summed)
@@ -70,15 +75,25 @@ def _contract(
     ), batch + rows + columns
 
 
+def _has_long_sum(operands: list[Tensor], terms: list[str], wanted: str) -> bool:
+    """False for outer and elementwise products, also if they sum over dimensions of size 1."""
+    long = [
+        {letter for letter, size in zip(term, x.shape, strict=True) if size > 1}
+        for term, x in zip(terms, operands, strict=True)
+    ]
+    summed = _select("".join(terms), wanted, False)
+    return max([0] + [sum([letter in letters for letters in long]) for letter in summed]) > 1
+
+
 def einsum(numerics: Numerics, equation: str, *given: Any) -> Tensor | None:
-    """Contracts from left to right. Like torch.autocast, it leaves elementwise products alone."""
-    operands = list(given[0] if len(given) == 1 and not isinstance(given[0], Tensor) else given)
+    """Contracts from left to right. Like torch.autocast, it leaves outer products alone."""
+    operands = list(given[0] if len(given) == 1 and isinstance(given[0], (list, tuple)) else given)
+    if not isinstance(equation, str) or False in [isinstance(x, Tensor) for x in operands]:
+        return None
     spelled = _spell_out(equation, operands)
-    if spelled is None:
+    if spelled is None or not _has_long_sum(operands, *spelled):
         return None
     terms, wanted = spelled
-    if all(letter in wanted or sum([letter in t for t in terms]) < 2 for letter in "".join(terms)):
-        return None
     result, term = operands[0], terms[0]
     for index in range(1, len(operands)):
         kept = wanted + "".join(terms[index + 1 :])
@@ -87,9 +102,9 @@ def einsum(numerics: Numerics, equation: str, *given: Any) -> Tensor | None:
     return _arranged(result, term, wanted)
 
 
-def tensordot(numerics: Numerics, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor | None:
-    if isinstance(dims, Tensor):
-        dims = int(dims) if dims.numel() == 1 else dims.tolist()
+def tensordot(numerics: Numerics, a: Tensor, b: Tensor, dims: Any = 2, *rest: Any) -> Tensor | None:
+    if rest or not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return None
     if isinstance(dims, int):
         if not 0 <= dims <= min(a.dim(), b.dim()):
             return None
@@ -100,7 +115,7 @@ def tensordot(numerics: Numerics, a: Tensor, b: Tensor, dims: Any = 2) -> Tensor
     ):
         return None
     for own, x in zip(dims, (a, b), strict=True):
-        if any(not -x.dim() <= dim < x.dim() for dim in own):
+        if any(type(dim) is not int or not -x.dim() <= dim < x.dim() for dim in own):
             return None
         if len({dim % x.dim() for dim in own}) != len(dims[0]) or len(own) != len(dims[0]):
             return None

@@ -2,12 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
+from .._accelerate.native import stock_is_native
+from .._ops.untraced import constant_when_compiled
+
 Operators = Collection[str | Callable[..., Any]]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 LEVELS = ("O0", "O1", "O2")
 
@@ -19,11 +21,12 @@ PRODUCTS = (
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("scaled_dot_product_attention", ATTENTION_LAYER),
 )
-# torch.autocast would hand these to 16-bit kernels that crawl without 16-bit hardware.
-_SLOW_IN_16_BITS = (
-    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"),
-    *("rnn_tanh_cell", "rnn_relu_cell", "linalg_multi_dot", "chain_matmul", "conv_tbc"),
+_RECURRENT = (
+    *("lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
 )
+# torch.autocast would hand these to 16-bit kernels that crawl without 16-bit hardware.
+_SLOW_IN_16_BITS = (*_RECURRENT, "linalg_multi_dot", "chain_matmul", "conv_tbc")
 # Their results overflow fp16, or need more than 8 bits.
 _SENSITIVE = (
     *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt", "softplus"),
@@ -71,12 +74,6 @@ _NAMES = dict(_torch_functions())
 _KNOWN = frozenset(_NAMES.values())
 
 
-def constant_when_compiled(function: _Function) -> _Function:
-    """``torch.compiler.assume_constant_result``, without the second it takes to import Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 @constant_when_compiled
 def name_of(function: Any) -> str:
     """The name that lists know a torch function by, or an empty one."""
@@ -121,7 +118,8 @@ def _merged(precision: str, level: str, allow: Operators, deny: Operators) -> tu
     if both := allowed & denied:
         raise ValueError(f"allow and deny both name {', '.join(sorted(both))}")
     if precision != "fp8":
-        denied |= set(_DEFAULT_DENIED.get(level, ())) - allowed
+        native = stock_is_native(torch.bfloat16 if precision == "bf16" else torch.float16)
+        denied |= set(_DEFAULT_DENIED.get(level, ())).difference(allowed, _RECURRENT * native)
     elif others := allowed - set(PRODUCTS):
         raise ValueError(f"allow names {', '.join(sorted(others))}, but only products run in fp8")
     return " ".join(allowed | (set(PRODUCTS) - denied)), " ".join(denied)

@@ -15,31 +15,62 @@ from torch import Tensor
 from .. import _ops
 from .._ops import Numerics
 from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from .._ops.checks import broadcasts_to
 from .contractions import einsum, tensordot
 from .regions import output_dtype
 
 _Result = Tensor | None
 _16_BIT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+# torch also takes NumPy's names for some arguments, such as x1 and x2.
+KEYWORDS = frozenset(
+    (
+        *("input", "other", "mat", "mat1", "mat2", "batch1", "batch2", "vec", "tensor", "dims"),
+        *("alpha", "beta", "weight", "bias", "stride", "padding", "output_padding", "dilation"),
+        *("groups", "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"),
+        "enable_gqa",
+    )
+)
 
-def linear(numerics: Numerics, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+
+def _is_outer(numerics: Numerics, terms: int, dims: tuple[int, int] = (2, 2)) -> bool:
+    """Whether each sum has one term, and stock would round less than we do.
+
+    Rotary embeddings multiply positions so, under an autocast-off block that fp8 does not heed.
+    torch.autocast rounds the outer products of matrices, but no product with a vector.
+    """
+    return (numerics.precision == "fp8" or dims[1] == 1) and terms == 1
+
+
+def linear(
+    numerics: Numerics, input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> _Result:
+    shape = weight.shape
+    if len(shape) not in (1, 2) or _is_outer(numerics, shape[-1]):
+        return None
+    # Which other shapes of bias stock takes depends on the input's strides.
+    if bias is not None and (len(shape) == 1 or (bias.dim() > 1 and input.dim() != 2)):
+        return None
     return _ops.linear(input, weight, bias, numerics, output_dtype(input))
 
 
 def matmul(numerics: Numerics, input: Tensor, other: Tensor) -> _Result:
-    # Rotary embeddings multiply positions so, under an autocast-off block that fp8 does not heed.
-    if numerics.precision == "fp8" and input.dim() > 0 and input.shape[-1] == 1:
+    if not isinstance(input, Tensor) or input.dim() == 0 or _is_outer(numerics, input.shape[-1]):
         return None
     return _ops.matmul(input, other, numerics, output_dtype(input))
 
 
 def _fit(a: Tensor, b: Tensor, dims: tuple[int, int]) -> bool:
-    return (a.dim(), b.dim()) == dims and (dims[0] < 3 or a.shape[0] == b.shape[0])
+    if (a.dim(), b.dim()) != dims or a.shape[-1] != b.shape[-min(dims[1], 2)]:
+        return False
+    return dims[0] < 3 or a.shape[0] == b.shape[0]
 
 
 def _plain(dims: tuple[int, int], numerics: Numerics, *given: Tensor, **named: Tensor) -> _Result:
     a, b = *given, *(named[name] for name in sorted(named, key=lambda name: name != "input"))
-    return matmul(numerics, a, b) if _fit(a, b, dims) else None
+    if not _fit(a, b, dims) or _is_outer(numerics, a.shape[-1], dims):
+        return None
+    return _ops.matmul(a, b, numerics, output_dtype(a))
 
 
 def _sum(
@@ -59,6 +90,9 @@ def _sum(
     addend, a, b = operands
     if reduces:
         a, b = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
+    # With alpha=0 stock may not read the factors.
+    if _is_outer(numerics, a.shape[-1], dims) or alpha == 0 or a.numel() == 0:
+        return None
     if b.dim() == 2 and beta == 1 and alpha == 1 and addend.shape == b.shape[1:]:
         return _ops.linear(a, b.t(), addend, numerics, output_dtype(a))
     result = _ops.matmul(a, b, numerics, torch.float32)
@@ -66,7 +100,7 @@ def _sum(
     addend = addend.expand(result.shape)
     # With beta=0 the addend is not read, but it still gets a gradient.
     addend = addend.nan_to_num(0.0, 0.0, 0.0) if beta == 0 else addend
-    return torch.add(result, addend, alpha=beta).to(output_dtype(a))
+    return torch.add(result, addend, alpha=beta * 1.0).to(output_dtype(a))
 
 
 def _convolution(
@@ -81,7 +115,11 @@ def _convolution(
     groups: int = 1,
     **rest: Any,
 ) -> _Result:
-    if weight.dim() != axes + 2:
+    if weight.dim() != axes + 2 or input.numel() == 0 or weight.numel() == 0:
+        return None
+    # What each output sums over. A transposed weight has its input channels first.
+    summed = weight.shape[0] // max(groups, 1) if rest else weight.shape[1]
+    if numerics.precision == "fp8" and _is_outer(numerics, summed * math.prod(weight.shape[2:])):
         return None
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return _ops.convolution(input, weight, bias, numerics, output_dtype(input), **options, **rest)
@@ -103,6 +141,33 @@ def _transposed_convolution(
     return _convolution(axes, numerics, *common, transposed=True, output_padding=output_padding)
 
 
+def _understands_attention(heads: list[Tensor], mask: Tensor | None) -> bool:
+    """Whether the query's batch covers the other operands', and nothing is empty."""
+    query, key, value = [x.shape for x in heads]
+    if query[-1] != key[-1] or key[-2] != value[-2] or 0 in [x.numel() for x in heads]:
+        return False
+    if not broadcasts_to(key[:-2], query[:-2]) or not broadcasts_to(value[:-2], query[:-2]):
+        return False
+    return mask is None or (mask.dim() > 1 and broadcasts_to(mask.shape, (*query[:-1], key[-2])))
+
+
+def _stock_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    if query.dim() != 4 or key.shape != value.shape or key.shape[:2] != query.shape[:2]:
+        return False
+    dense = query.stride(-1) == 1 and key.stride(-1) == 1 and value.stride(-1) == 1
+    return dense and (mask is None or mask.dim() != 3)
+
+
+def _laid_out_like(query: Tensor, attended: Tensor, dtype: torch.dtype) -> Tensor:
+    """As stock's fused kernel leaves it, which lets callers merge the heads with ``view``."""
+    batch, heads, tokens, _ = query.stride()
+    if heads >= tokens:
+        return attended.to(dtype)
+    order, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if batch < tokens else ((0, 2, 1, 3), (0, 2, 1, 3))
+    moved = attended.permute(order).to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return moved.permute(back)
+
+
 def attention(
     numerics: Numerics,
     query: Tensor,
@@ -115,25 +180,29 @@ def attention(
     enable_gqa: bool = False,
 ) -> _Result:
     """As in a converted layer: 16-bit products even in fp8, and a float32 softmax."""
-    if min(query.dim(), key.dim(), value.dim()) < (3 if enable_gqa else 2) or query.shape[-1] == 0:
+    if min(query.dim(), key.dim(), value.dim()) < (3 if enable_gqa else 2):
         return None
-    if is_causal and attn_mask is not None:
+    if (is_causal and attn_mask is not None) or not 0 <= dropout_p <= 1:
         return None
     heads = [query, key, value]
     if enable_gqa:
         if any(x.shape[-3] == 0 or query.shape[-3] % x.shape[-3] for x in heads):
             return None
         heads[1:] = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in heads[1:]]
+    if not _understands_attention(heads, attn_mask):
+        return None
     mask = attn_mask
     if mask is not None:
         mask = mask.float() if mask.is_floating_point() else torch.where(mask, 0.0, -math.inf)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     numerics = product_numerics(numerics)
-    is_long = query.shape[-2] * key.shape[-2] >= FUSED_FROM_SCORES
-    if is_long and dropout_p == 0 and not (mask is not None and mask.requires_grad):
+    fusable = dropout_p == 0 and not (mask is not None and mask.requires_grad)
+    if fusable and query.shape[-2] * key.shape[-2] >= FUSED_FROM_SCORES:
         rounded = [x.to(_16_BIT_DTYPES[numerics.precision]).float() for x in heads]
         return attend_fused(rounded, mask, is_causal, scale).to(output_dtype(query))
     attended, _ = attend(heads, mask, is_causal, dropout_p, False, numerics, scale)
+    if fusable and _stock_fuses(query, heads[1], heads[2], mask):
+        return _laid_out_like(query, attended, output_dtype(query))
     return attended.to(output_dtype(query))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._accelerate.advice import warn_if_slow
 from .._ops import Numerics
 
 NOT_IN_BACKWARD = -1
@@ -49,6 +50,7 @@ class Region(NamedTuple):
 
     outer: "Region | None"
     overrides: Overrides
+    takes_products: bool  # of stock's functions
     torch_autocast: AbstractContextManager[None] | None
     # What to put back, and the function mode if this entry pushed it.
     calls_outside: Overrides
@@ -72,7 +74,11 @@ def overrides_of(region: Region | None) -> Overrides:
 
 
 def output_dtype(input: Tensor) -> torch.dtype:
-    """What a stock layer would return."""
-    if torch.is_autocast_enabled("cpu") and input.is_cpu:
-        return torch.get_autocast_dtype("cpu")
-    return input.dtype
+    """What a stock layer would return. If that is 16-bit, stock's products may get it next."""
+    autocasts = torch.is_autocast_enabled("cpu") and input.is_cpu
+    dtype = torch.get_autocast_dtype("cpu") if autocasts else input.dtype
+    if dtype is not torch.float32:
+        region = regions.innermost
+        if region is None or not region.takes_products:
+            warn_if_slow(dtype)
+    return dtype

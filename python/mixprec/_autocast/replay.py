@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import saved_tensors_hooks
+from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 
 from .._ops import thread_state
+from .._ops.untraced import constant_when_compiled, never_compiled_alone
 from .calls import FunctionalCalls, calls_in_force, is_watching
-from .lists import constant_when_compiled
 from .regions import NO_OVERRIDES, Overrides, Region, regions
 
 # The innermost region, what functional calls follow, and the `exact` flag.
@@ -50,9 +51,16 @@ def _way_back() -> tuple[_State, bool]:
     return (regions.innermost, regions.calls, thread_state.exact), is_watching()
 
 
+@never_compiled_alone
 def _call_in(state: _State, function: Callable[..., Any], *arguments: Any) -> Any:
     if state == _current():
         return function(*arguments)
+    if is_compiling():  # By compiled autograd, which must not trace the switch.
+        return torch.compiler.disable(_switch_and_call)(state, function, *arguments)
+    return _switch_and_call(state, function, *arguments)
+
+
+def _switch_and_call(state: _State, function: Callable[..., Any], *arguments: Any) -> Any:
     outside, watching = _way_back()
     try:
         _switch_to(state, watching)
@@ -79,27 +87,30 @@ class Snapshot:
         _adopt(*self._outside.pop())
 
 
-# The engine calls one of these to run a custom function's backward.
-_STOCK_METHODS = {
-    name: getattr(BackwardCFunction, name)
-    for name in ("__init__", "apply", "apply_boxed")
-    if hasattr(BackwardCFunction, name)
-}
-_stock_hooks_init = saved_tensors_hooks.__init__
+class _ReplayingFunction:
+    """Stands in for a custom function's class on the node of one call."""
+
+    def __init__(self, function: Any) -> None:
+        self._mp_function = function
+        name = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
+        setattr(self, name, functools.partial(_call_in, _current(), getattr(function, name)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._mp_function, name)
 
 
+_stock_node_init, _stock_hooks_init = BackwardCFunction.__init__, saved_tensors_hooks.__init__
+
+
+@never_compiled_alone
 def _node_init(node: Any) -> None:
-    if not node._forward_cls.__module__.startswith(_EXEMPT_MODULES):
-        node._mp_state = _current()
-        return
-    for name, method in reversed(_STOCK_METHODS.items()):  # Later calls then cost nothing.
-        setattr(type(node), name, method)
+    if node._forward_cls.__module__.startswith(_EXEMPT_MODULES):
+        type(node).__init__ = _stock_node_init  # Its later calls then cost nothing.
+    else:
+        node._forward_cls = _ReplayingFunction(node._forward_cls)
 
 
-def _replaying(apply: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda node, *given: _call_in(vars(node).get("_mp_state", _OUTSIDE), apply, node, *given)
-
-
+@never_compiled_alone
 def _hooks_init(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
     if not isinstance(unpack_hook, torch.fx.GraphModule):  # torch.compile inlines those.
         unpack_hook = functools.partial(_call_in, _current(), unpack_hook)
@@ -108,18 +119,18 @@ def _hooks_init(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
 
 @constant_when_compiled
 def replay_in_backward() -> None:
-    """Wraps torch's two classes, for good. The first region or converted layer calls it."""
-    if BackwardCFunction.__init__ is _node_init:
-        return
-    saved_tensors_hooks.__init__ = _hooks_init  # type: ignore[assignment]
-    for name, method in reversed(_STOCK_METHODS.items()):
-        setattr(BackwardCFunction, name, _node_init if name == "__init__" else _replaying(method))
+    """Wraps torch's two constructors, for good. The first region or converted layer calls it."""
+    if BackwardCFunction.__init__ is not _node_init:
+        saved_tensors_hooks.__init__ = _hooks_init  # type: ignore[assignment]
+        BackwardCFunction.__init__ = _node_init  # type: ignore[assignment]
 
 
 def check_replay() -> None:
     """Raises if this torch's checkpoints would recompute in another precision."""
     # A checkpoint imports Dynamo, which takes seconds, so until then there is nothing to check.
-    if "torch._dynamo" in sys.modules and torch.is_grad_enabled() and not _checkpoints_replay():
+    if is_compiling() or "torch._dynamo" not in sys.modules:
+        return
+    if torch.is_grad_enabled() and not _checkpoints_replay():
         raise RuntimeError(
             f"mixprec cannot carry a region into the activation checkpoints of torch "
             f"{torch.__version__}, so gradients could be wrong; update mixprec, or use convert"

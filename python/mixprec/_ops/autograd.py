@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from mixprec._ops.bilinear import Bilinear, Call, Scales
 from mixprec._ops.library import define_composite
 from mixprec._ops.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
+from mixprec._ops.untraced import never_compiled_alone
 
 # Input, weight, bias, input scale, weight scale and amax history.
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
@@ -36,13 +38,9 @@ def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _is_plain_gradient(gradient: Tensor, input: Tensor | None, weight: Tensor) -> bool:
-    return (
-        is_plain(gradient, weight, input)
-        and not torch._C._functorch.is_legacy_batchedtensor(gradient)
-        and not gradient._is_zerotensor()
-        and not gradient.is_neg()
-    )
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory is not its values, though its class and layout do not say so."""
+    return tensor.is_neg() or tensor._is_zerotensor() or is_legacy_batchedtensor(tensor)
 
 
 def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -184,6 +182,7 @@ class _Eager(torch.autograd.Function):
         return output, way_back
 
     @staticmethod
+    @never_compiled_alone  # Dynamo would unpack a checkpoint's tensors a second time.
     def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Any:
         detoured = vars(ctx).pop("detoured", None)
         if gradient is None:
@@ -192,7 +191,7 @@ class _Eager(torch.autograd.Function):
         ctx.call, ctx.history, ctx.input_dtype, scales, copied, weight_layout = ctx.rest
         weight = weight_layout if weight is None else weight
         differentiated = torch.is_grad_enabled()
-        if differentiated or not _is_plain_gradient(gradient, input, weight):
+        if differentiated or not is_plain(gradient, weight, input) or is_lazy(gradient):
             scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
         backward: Any = _run_backward
         if differentiated:

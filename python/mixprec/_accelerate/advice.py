@@ -1,0 +1,41 @@
+"""Says once to call ``accelerate``, if our own calls hand 16-bit tensors to slow stock kernels."""
+
+import warnings
+
+import torch
+from torch.optim import Optimizer
+
+from .._ops.untraced import constant_when_compiled
+from .native import stock_is_slow
+from .routes import accelerated
+
+# A dtype leaves once stock proves fast in it, or it has had its warning.
+unchecked = {torch.bfloat16, torch.float16}
+
+
+class _Usage:
+    # Whether a region has taken over stock's products since `warn_after_steps` was last called.
+    has_region = False
+
+
+usage = _Usage()
+
+
+@constant_when_compiled
+def warn_if_slow(dtype: torch.dtype) -> None:
+    if dtype not in unchecked or dtype in accelerated:
+        return
+    unchecked.discard(dtype)
+    if stock_is_slow(dtype):
+        warnings.warn(
+            f"this model computes in {dtype}, which PyTorch emulates here, so any product outside "
+            "mixprec's layers, such as attention, is several times slower than in float32; "
+            "call mixprec.accelerate() once at the start of the program",
+            stacklevel=1,
+        )
+
+
+def warn_after_steps(optimizer: Optimizer, dtype: torch.dtype) -> None:
+    """For 16-bit parameters. Only after a step is it known how the model is run."""
+    usage.has_region = False
+    optimizer.register_step_post_hook(lambda *_: None if usage.has_region else warn_if_slow(dtype))

@@ -1,0 +1,66 @@
+"""Which operands a region understands. A call with any other goes to stock as it is."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling
+
+from .._ops.autograd import is_lazy
+from .._ops.numerics import FLOAT_DTYPES
+
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_PLAIN_OPTIONS = (type(None), bool, int, float, str)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is a dense CPU tensor whose memory holds its values."""
+    return (
+        type(tensor) in _ORDINARY_TYPES
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+        and (is_compiling() or not is_lazy(tensor))
+    )
+
+
+def suit_kernels(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if not (is_ordinary(value) and value.dtype in FLOAT_DTYPES):
+                return False
+        elif type(value) in _PLAIN_OPTIONS:
+            continue
+        elif isinstance(value, (list, tuple)):
+            if not suit_kernels(value):
+                return False
+        elif isinstance(value, (torch.dtype, torch.fx.Proxy, complex)):
+            return False
+    return True
+
+
+def suits_as_mask(mask: Any, query: Any) -> bool:
+    if not isinstance(mask, Tensor) or not isinstance(query, Tensor) or not is_ordinary(mask):
+        return False
+    if torch.is_autocast_enabled("cpu") and mask.dtype in FLOAT_DTYPES:
+        return True
+    return mask.dtype in (torch.bool, torch.float32, query.dtype)
+
+
+def floats_in(values: Iterable[Any]) -> list[Tensor]:
+    """The CPU tensors that a region may cast, also those in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in FLOAT_DTYPES and value.is_cpu:
+                found.append(value)
+        elif type(value) in (list, tuple):
+            found += floats_in(value)
+    return found
+
+
+def differ_in_dtype(values: Iterable[Any]) -> bool:
+    return len({tensor.dtype for tensor in floats_in(values)}) > 1
