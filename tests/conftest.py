@@ -6,6 +6,10 @@ import pytest
 import torch
 
 import mixprec
+from mixprec._accelerate import advice
+
+# It is given once in a process, so it would fall on whichever test came first.
+advice.unchecked.clear()
 
 hypothesis.settings.register_profile(
     "repeatable",

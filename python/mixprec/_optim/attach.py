@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._accelerate.advice import warn_after_steps
 from .._arguments import Precision, check_model
 from .._commits import commit, finish
 from .._selection import Patterns, select
@@ -87,6 +88,7 @@ def master_weights(
         renew_buckets()
 
     finish(change)
+    warn_after_steps(optimizer, storage.dtype)
     return model, optimizer
 
 

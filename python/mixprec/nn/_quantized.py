@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled, strided
+from torch import Tensor, strided
 from torch._C import _is_tracing, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
@@ -45,10 +45,9 @@ class _Product(QuantizedLayer):
             and input.layout is strided
             and "_mp_run" not in self.__dict__  # where `report` puts its meter
             and not (_len_torch_function_stack() or input.is_nested or _is_tracing())
-            and not is_autocast_enabled("cpu")
         ):
-            scheme = self._mp_frozen["weight"].scheme
-            return frozen_linear(input, stored.codes, stored.scales, bias, scheme, input.dtype)
+            scheme, dtype = self._mp_frozen["weight"].scheme, output_dtype(input)
+            return frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)
         return self._mp_forward(input)
 
     def _mp_compute(self, input: Tensor) -> Tensor:
