@@ -10,11 +10,11 @@
 namespace mp {
 namespace {
 
-Coding read_coding(const Context& context, const Scheme& fields, bool may_group) {
+Coding read_coding(const Context& context, const Scheme& fields) {
   const auto [activations, scale, zero_point, block_rows, block_cols] = fields;
   const mp_int8_kernel& kernel = *context.backend.gemm_i8;
   if (activations == kDynamic || activations == kGrouped) {
-    const bool groups = activations == kGrouped && may_group;
+    const bool groups = activations == kGrouped;
     return {kernel, groups ? MP_GROUP_SCALES : MP_ROW_SCALE, 1.0F, Coding::kSigned};
   }
   if (activations != kStatic) throw py::value_error("unknown way to round the input");
@@ -62,7 +62,7 @@ py::object integer_linear(py::handle input_object, py::handle codes, py::handle 
   const mp_dtype type = parse_dtype(dtype, "output");
   if (is_fp8(type)) throw py::type_error("output must not be fp8");
   const Context context = make_context(threads);
-  const Coding coding = read_coding(context, scheme, true);
+  const Coding coding = read_coding(context, scheme);
   const NewTensor output(input_object, input.sizes_ending_in(tensors.codes.size(0)), type);
   if (input.count > 0) {
     const ReleaseGil release(input.count + tensors.codes.count);
@@ -84,7 +84,7 @@ void integer_convolution(py::handle input_object, py::handle codes, py::handle s
     tensor->require(!is_fp8(tensor->type), "not be fp8");
   const ConvShape shape = shape_of(input, tensors.codes, result, options, true);
   const Context context = make_context(threads);
-  const Coding coding = read_coding(context, scheme, false);
+  const Coding coding = read_coding(context, scheme);
   if (result.count == 0) return;
   const Int8Output output{result.result().data, result.type,
                           shape.channels_last ? 0 : output_walks(shape).positions()};

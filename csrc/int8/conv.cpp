@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "formats/formats.h"
 #include "int8/images.h"
 #include "int8/linear.h"
+#include "int8/patches.h"
 #include "runtime/arithmetic.h"
 #include "runtime/scratch.h"
 
@@ -67,13 +69,18 @@ void interleave(const uint8_t* __restrict lines, int64_t stride, const uint8_t* 
 // Rows are output positions, and K runs over channels and then taps, as in the weights.
 class PatchCodes final : public CodeSource {
  public:
-  PatchCodes(const CodedImages& images, const Walks& walks, int64_t group_channels, uint8_t zero)
-      : images_(images), walks_(walks), group_channels_(group_channels), zero_(zero) {}
+  PatchCodes(const CodedImages& images, int64_t first_image, const Walks& walks,
+             int64_t group_channels, uint8_t zero)
+      : images_(images),
+        walks_(walks),
+        first_row_(first_image * walks.positions()),
+        group_channels_(group_channels),
+        zero_(zero) {}
 
   void pack(int64_t group, int64_t first, int64_t rows, const PackedRows& to) const override {
     Scratch scratch;
     std::vector<PositionRun> runs;
-    walks_.for_each_row(first, rows, [&](const PositionRun& run) {
+    walks_.for_each_row(first_row_ + first, rows, [&](const PositionRun& run) {
       runs.push_back(run);
       std::fill_n(to.scales + run.index, run.count, images_.scale(run.image));
     });
@@ -148,11 +155,17 @@ class PatchCodes final : public CodeSource {
 
   const CodedImages& images_;
   const Walks& walks_;
-  const int64_t group_channels_;
+  const int64_t first_row_, group_channels_;
   const uint8_t zero_;
 };
 
 }  // namespace
+
+bool is_signal(const ConvShape& shape) {
+  const int64_t plane = input_walks(shape).positions();
+  return plane > 0 && std::any_of(shape.axes.begin(), shape.axes.end(),
+                                  [&](const Axis& axis) { return axis.in == plane; });
+}
 
 void int8_convolution(const Context& context, const ConvShape& shape, const void* input,
                       mp_dtype input_type, const Coding& coding, const Int8Layer& layer,
@@ -168,18 +181,37 @@ void int8_convolution(const Context& context, const ConvShape& shape, const void
 
   const int64_t values = shape.in_channels * input_walks(shape).positions();
   const int64_t pass = even_piece(shape.batch, greater(1, kPassValues / greater(1, values)), 1);
-  CodedImages images(shape, pass);
-  const PatchCodes patches(images, walks, shape.in_channels / shape.groups,
-                           static_cast<uint8_t>(coding.zero));
+  std::optional<CodedImages> images;
+  if (coding.rule == MP_GIVEN_SCALE || !is_signal(shape)) images.emplace(shape, pass);
+  const auto by_patch = [&](int64_t image) { return !images || images->is_coarse(image); };
+  const auto image_at = [&](int64_t image) {
+    return advance(input, image * values * size_of(input_type));
+  };
+  Coding whole = coding;
+  whole.rule = MP_GIVEN_SCALE;
+  bool any_by_patch = false;
   for (int64_t first = 0; first < shape.batch; first += pass) {
     const int64_t count = lesser(pass, shape.batch - first);
-    images.round(context, coding, advance(input, first * values * size_of(input_type)), input_type,
-                 count);
-    Int8Output part = output;
-    part.data = advance(output.data, first * positions * shape.out_channels * size_of(output.type));
-    multiply_codes(context, patches, coding, count * positions, layer, part);
+    if (images) images->round(context, coding, image_at(first), input_type, count);
+    // Neighbours that are rounded the same way share a product.
+    for (int64_t begin = 0, end = 0; begin < count; begin = end) {
+      while (end < count && by_patch(end) == by_patch(begin)) ++end;
+      ConvShape run = shape;
+      run.batch = end - begin;
+      Int8Output part = output;
+      part.data = advance(output.data,
+                          (first + begin) * positions * shape.out_channels * size_of(output.type));
+      if (images && !images->is_coarse(begin)) {
+        const PatchCodes patches(*images, begin, walks, shape.in_channels / shape.groups,
+                                 static_cast<uint8_t>(coding.zero));
+        multiply_codes(context, patches, whole, run.batch * positions, layer, part);
+      } else {
+        multiply_patches(context, run, image_at(first + begin), input_type, coding, layer, part);
+        any_by_patch = true;
+      }
+    }
   }
-  trace_int8(context, coding, false);
+  trace_int8(context, any_by_patch ? coding : whole, false);
 }
 
 }  // namespace mp

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "formats/formats.h"
+#include "int8/rows.h"
 #include "runtime/arithmetic.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
@@ -13,77 +14,6 @@ namespace mp {
 namespace {
 
 constexpr int64_t kFewRows = 4;
-
-// Some rows as codes, in the input's own layout.
-struct RoundedRows {
-  RoundedRows(Scratch& scratch, int64_t rows, int64_t depth)
-      : stride(round_up(depth, 64)),
-        groups(ceil_div(depth, MP_INT8_BLOCK) * kBlockGroups),
-        codes(scratch.take_zeroed<uint8_t>(rows * stride)),
-        multipliers(scratch.take<int32_t>(rows * groups)) {}
-
-  int64_t stride, groups;
-  uint8_t* codes;
-  int32_t* multipliers;
-};
-
-class RowSource final : public CodeSource {
- public:
-  RowSource(const Backend& backend, const InputRows& input, const Coding& coding, int64_t depth)
-      : backend_(backend), input_(input), coding_(coding), depth_(depth) {}
-
-  void round(int64_t first, int64_t rows, const RoundedRows& to, float* scales,
-             int64_t scales_stride) const {
-    const char* from = advance(input_.data, first * depth_ * size_of(input_.type));
-    if (input_.type == MP_I8) {
-      for (int64_t row = 0; row < rows; ++row) {
-        std::memcpy(to.codes + row * to.stride, from + row * depth_, depth_);
-      }
-      return;
-    }
-    mp_round_i8_args args = coding_.arguments(from, input_.type);
-    args.dst = to.codes;
-    args.rows = rows;
-    args.depth = args.src_stride = depth_;
-    args.dst_stride = to.stride;
-    args.scales = scales;
-    args.scales_stride = scales_stride;
-    args.multipliers = to.multipliers;
-    args.multipliers_stride = to.groups;
-    backend_.round_i8(&args);
-  }
-
-  void pack(int64_t /*group*/, int64_t first, int64_t rows, const PackedRows& to) const override {
-    Scratch scratch;
-    const RoundedRows rounded(scratch, to.lanes, depth_);
-    for (int64_t panel = 0; panel * to.lanes < rows; ++panel) {
-      const int64_t row = panel * to.lanes;
-      const int64_t count = lesser(to.lanes, rows - row);
-      round(first + row, count, rounded, to.scales + row, to.scales_stride);
-      // Stray codes could send the whole panel down a kernel's slower path.
-      std::memset(rounded.codes + count * rounded.stride, 0, (to.lanes - count) * rounded.stride);
-      transpose_words(rounded.codes, to.lanes, round_up(depth_, MP_INT8_GROUP) / 4,
-                      rounded.stride / 4, to.codes + panel * to.panel_bytes, to.lanes);
-      for (int64_t block = 0; coding_.is_grouped() && block * MP_INT8_BLOCK < depth_; ++block) {
-        transpose_words(
-            rounded.multipliers + block * kBlockGroups, count, kBlockGroups, rounded.groups,
-            to.multipliers + (block * to.panels + panel) * kBlockGroups * to.lanes, to.lanes);
-      }
-    }
-  }
-
- private:
-  void transpose_words(const void* from, int64_t rows, int64_t words, int64_t stride, void* to,
-                       int64_t lanes) const {
-    const mp_transpose_args args{from, to, rows, words, stride, lanes, 4};
-    backend_.transpose(&args);
-  }
-
-  const Backend& backend_;
-  const InputRows input_;
-  const Coding& coding_;
-  const int64_t depth_;
-};
 
 // The input's fields of the few-row kernel's arguments.
 mp_few_rows_i8_args spell_out(const RoundedRows& rounded, const Coding& coding, int64_t rows,
@@ -173,7 +103,8 @@ void multiply_few_rows(const Context& context, const RowSource& source, const Co
 
 void int8_linear(const Context& context, const InputRows& input, const Coding& coding,
                  const Int8Layer& layer, const Int8Output& output) {
-  const RowSource source(context.backend, input, coding, layer.depth);
+  const RowSource source(
+      context.backend, {input.data, input.count, layer.depth, layer.depth, input.type, 0}, coding);
   const bool few_rows = input.count <= kFewRows && layer.scales != nullptr;
   if (few_rows) {
     multiply_few_rows(context, source, coding, input.count, layer, output);

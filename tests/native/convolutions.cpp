@@ -1,7 +1,10 @@
 // Convolutions of one to three axes, in both memory formats.
+#include <cmath>
+
 #include "conv/conv.h"
 #include "frozen.h"
 #include "int8/conv.h"
+#include "int8/patches.h"
 #include "runtime/arithmetic.h"
 
 namespace mp {
@@ -153,15 +156,23 @@ void try_frozen_convolution(Case& test) {
 
 void try_int8_convolution(Case& test) {
   const Convolution shape(test);
-  const IntegerOperands operands(test, test.pick({MP_GIVEN_SCALE, MP_ROW_SCALE}), shape.batch,
-                                 shape.inputs() / shape.batch, shape.out_channels, shape.filter(),
-                                 127);
+  const mp_int8_rule rule = test.pick({MP_GIVEN_SCALE, MP_ROW_SCALE, MP_GROUP_SCALES});
+  const bool by_patch = rule != MP_GIVEN_SCALE && (is_signal(shape) || test.one_in(2));
+  IntegerOperands operands(test, rule, shape.batch, shape.inputs() / shape.batch,
+                           shape.out_channels, shape.filter(), 127);
+  // Any patch holds -63, 0 and 63 exactly, and an image without small values keeps one scale.
+  for (int64_t i = 0; rule != MP_GIVEN_SCALE && i < shape.inputs(); ++i) {
+    const double value = operands.input.real[i];
+    if (by_patch) operands.input.set(i, value < 0 ? -63 : 63);
+    if (std::abs(value) < 16) operands.input.set(i, 0);
+  }
   Result result = shape.result(test, false);
   const Values& input = operands.input.values;
   const Array& out = result.buffer.array;
-  int8_convolution(test.context, shape, input.data, input.type, operands.coding,
-                   operands.layer(shape.groups, result),
-                   {out.data, out.type, shape.channels_last ? 0 : shape.plane(&Axis::out)});
+  (by_patch && !is_signal(shape) ? multiply_patches : int8_convolution)(
+      test.context, shape, input.data, input.type, operands.coding,
+      operands.layer(shape.groups, result),
+      {out.data, out.type, shape.channels_last ? 0 : shape.plane(&Axis::out)});
   shape.check(false, operands.input, operands.codes, false, result);
 }
 

@@ -25,6 +25,7 @@ SCHEMES = [
     *(Scheme(STATIC, 0.03, zero_point) for zero_point in (SIGNED, 0, 17, 128, 255)),
 ]
 STATIC_SCHEMES = SCHEMES[2:]
+STRENGTHS = [1, 2, 3, 4, 5, 6, 8, 12, 20, 100, 1e6]
 
 
 def random_codes(*shape):
@@ -43,6 +44,40 @@ def rounded(input, scheme):
 
 def real_weight(codes, scales):
     return codes.double() * scales.double().view(-1, *[1] * (codes.dim() - 1))
+
+
+def in_layout(images, channels_last):
+    return images.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else images
+
+
+def convolve(input, weight, *rest, **options):
+    return getattr(functional, f"conv{weight.dim() - 2}d")(input, weight, *rest, **options)
+
+
+def keeps_one_scale(image, groups):
+    """The rule that docs/numerics.md states."""
+    codes = (image.float() / (image.float().abs().max() / 127)).round()
+
+    def stretches(counts):
+        sums = counts.long().reshape(groups, len(image) // groups, -1).sum(1)
+        return torch.stack([part.sum(1) for part in sums.split(64, dim=1)])
+
+    values, kept, energy = map(stretches, (image != 0, codes != 0, codes.square()))
+    is_signal = sum(side > 1 for side in image.shape[1:]) <= 1
+    return not is_signal and (energy >= 36 * values).all() and (4 * kept >= 3 * values).all()
+
+
+def linear_on_patches(image, codes, scales, bias, scheme, options):
+    kernel, groups = codes.shape[2:], options["groups"]
+    picks = torch.eye(kernel.numel()).view(-1, 1, *kernel).tile(len(image), 1, *[1] * len(kernel))
+    patches = convolve(image.float(), picks, **options | {"groups": len(image)}).flatten(1)
+    parts = (tensor.chunk(groups) for tensor in (patches, codes.flatten(1), scales, bias))
+    return torch.cat(
+        [
+            frozen_linear(columns.t().contiguous(), *layer, scheme, torch.float32).t()
+            for columns, *layer in zip(*parts, strict=True)
+        ]
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 33, 10), (17, 515, 67), (70, 1100, 130)])
@@ -167,20 +202,109 @@ def test_convolution_is_that_of_the_rounded_operands(backend, data):
     options = {"stride": draw(1, 3, axes), "padding": draw(0, 2, axes), "dilation": dilation}
     codes, scales, bias = random_layer(groups * draw(1, 70), draw(2, 70), *kernel)
     input = torch.randn(draw(1, 3), groups * codes.shape[1], *size)
-    if data.draw(st.booleans()):
-        input = input.movedim(1, -1).contiguous().movedim(-1, 1)
+    input = in_layout(input, data.draw(st.booleans()))
     scheme = data.draw(st.sampled_from(SCHEMES))
-    if scheme.activations == STATIC:
-        values = rounded(input, scheme)
-    else:
-        own = [Scheme(STATIC, (image.abs().max() / 127).item()) for image in input]
-        values = torch.stack([rounded(*pair) for pair in zip(input, own, strict=True)])
-    stock = getattr(functional, f"conv{axes}d")
-    expected = stock(values, real_weight(codes, scales), bias.double(), groups=groups, **options)
-    output = frozen_convolution(
-        input, codes, scales, bias, scheme, torch.float32, groups=groups, **options
-    )
-    assert relative_error(output, expected) < 1e-6
+    if scheme.activations != STATIC:
+        input[draw(0, len(input) - 1), 0] *= data.draw(st.sampled_from([1, 4, 8, 100]))
+    input = input.to(data.draw(st.sampled_from([torch.float32, torch.bfloat16, torch.float16])))
+    layer, options["groups"] = (codes, scales, bias), groups
+    output = frozen_convolution(input, *layer, scheme, torch.float32, **options)
+    for image, result in zip(input, output, strict=True):
+        if scheme.activations == STATIC:
+            values = rounded(image, scheme)
+        elif keeps_one_scale(image, groups):
+            values = rounded(image, Scheme(STATIC, (image.float().abs().max() / 127).item()))
+        else:
+            assert torch.equal(result.flatten(1), linear_on_patches(image, *layer, scheme, options))
+            continue
+        expected = convolve(values, real_weight(codes, scales), bias.double(), **options)
+        assert relative_error(result, expected) < 1e-6
+
+
+@pytest.mark.parametrize("activations", [GROUPED, DYNAMIC])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "limit"),
+    [
+        ((1, 20000), (10,), 0.015),  # a waveform
+        ((96, 1500), (3,), 0.015),
+        ((3, 40, 64), (3, 3), 0.06),
+        ((48, 40, 64), (1, 1), 0.06),
+        ((8, 10, 8, 16), (2, 2, 2), 0.06),
+    ],
+)
+def test_loud_places_leave_the_rest_accurate(activations, channels_last, shape, kernel, limit):
+    codes, scales, _ = random_layer(24, shape[0], *kernel)
+    input = torch.randn(len(STRENGTHS), *shape)
+    for image, strength in zip(input, STRENGTHS, strict=True):
+        image[:, : shape[1] // 2] *= strength
+    input = in_layout(input, channels_last)
+    output = frozen_convolution(input, codes, scales, None, Scheme(activations), torch.float32)
+    expected = convolve(input.double(), real_weight(codes, scales))
+    quiet = slice(shape[1] // 2, None)
+    for result, wanted in zip(output[:, :, quiet], expected[:, :, quiet], strict=True):
+        assert relative_error(result, wanted) < limit
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("size", [(200,), (12, 12)])
+def test_a_loud_group_leaves_the_others_accurate(channels_last, size):
+    codes, scales, _ = random_layer(32, 16, *[3] * len(size))
+    input = torch.randn(len(STRENGTHS), 64, *size)
+    input[:, :48] *= torch.tensor(STRENGTHS).view(-1, 1, *[1] * len(size))
+    input = in_layout(input, channels_last)
+    output = frozen_convolution(input, codes, scales, None, SCHEMES[1], torch.float32, groups=4)
+    expected = convolve(input.double(), real_weight(codes, scales), groups=4)
+    for result, wanted in zip(output[:, 24:], expected[:, 24:], strict=True):
+        assert relative_error(result, wanted) < 0.06
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("size", [(200,), (12, 12)])
+def test_loud_channels_spoil_only_their_neighbours(channels_last, size):
+    codes, scales, _ = random_layer(32, 128, *[3] * len(size))
+    codes[:, :32] = 0
+    input = torch.randn(3, 128, *size)
+    input[:, :16] *= torch.tensor([30, 1e3, 100]).view(-1, 1, *[1] * len(size))
+    input = in_layout(input, channels_last)
+    output = frozen_convolution(input, codes, scales, None, SCHEMES[1], torch.float32)
+    expected = convolve(input.double(), real_weight(codes, scales))
+    for result, wanted in zip(output, expected, strict=True):
+        assert relative_error(result, wanted) < 0.05
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[:2])
+@pytest.mark.parametrize("shape", [(70, 300), (600, 9, 11), (6, 150, 150)])
+def test_convolution_bits_depend_on_neither_backend_threads_layout_nor_batch(
+    set_threads, scheme, shape
+):
+    layer = random_layer(10, shape[0] // 2, *[3] * (len(shape) - 1))
+    input = torch.randn(4, *shape).relu()
+    input[1:3, 0] *= 50
+    results = []
+    try:
+        for index, name in enumerate(mixprec.backends() * 2):
+            mixprec.set_backend(name)
+            set_threads(1 + index % 3)
+            images = in_layout(input[index % 4 :], index >= len(mixprec.backends()))
+            results.append(frozen_convolution(images, *layer, scheme, torch.float32, groups=2))
+    finally:
+        mixprec.set_backend(None)
+    assert all(torch.equal(result, results[0][-len(result) :]) for result in results)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[:2])
+@pytest.mark.parametrize("size", [(90,), (9, 10)])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_value_reaches_its_outputs_and_no_other_image(scheme, size, bad):
+    layer = random_layer(5, 8, *[3] * len(size))
+    input = torch.randn(3, 8, *size)
+    input[:, 0] *= 100
+    clean = frozen_convolution(input, *layer, scheme, torch.float32)
+    input[1, 2].view(-1)[45] = bad
+    output = frozen_convolution(input, *layer, scheme, torch.float32)
+    assert output[~convolve(input, layer[0].float()).isfinite()].isnan().all()
+    assert torch.equal(output[::2], clean[::2])
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
