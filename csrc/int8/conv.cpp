@@ -52,17 +52,45 @@ void copy_segment(uint8_t* to, const uint8_t* from, int64_t count, int64_t step)
   }
 }
 
-// Makes words of four lines of codes.
-void interleave(const uint8_t* __restrict lines, int64_t stride, const uint8_t* const (&inside)[4],
-                uint8_t zero, int64_t count, uint8_t* __restrict words) {
-  const auto code = [&](int64_t line, int64_t i) {
-    return static_cast<uint8_t>(((lines[line * stride + i] ^ zero) & inside[line][i]) ^ zero);
-  };
-  for (int64_t i = 0; i < count; ++i) {
-    words[4 * i] = code(0, i);
-    words[4 * i + 1] = code(1, i);
-    words[4 * i + 2] = code(2, i);
-    words[4 * i + 3] = code(3, i);
+struct RunPair {
+  Run low, high;
+};
+
+// Takes the bytes of `a` and `b` in turn.
+RunPair zip(Run a, Run b) {
+#ifdef __clang__
+#define MP_SHUFFLE(...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define MP_SHUFFLE(...) __builtin_shuffle(a, b, Run{__VA_ARGS__})
+#endif
+  return {MP_SHUFFLE(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23),
+          MP_SHUFFLE(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)};
+#undef MP_SHUFFLE
+}
+
+// Four lines of codes, and which of their rows meet the image.
+struct FourLines {
+  const uint8_t* codes[4];
+  const uint8_t* inside[4];
+};
+
+// Makes a word for each row. A panel's lanes come in eights, and `places` says where each goes.
+void interleave(const FourLines lines, uint8_t zero, int64_t eights, const int64_t* places,
+                uint8_t* to) {
+  for (int64_t eight = 0; eight < eights; eight += 2) {
+    Run runs[4];
+    for (int64_t line = 0; line < 4; ++line) {
+      Run inside;
+      std::memcpy(&runs[line], lines.codes[line] + 8 * eight, kMove);
+      std::memcpy(&inside, lines.inside[line] + 8 * eight, kMove);
+      runs[line] = ((runs[line] ^ zero) & inside) ^ zero;
+    }
+    const auto [even_low, even_high] = zip(runs[0], runs[2]);
+    const auto [odd_low, odd_high] = zip(runs[1], runs[3]);
+    const RunPair low = zip(even_low, odd_low);
+    const RunPair high = zip(even_high, odd_high);
+    std::memcpy(to + places[eight], &low, sizeof(low));
+    if (eight + 1 < eights) std::memcpy(to + places[eight + 1], &high, sizeof(high));
   }
 }
 
@@ -93,29 +121,34 @@ class PatchCodes final : public CodeSource {
 
     const int64_t stride = padded + kMove;
     auto* const lines = scratch.take_zeroed<uint8_t>(4 * stride);
-    auto* const words = scratch.take<uint8_t>(4 * padded);
+    const int64_t eights = round_up(rows, to.lanes) / 8;
+    auto* const places = scratch.take<int64_t>(eights);
+    for (int64_t row = 0; row < 8 * eights; row += 8) {
+      places[row / 8] = row / to.lanes * to.panel_bytes + row % to.lanes * 4;
+    }
     const int64_t depth = group_channels_ * taps;
     const int64_t step = walks_[2].step;
+    const bool may_read_in_place = step == 1 && padded <= CodedImages::kSlack;
     const uint8_t* channel = images_.codes() + group * group_channels_ * images_.plane_stride;
     for (int64_t k = 0, tap = 0; k < round_up(depth, MP_INT8_GROUP); k += 4) {
-      const uint8_t* inside[4];
+      FourLines four;
       for (int64_t line = 0; line < 4; ++line) {
         const TapReads& read = reads[k + line < depth ? tap : taps];
-        inside[line] = read.inside;
-        for (const Segment* segment = read.begin; segment != read.end; ++segment) {
-          copy_segment(lines + line * stride + segment->to, channel + segment->from, segment->count,
-                       step);
+        four.inside[line] = read.inside;
+        if (may_read_in_place && read.end - read.begin == 1) {
+          four.codes[line] = channel + (read.begin->from - read.begin->to);
+        } else {
+          four.codes[line] = lines + line * stride;
+          for (const Segment* part = read.begin; part != read.end; ++part) {
+            copy_segment(lines + line * stride + part->to, channel + part->from, part->count, step);
+          }
         }
         if (k + line < depth && ++tap == taps) {
           tap = 0;
           channel += images_.plane_stride;
         }
       }
-      interleave(lines, stride, inside, zero_, padded, words);
-      uint8_t* panel = to.codes + k * to.lanes;
-      for (int64_t row = 0; row < rows; row += to.lanes, panel += to.panel_bytes) {
-        copy_segment(panel, words + 4 * row, 4 * to.lanes, 1);
-      }
+      interleave(four, zero_, eights, places, to.codes + k * to.lanes);
     }
   }
 

@@ -22,7 +22,7 @@ CodedImages::CodedImages(const ConvShape& shape, int64_t most_images)
       groups_(shape.groups),
       stretches_(ceil_div(plane, kStretch)),
       channels_last_(shape.channels_last),
-      codes_(new uint8_t[most_images * channels * plane_stride + kSlack]),
+      codes_(new uint8_t[most_images * channels * plane_stride + 2 * kSlack]),
       scales_(most_images),
       coarse_(most_images) {}
 
@@ -83,7 +83,7 @@ void CodedImages::round(const Context& context, const Coding& coding, const void
         coding.arguments(advance(values, (image * channels * plane + first) * size_of(type)), type);
     args.rule = MP_GIVEN_SCALE;
     args.scale = scales_[image];
-    args.dst = codes_.get() + (image * channels + channel) * plane_stride + position;
+    args.dst = codes_.get() + kSlack + (image * channels + channel) * plane_stride + position;
     args.rows = lesser(rows, channels - channel);
     args.depth = lesser(cols, plane - position);
     args.src_stride = plane;

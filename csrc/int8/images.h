@@ -11,8 +11,8 @@ namespace mp {
 
 class CodedImages {
  public:
-  // This many bytes after the last code may be read.
-  static constexpr int64_t kSlack = 64;
+  // This many bytes before the first code and after the last may be read.
+  static constexpr int64_t kSlack = 512;
 
   CodedImages(const ConvShape& shape, int64_t most_images);
 
@@ -20,7 +20,7 @@ class CodedImages {
   void round(const Context& context, const Coding& coding, const void* values, mp_dtype type,
              int64_t images);
 
-  [[nodiscard]] const uint8_t* codes() const { return codes_.get(); }
+  [[nodiscard]] const uint8_t* codes() const { return codes_.get() + kSlack; }
   // NaN for an image with a value that is not finite.
   [[nodiscard]] float scale(int64_t image) const { return scales_[image]; }
   // Whether the scale that `round` chose for the image is too coarse for some stretch of it.

@@ -49,7 +49,7 @@ class RoundedPatches final : public CodeSource {
 
  private:
   mp_block read_rows(const Window& window, Scratch& scratch) const {
-    const mp_dtype type = patches_.format;
+    const mp_dtype type = patches_.format;  // that of the images, so reading only copies
     char* const rows = scratch.take<char>(staging_bytes(window.rows, window.depth));
     if (!patches_.transposed) return patches_.read(backend_, window, type, rows);
     const int64_t stride = staging_stride(window.depth);
