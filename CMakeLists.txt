@@ -16,7 +16,6 @@ endif()
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 include_directories(csrc csrc/include)
 
-include(third_party/openmp.cmake)
 include(csrc/kernels/kernels.cmake)
 
 # Each folder is compiled as one file, since reading headers is most of the work. So private names
@@ -33,7 +32,8 @@ endfunction()
 
 add_library(mixprec_core STATIC $<TARGET_OBJECTS:mixprec_kernels>)
 mixprec_add_folders(mixprec_core conv formats gemm int8 layers optim runtime scaling verify)
-target_link_libraries(mixprec_core PUBLIC ${openmp_library} ${CMAKE_DL_LIBS})
+target_include_directories(mixprec_core PRIVATE ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(mixprec_core PUBLIC pthread ${CMAKE_DL_LIBS})
 
 option(MIXPREC_ISA_TESTS "Build the programs of tests/isa in place of the extension" OFF)
 if(MIXPREC_ISA_TESTS)

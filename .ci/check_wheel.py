@@ -1,4 +1,4 @@
-"""Check that the given wheel links no torch library, and run it outside the checkout."""
+"""Check that the given wheel links neither torch nor OpenMP, and run it outside the checkout."""
 
 import os
 import re
@@ -29,8 +29,8 @@ def check_libraries(site: Path) -> None:
         dynamic = subprocess.check_output(["readelf", "--dynamic", extension], text=True)
         libraries = re.findall(r"\(NEEDED\).*\[(.+)\]", dynamic)
         print(f"{extension.name} links {', '.join(libraries)}", flush=True)
-        if not libraries or any(re.search("torch|c10", name) for name in libraries):
-            sys.exit(f"{extension.name} must link the system's libraries and none of torch's.")
+        if not libraries or any(re.search("torch|c10|omp", name) for name in libraries):
+            sys.exit(f"{extension.name} must link the system's libraries, and no torch or OpenMP.")
 
 
 def main(wheel: Path) -> None:

@@ -1,5 +1,7 @@
 #include "bindings/call.h"
+#include "runtime/caches.h"
 #include "runtime/cpu.h"
+#include "runtime/openmp.h"
 #include "runtime/selection.h"
 #include "verify/verify.h"
 
@@ -70,29 +72,40 @@ void warn(const std::string& message) {
   if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw py::error_already_set();
 }
 
-py::list rank(const std::string& vendor, const std::set<std::string>& features) {
-  Cpu cpu;
-  cpu.vendor = vendor;
-  cpu.features = features;
-  cpu.amx_refusal = this_cpu().amx_refusal;
+py::list list_candidates(const std::vector<Candidate>& candidates) {
   py::list ranked;
-  for (const Candidate& candidate : rank_backends(cpu)) {
+  for (const Candidate& candidate : candidates) {
     ranked.append(py::make_tuple(candidate.name, candidate.usable, candidate.reason));
   }
   return ranked;
 }
 
+py::list rank(const std::string& vendor, const std::set<std::string>& features,
+              const std::string& core, const LeftOut& left_out) {
+  Cpu cpu;
+  cpu.vendor = vendor;
+  cpu.core = core;
+  cpu.features = features;
+  cpu.amx_refusal = this_cpu().amx_refusal;
+  return list_candidates(rank_backends(cpu, left_out));
+}
+
 }  // namespace
 
 void bind_runtime(py::module_& module) {
+  openmp_parallel();  // so that it is the import that fails without a runtime
   set_warning_handler(warn);
   module.def("cpu", [] {
     return py::make_tuple(this_cpu().vendor, this_cpu().features, this_cpu().l2_bytes);
   });
-  module.def("rank_backends", &rank);
+  module.def("listed_l2_bytes", &listed_l2_bytes);
+  module.def("rank_backends", &rank, py::arg("vendor"), py::arg("features"), py::arg("core") = "",
+             py::arg("left_out") = LeftOut{});
+  module.def("built_in_backends", [] { return list_candidates(rank_backends()); });
   module.def("usable_backends", &list_backends);
   module.def("current_backend", [] { return current_backend().name; });
-  module.def("select_backend", &select_backend);
+  module.def("select_backend", &select_backend, py::arg("name"), py::arg("chooser") = "");
+  module.def("backend_chooser", &backend_chooser);
   module.def("load_plugin", &load_plugin);
   module.def("own_entries", &own_entries);
   module.def("verify_entry", &verify_entry);

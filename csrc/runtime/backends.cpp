@@ -34,6 +34,7 @@ mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candid
   for (const Candidate& other : ranked) {
     if (other.name == candidate.extends) borrow_missing(table, resolve(ranked, other));
   }
+  if (candidate.avoids_int16) table.gemm_i16 = nullptr;
   return table;
 }
 
@@ -51,7 +52,7 @@ struct Slot {
 class Registry {
  public:
   Registry() {
-    const std::vector<Candidate> ranked = rank_backends(this_cpu());
+    const std::vector<Candidate> ranked = rank_backends();
     for (const Candidate& candidate : ranked) {
       if (!candidate.usable) continue;
       slots.push_back({{resolve(ranked, candidate), candidate.reason, false, std::nullopt}, true});
@@ -105,6 +106,7 @@ class Registry {
   std::mutex mutex;
   std::list<Slot> slots;  // never moved or removed, since running calls point into them
   std::vector<std::string> warnings;
+  std::string chooser;
 };
 
 std::atomic<const Backend*> current{nullptr};
@@ -131,7 +133,7 @@ auto with_registry(Action action) {
 
 [[noreturn]] void refuse(const Registry& registry, const std::string& name, const Slot* slot) {
   std::string problem = slot != nullptr ? slot->complaint() : "is unknown";
-  for (const Candidate& candidate : rank_backends(this_cpu())) {
+  for (const Candidate& candidate : rank_backends()) {
     if (name == candidate.name && !candidate.usable) {
       problem = "cannot run here: " + candidate.reason;
     }
@@ -162,22 +164,35 @@ const Backend& current_backend() {
   });
 }
 
-void select_backend(const std::string& name) {
-  with_registry([&](Registry& registry) {
-    if (name.empty()) return current = nullptr;
+void select_backend(const std::string& name, std::string chooser) {
+  // Finding it may warn, and the handler may throw, so the choice is stored only afterwards.
+  const Backend* backend = with_registry([&](Registry& registry) -> const Backend* {
+    if (name.empty()) return nullptr;
     Slot* slot = registry.find(name);
-    const Backend* backend = slot != nullptr ? registry.ready(*slot) : nullptr;
-    if (backend == nullptr) refuse(registry, name, slot);
-    return current = backend;
+    const Backend* ready = slot != nullptr ? registry.ready(*slot) : nullptr;
+    if (ready == nullptr) refuse(registry, name, slot);
+    return ready;
   });
+  if (name.empty()) chooser.clear();
+  Registry& registry = the_registry();
+  const std::scoped_lock lock(registry.mutex);
+  registry.chooser = std::move(chooser);
+  current = backend;
+}
+
+std::string backend_chooser() {
+  return with_registry([](const Registry& registry) { return registry.chooser; });
 }
 
 std::string add_plugin(const std::string& path, bool ranks_first) {
   const mp_backend table = read_plugin(path);
   return with_registry([&](Registry& registry) {
     std::string name = table.name;
-    bool taken = registry.find(name) != nullptr;
-    for (const Candidate& candidate : rank_backends(this_cpu())) taken |= name == candidate.name;
+    const Slot* namesake = registry.find(name);
+    // The name lies in the library, so the same address means that this one is loaded already.
+    if (namesake != nullptr && namesake->status.table.name == table.name) return name;
+    bool taken = namesake != nullptr;
+    for (const Candidate& candidate : rank_backends()) taken |= name == candidate.name;
     if (taken) throw std::invalid_argument("another backend is already named '" + name + "'");
     registry.slots.insert(ranks_first ? registry.slots.begin() : registry.slots.end(),
                           {{table, "a plug-in", true, std::nullopt}, ranks_first});

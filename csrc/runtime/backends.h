@@ -35,9 +35,13 @@ const Backend& current_backend();
 
 // An empty name restores the automatic choice. Throws std::invalid_argument, and changes nothing,
 // if the backend is unusable or fails its self-check.
-void select_backend(const std::string& name);
+void select_backend(const std::string& name, std::string chooser = "");
 
-// Returns the plug-in's name, or throws std::invalid_argument. `ranks_first` puts it at the head
+// The `chooser` of the backend in use, or nothing if the choice is automatic.
+std::string backend_chooser();
+
+// Returns the plug-in's name, or throws std::invalid_argument. Adding a library again changes
+// nothing, so an import that failed can be repeated. `ranks_first` puts it at the head
 // of the automatic choice, which is how tests see a step down on a healthy machine.
 std::string add_plugin(const std::string& path, bool ranks_first = false);
 

@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include "runtime/caches.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -69,6 +71,8 @@ void detect_features(Cpu& cpu) {
   const unsigned signature = cpuid(0).ebx;
   if (signature == signature_INTEL_ebx) cpu.vendor = "intel";
   if (signature == signature_AMD_ebx) cpu.vendor = "amd";
+  // Family 6, model 0xBE: the N100 and its kin, which have no other kind of core.
+  if (cpu.vendor == "intel" && (cpuid(1).eax & 0xF0FF0U) == 0xB06E0U) cpu.core = "gracemont";
 
   const unsigned state = saved_state();
   const auto note = [&](const char* name, bool present, unsigned needed_state) {
@@ -109,10 +113,12 @@ void detect_features(Cpu& cpu) {
   constexpr uint64_t kHasI8mm = 1U << 13;  // in the second word
   constexpr uint64_t kHasBf16 = 1U << 14;  // likewise
   constexpr uint64_t kApple = 0x61;
+  constexpr uint64_t kOryon = 0x51000010;  // implementer 0x51 (Qualcomm), part 0x001
   const uint64_t capabilities = getauxval(AT_HWCAP);
   uint64_t id = 0;
   if ((capabilities & kCanReadId) != 0) asm volatile("mrs %0, midr_el1" : "=r"(id));
   cpu.vendor = ((id >> 24) & 0xFF) == kApple ? "apple" : "arm";
+  if ((id & 0xFF00FFF0U) == kOryon) cpu.core = "oryon";
   if ((capabilities & kHasNeon) != 0) cpu.features.insert("neon");
   if ((capabilities & kHasDotprod) != 0) cpu.features.insert("dotprod");
   if ((getauxval(AT_HWCAP2) & kHasI8mm) != 0) cpu.features.insert("i8mm");
@@ -145,11 +151,12 @@ Cpu detect() {
   Cpu cpu;
   cpu.vendor = "other";
   detect_features(cpu);
+  int64_t l2_bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) {
-    cpu.l2_bytes = std::clamp<int64_t>(bytes, 256 << 10, 2 << 20);
-  }
+  l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
+  if (l2_bytes <= 0) l2_bytes = listed_l2_bytes();
+  if (l2_bytes > 0) cpu.l2_bytes = std::clamp<int64_t>(l2_bytes, 256 << 10, 2 << 20);
   return cpu;
 }
 

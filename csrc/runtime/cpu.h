@@ -12,6 +12,7 @@ constexpr const char* kAmxPermission = "amx_permission";
 
 struct Cpu {
   std::string vendor;  // "intel", "amd", "arm", "apple" or "other"
+  std::string core;    // "gracemont" or "oryon", which are slow at something; otherwise empty
   std::set<std::string> features;
   std::string amx_refusal;  // why a CPU with AMX did not get the permission
   int64_t l2_bytes = int64_t{512} << 10;

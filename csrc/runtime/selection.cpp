@@ -25,15 +25,25 @@ void demote(std::vector<Requirement>& all, const std::string& name, const std::s
   std::rotate(backend, backend + 1, find(all, behind) + 1);
 }
 
+// The published peak rates here are from github.com/pigirons/cpufp. In GOPS, SMMLA and SDOT reach
+// 347 and 426 on an M2 Max, about the same on an M4 Max, and 442 and 511 on a Snapdragon X Elite.
+bool smmla_is_slow(const Cpu& cpu) { return cpu.vendor == "apple" || cpu.core == "oryon"; }
+
+// vpdpwssd and FMA both reach 57.4 on an N150.
+bool int16_is_slow(const Cpu& cpu) { return cpu.core == "gracemont"; }
+
 // Arm's bf16 and int8 extensions come in any mixture, so neon_bf16 builds on the best that is
 // there.
-std::string best_neon_int8(const Cpu& cpu) {
-  if (cpu.features.count("i8mm") != 0) return "neon_i8mm";
-  return cpu.features.count("dotprod") != 0 ? "neon_dotprod" : "neon";
+std::string best_neon_int8(const Cpu& cpu, const LeftOut& left_out) {
+  const auto has = [&](const std::string& feature) {
+    return cpu.features.count(feature) != 0 && left_out.count("neon_" + feature) == 0;
+  };
+  if (has("i8mm") && !(smmla_is_slow(cpu) && has("dotprod"))) return "neon_i8mm";
+  return has("dotprod") ? "neon_dotprod" : "neon";
 }
 
 // Fastest first.
-std::vector<Requirement> requirements(const Cpu& cpu) {
+std::vector<Requirement> requirements(const Cpu& cpu, const LeftOut& left_out) {
   std::vector<Requirement> all = {
       {"amx",
        "avx512_vnni",
@@ -47,8 +57,11 @@ std::vector<Requirement> requirements(const Cpu& cpu) {
        "its vectors are twice as wide as those of avx2"},
       {"avx_vnni", "avx2", {"avx_vnni"}, "vpdpwssd does in one step what takes avx2 two"},
       {"avx2", "portable", {"avx2", "fma", "f16c"}, "it adds FMA and the block-integer route"},
-      {"neon_bf16", best_neon_int8(cpu), {"bf16"}, "BFMMLA has up to four times the FMA rate"},
-      {"neon_i8mm", "neon", {"i8mm"}, "SMMLA takes twice as many int8 products as SDOT"},
+      {"neon_bf16",
+       best_neon_int8(cpu, left_out),
+       {"bf16"},
+       "BFMMLA has up to four times the FMA rate"},
+      {"neon_i8mm", "neon", {"i8mm"}, "SMMLA has up to twice the rate of SDOT"},
       {"neon_dotprod", "neon", {"dotprod"}, "SDOT does in one step what takes neon four"},
       {"neon", "portable", {"neon"}, "it adds FMA and fp16 conversions"},
       {"portable", "", {}, "it comes last, since it uses no special instruction"},
@@ -57,6 +70,14 @@ std::vector<Requirement> requirements(const Cpu& cpu) {
     demote(all, "avx512_bf16", "avx512", "vdpbf16ps has half the FMA rate on Intel");
   }
   if (cpu.vendor == "apple") demote(all, "neon_bf16", "neon", "BFMMLA is slower than FMA on Apple");
+  if (smmla_is_slow(cpu)) {
+    demote(all, "neon_i8mm", "neon_dotprod", "SMMLA is no faster than SDOT on this CPU");
+  }
+  if (int16_is_slow(cpu)) {
+    const std::string floats = "; bf16 and fp8 use FMA, since int16 is no faster on Gracemont";
+    find(all, "avx_vnni")->merit = "vpdpbusd does in one step what takes avx2 three" + floats;
+    find(all, "avx2")->merit = "it adds FMA" + floats;
+  }
   return all;
 }
 
@@ -72,24 +93,31 @@ std::string explain_missing(const Cpu& cpu, std::vector<std::string> missing) {
 
 }  // namespace
 
-std::vector<Candidate> rank_backends(const Cpu& cpu) {
-  std::vector<Requirement> all = requirements(cpu);
+std::vector<Candidate> rank_backends(const Cpu& cpu, const LeftOut& left_out) {
+  std::vector<Requirement> all = requirements(cpu, left_out);
   std::vector<Candidate> ranked;
   for (const Requirement& backend : all) {
     std::vector<std::string> missing;
+    std::string problem;
     for (auto level = find(all, backend.name); level != all.end();
          level = find(all, level->extends)) {
       for (const std::string& feature : level->features) {
         if (cpu.features.count(feature) == 0) missing.push_back(feature);
       }
+      if (problem.empty() && left_out.count(level->name) != 0) {
+        problem = level->name + " was left out of this build, since " + left_out.at(level->name);
+      }
     }
+    if (!missing.empty()) problem += (problem.empty() ? "" : "; ") + explain_missing(cpu, missing);
     const std::string basis =
         backend.features.empty() ? "runs on any CPU" : "the CPU has " + join(backend.features);
-    ranked.push_back(
-        {backend.name, backend.extends, missing.empty(),
-         missing.empty() ? basis + "; " + backend.merit : explain_missing(cpu, missing)});
+    ranked.push_back({backend.name, backend.extends, problem.empty(),
+                      problem.empty() ? basis + "; " + backend.merit : problem,
+                      int16_is_slow(cpu)});
   }
   return ranked;
 }
+
+std::vector<Candidate> rank_backends() { return rank_backends(this_cpu(), left_out_backends()); }
 
 }  // namespace mp

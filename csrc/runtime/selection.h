@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/built_in.h"
 #include "runtime/cpu.h"
 
 namespace mp {
@@ -14,9 +15,13 @@ struct Candidate {
   std::string extends;  // the backend that supplies the entries that this one leaves out
   bool usable;
   std::string reason;
+  bool avoids_int16;  // the block-integer route would be slower than FMA
 };
 
 // Best first.
-std::vector<Candidate> rank_backends(const Cpu& cpu);
+std::vector<Candidate> rank_backends(const Cpu& cpu, const LeftOut& left_out);
+
+// The same for this CPU and this build.
+std::vector<Candidate> rank_backends();
 
 }  // namespace mp

@@ -5,9 +5,7 @@
 #include <atomic>
 #include <exception>
 
-// What GCC makes of `#pragma omp parallel`. Clang would make calls that only its own runtime has,
-// and so start a second pool of threads beside torch's.
-extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+#include "runtime/openmp.h"
 
 namespace mp {
 namespace {
@@ -33,7 +31,8 @@ void run_in_parallel(int64_t count, int threads, const std::function<void(int64_
     work();
   } else {
     // Always the whole team: libgomp ends the workers that a smaller one leaves out.
-    GOMP_parallel([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
+    openmp_parallel()([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads,
+                      0);
   }
   if (failure) std::rethrow_exception(failure);
 }

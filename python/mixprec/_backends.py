@@ -8,7 +8,6 @@ from mixprec import _C
 from mixprec._plugins import load_plugins
 
 plugins = load_plugins(os.environ.get("MIXPREC_PLUGIN_PATH", ""))
-_chosen_by: str | None = None
 
 
 def backends() -> list[str]:
@@ -27,23 +26,21 @@ def set_backend(name: str | None) -> None:
 def current_backend() -> tuple[str, str]:
     """The backend in use, and why."""
     name = _C.current_backend()
-    if _chosen_by is not None:
-        return name, f"chosen by {_chosen_by}"
+    if chooser := _C.backend_chooser():
+        return name, f"chosen by {chooser}"
     rank = "the fastest one here" if name == backends()[0] else "the fastest one that works here"
     return name, f"{rank}: {dict(_C.usable_backends())[name]}"
 
 
 def _select(name: str | None, chooser: str) -> None:
-    global _chosen_by
     if name is not None and not (isinstance(name, str) and name):
         raise TypeError(f"name must be one of {backends()} or None, got {name!r}")
     try:
-        _C.select_backend((name or "").encode("unicode_escape").decode())
+        _C.select_backend((name or "").encode("unicode_escape").decode(), chooser)
     except ValueError as error:
         # The backend that was asked for may be in one of the files that did not load.
         hints = plugins.problems if name not in backends() else []
         raise ValueError("; ".join([f"{chooser}: {error}", *hints])) from None
-    _chosen_by = chooser if name else None
 
 
 def _is_command_line() -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mixprec import _C
+from support.caches import L1, write_caches
 
 HASWELL = {"avx2", "fma", "f16c"}
 SKYLAKE_X = HASWELL | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -39,16 +40,16 @@ CPUS = {
     "i8mm hidden": ("arm", ARM_V8_6 - {"i8mm"}, "neon_bf16 neon_dotprod neon"),
     "bf16 alone": ("arm", {"neon", "bf16"}, "neon_bf16 neon"),
     "Apple M1": ("apple", ARM_V8_2, "neon_dotprod neon"),
-    "Apple M4": ("apple", ARM_V8_6, "neon_i8mm neon_dotprod neon neon_bf16"),
+    "Apple M4": ("apple", ARM_V8_6, "neon_dotprod neon_i8mm neon neon_bf16"),
 }
 
 
-def usable(vendor, features):
-    return [name for name, can_run, _ in _C.rank_backends(vendor, features) if can_run]
+def usable(*cpu, **details):
+    return [name for name, can_run, _ in _C.rank_backends(*cpu, **details) if can_run]
 
 
-def reason(backend, vendor, features):
-    return next(why for name, _, why in _C.rank_backends(vendor, features) if name == backend)
+def reason(backend, *cpu, **details):
+    return next(why for name, _, why in _C.rank_backends(*cpu, **details) if name == backend)
 
 
 @pytest.mark.parametrize("cpu", CPUS)
@@ -76,11 +77,56 @@ def test_a_refused_permission_is_told_apart_from_missing_hardware():
         ("Sapphire Rapids", "avx512_bf16", "trails avx512, since vdpbf16ps has half the FMA rate"),
         ("Graviton 3", "neon_bf16", "four times the FMA rate"),
         ("Apple M4", "neon_bf16", "trails neon, since BFMMLA is slower"),
+        ("Apple M4", "neon_i8mm", "trails neon_dotprod, since SMMLA is no faster"),
     ],
 )
 def test_the_reason_explains_the_rank(cpu, backend, words):
     vendor, features, _ = CPUS[cpu]
     assert words in reason(backend, vendor, features)
+
+
+def test_oryon_prefers_sdot_and_gracemont_fma():
+    order = "neon_bf16 neon_dotprod neon_i8mm neon portable"
+    assert usable("arm", ARM_V8_6, core="oryon") == order.split()
+    vendor, features, order = CPUS["Alder Lake"]
+    for backend in order.split():
+        assert "bf16 and fp8 use FMA" in reason(backend, vendor, features, core="gracemont")
+        assert "use FMA" not in reason(backend, vendor, features)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "left_out", "lost"),
+    [
+        ("Alder Lake", "avx_vnni", "avx_vnni"),
+        ("Sapphire Rapids", "amx", "amx"),
+        ("Sapphire Rapids", "avx512_vnni", "amx avx512_vnni avx512_bf16"),
+        ("Graviton 3", "neon_i8mm", "neon_i8mm"),
+    ],
+)
+def test_a_backend_that_was_not_built_takes_along_what_builds_on_it(cpu, left_out, lost):
+    vendor, features, _ = CPUS[cpu]
+    kept = usable(vendor, features, left_out={left_out: "of this"})
+    assert kept == [name for name in usable(vendor, features) if name not in lost.split()]
+    for name in lost.split():
+        why = reason(name, vendor, features, left_out={left_out: "of this"})
+        assert why == f"{left_out} was left out of this build, since of this"
+
+
+@pytest.mark.parametrize(
+    ("caches", "kibibytes"),
+    [
+        ([*L1, (2, "Unified", "1024K", "00000000,00000001"), (3, "Unified", "32768K", "ff")], 1024),
+        ([*L1, (2, "Unified", "12288K", "00f")], 3072),
+        ([(2, "Instruction", "1024K", 1), (2, "Data", "256K", None)], 256),
+        ([*L1, (2, "Unified", None, 1)], 0),  # as where the firmware gives no sizes
+        ([*L1, (2, "Unified", "unknown", 1)], 0),
+        (L1, 0),
+        ([], 0),
+    ],
+)
+def test_a_cores_share_of_the_l2_cache(tmp_path, caches, kibibytes):
+    write_caches(tmp_path, *caches)
+    assert _C.listed_l2_bytes(str(tmp_path)) == kibibytes * 1024
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc/cpuinfo")

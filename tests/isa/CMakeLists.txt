@@ -1,9 +1,7 @@
 # Test programs and plug-ins that run kernels on machines without their instructions.
 
-# The archive is named as a file, so that OpenMP's shared library does not come with it.
 add_executable(check_backends check_backends.cpp)
-target_link_libraries(check_backends PRIVATE $<TARGET_FILE:mixprec_core> -fopenmp -static)
-add_dependencies(check_backends mixprec_core)
+target_link_libraries(check_backends PRIVATE mixprec_core -static)
 
 file(GENERATE OUTPUT kernel_objects.txt CONTENT "$<JOIN:$<TARGET_OBJECTS:mixprec_kernels>,\n>")
 file(GENERATE OUTPUT core_objects.txt CONTENT "$<JOIN:$<TARGET_OBJECTS:mixprec_core>,\n>")

@@ -105,12 +105,27 @@ bool check_int8_product(int64_t depth) {
   return wrong == 0;
 }
 
+// 1 + 2^-30 shows how a unit rounds its sums.
+void print_rounding() {
+  constexpr int64_t kSide = 32;
+  std::vector<float> values(kSide * kSide);
+  values[0] = 1;
+  values[1] = 0x1p-15F;
+  const MatrixSource source({values.data(), MP_F32, MP_BF16}, kSide, 1);
+  std::vector<float> out(kSide * kSide);
+  multiply({current_backend(), 1, true, nullptr},
+           {source, source, MatrixSink({out.data(), MP_F32}, kSide), 1, kSide, kSide, kSide});
+  std::printf("1 + 2^-30 = %a\n", out[0]);
+}
+
 bool check_choice() {
-  for (const Candidate& candidate : rank_backends(this_cpu())) {
+  for (const Candidate& candidate : rank_backends()) {
     std::printf("%s %s: %s\n", candidate.usable ? "usable" : "unusable", candidate.name.c_str(),
                 candidate.reason.c_str());
   }
   std::printf("chosen %s\n", current_backend().name);
+  std::printf("L2 %d KiB\n", static_cast<int>(this_cpu().l2_bytes >> 10));
+  print_rounding();
   return check_product(kCases[0]) && check_int8_product(71);
 }
 

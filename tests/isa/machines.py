@@ -39,8 +39,9 @@ def on_qemu_x86(cpu, *arguments):
     return run("qemu-x86_64", "-cpu", cpu, X86 / "check_backends", *arguments)
 
 
-def on_qemu_arm(cpu, *arguments):
-    return run("qemu-aarch64", "-cpu", cpu, ARM / "check_backends", *arguments)
+def on_qemu_arm(cpu, *arguments, root="/"):
+    """Files under `root` stand in for this machine's."""
+    return run("qemu-aarch64", "-cpu", cpu, "-L", root, ARM / "check_backends", *arguments)
 
 
 def on_bochs(cpu, program, *arguments, amx_errno=0, amx_granted=TILE_DATA):

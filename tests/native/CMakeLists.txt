@@ -3,7 +3,10 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(check_native ${sources})
 set_target_properties(check_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_link_libraries(check_native PRIVATE mixprec_core)
+# There is no torch to bring a runtime, and the core names none of its symbols.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+target_link_libraries(check_native PRIVATE mixprec_core OpenMP::OpenMP_CXX)
+target_link_options(check_native PRIVATE LINKER:--no-as-needed)
 
 # References need no sanitizer: the buffers that they allocate are watched all the same.
 target_compile_options(check_native PRIVATE -O1)

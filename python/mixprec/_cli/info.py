@@ -45,8 +45,7 @@ def run(_: argparse.Namespace) -> int:
         elif failures is not None:
             print(f"Checked:  {other} passed its self-check")
     print(f"Usable:   {' '.join(b for b in backends() if not _C.self_check_failures(b))}")
-    vendor, features = _C.cpu()[:2]
-    for other, usable, why in _C.rank_backends(vendor, features):
+    for other, usable, why in _C.built_in_backends():
         if not usable:
             print(f"Unusable: {other} ({why})")
     for other, file in plugins.files.items():

@@ -1,0 +1,56 @@
+"""Threads come from torch's OpenMP runtime, whatever its name, and from no second one."""
+
+import pytest
+
+from support.plugins import compile_library
+from support.process import ROOT, python_output
+
+RUNTIME = """
+#include <stdio.h>
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags) {
+  puts(NAME);
+  fflush(stdout);
+}
+"""
+CALLER = """
+#include "runtime/openmp.h"
+extern "C" void run() { mp::openmp_parallel()([](void*) {}, nullptr, 2, 0); }
+"""
+# Loads libraries as Python loads extensions: their symbols do not become global.
+PROGRAM = """
+import ctypes, sys
+[ctypes.CDLL(path) for path in sys.argv[1:]][-1].run()
+print("system" if "libgomp.so" in open("/proc/self/maps").read() else "alone")
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a torch that is packaged as 2.9.1 is for aarch64."""
+    folder = tmp_path_factory.mktemp("openmp")
+    (folder / "runtime.c").write_text(RUNTIME)
+    (folder / "torch.c").write_text("void GOMP_parallel(); void work() { GOMP_parallel(); }")
+    (folder / "caller.cpp").write_text(CALLER)
+    renamed = compile_library(folder / "libgomp-a49a47f9.so.1.0.0", "runtime.c", '-DNAME="bundled"')
+    compile_library(folder / "libiomp5.so", "runtime.c", '-DNAME="preloaded"')
+    compile_library(folder / "libtorch_cpu.so", "torch.c", renamed, "-Wl,-soname,libtorch_cpu.so")
+    sources = "caller.cpp", ROOT / "csrc/runtime/openmp.cpp"
+    compile_library(folder / "caller.so", *sources, "-I", ROOT / "csrc", "-ldl", cxx=True)
+    return folder
+
+
+def run(*libraries, **environment):
+    return python_output("-c", PROGRAM, *libraries, **environment).split()
+
+
+def test_a_renamed_runtime_is_found_through_torch(folder):
+    assert run(folder / "libtorch_cpu.so", folder / "caller.so") == ["bundled", "alone"]
+
+
+def test_a_preloaded_runtime_comes_first_as_it_does_for_torch(folder):
+    libraries = folder / "libtorch_cpu.so", folder / "caller.so"
+    assert run(*libraries, LD_PRELOAD=str(folder / "libiomp5.so")) == ["preloaded", "alone"]
+
+
+def test_the_systems_runtime_serves_where_torch_brings_none(folder):
+    assert run(folder / "caller.so") == ["system"]
