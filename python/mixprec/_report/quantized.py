@@ -39,7 +39,7 @@ def _input_rounding(scheme: Scheme, codes: Tensor) -> str:
         zero = f", zero point {scheme.zero_point}" if unsigned else ""
         return f"static input scale {scheme.input_scale:.3g}{zero}"
     if codes.dim() > 2:
-        return "an input scale for each image"
+        return "an input scale for each image" + (", or for each patch" if is_int8 else "")
     span = {DYNAMIC: "row", GROUPED: "32 values" if is_int8 else "row"}[scheme.activations]
     return f"an input scale for each {span}"
 
