@@ -7,12 +7,12 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.nn import Module
 
-from ._all_or_nothing import change_modules
 from ._arguments import Precision, check_model, parse_numerics
 from ._bypasses import never_called, update_fast_paths
 from ._coverage import warn_if_much_is_left
 from ._hf_label import update_labels
 from ._recipes import DelayedScaling, Recipe
+from ._rollback import change_modules
 from ._selection import Patterns, scope
 from ._sharding import is_managed, is_shard
 from .nn._classes import (

@@ -57,7 +57,7 @@ def step(run):
     run[1].step()
 
 
-def check_all_or_nothing(make, call, then=step, error=KeyboardInterrupt):
+def check_rollback(make, call, then=step, error=KeyboardInterrupt):
     reference = make()
     before = outcome(*reference)
     call(reference)
@@ -78,7 +78,7 @@ def test_master_weights(options):
     def call(run):
         mixprec.master_weights(*run, **options)
 
-    check_all_or_nothing(fresh, call, lambda run: (call(run), step(run)), MemoryError)
+    check_rollback(fresh, call, lambda run: (call(run), step(run)), MemoryError)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_master_weights(options):
     ],
 )
 def test_a_step(kind, norm, options):
-    check_all_or_nothing(lambda: mixprec.master_weights(*fresh(kind, norm), **options), step)
+    check_rollback(lambda: mixprec.master_weights(*fresh(kind, norm), **options), step)
 
 
 def test_a_step_with_a_closure_stays_attached():
@@ -101,7 +101,7 @@ def test_a_step_with_a_closure_stays_attached():
     def call(run):
         run[1].step(lambda: give_gradients(run[0]))
 
-    check_all_or_nothing(make, call)
+    check_rollback(make, call)
 
 
 def test_a_step_that_cannot_allocate_changes_nothing(monkeypatch):
@@ -138,7 +138,7 @@ def test_loading_an_optimizer():
     def call(run):
         run[1].load_state_dict(copy.deepcopy(trained[1].state_dict()))
 
-    check_all_or_nothing(
+    check_rollback(
         lambda: mixprec.master_weights(*fresh()), call, lambda run: (call(run), step(run))
     )
 
@@ -188,9 +188,7 @@ def scaled():
 
 
 def test_unscaling_happens_once():
-    check_all_or_nothing(
-        scaled, lambda run: run[2].unscale_(run[1]), lambda run: run[2].step(run[1])
-    )
+    check_rollback(scaled, lambda run: run[2].unscale_(run[1]), lambda run: run[2].step(run[1]))
 
 
 @pytest.mark.parametrize("new_gradients", [False, True])
@@ -223,7 +221,7 @@ def test_ipex_optimize_in_place():
         model = give_gradients(nn.Linear(3, 1, bias=False).apply(lambda m: nn.init.eye_(m.weight)))
         return model, optim.SGD(model.parameters(), 0.01)
 
-    check_all_or_nothing(make, call, lambda run: (call(run), step(run)))
+    check_rollback(make, call, lambda run: (call(run), step(run)))
 
 
 def test_ipex_optimize_for_inference_in_place():

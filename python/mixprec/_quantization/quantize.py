@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .._all_or_nothing import change_modules
 from .._arguments import Precision, check_model
 from .._coverage import warn_if_much_is_left
 from .._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from .._rollback import change_modules
 from .._selection import Patterns, scope
 from ..nn._classes import is_quantizable
 from ..nn._quantized_layer import QuantizedLayer

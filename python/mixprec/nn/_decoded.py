@@ -120,7 +120,7 @@ class WeightView(StandIn):
     Its memory is that of the decoded values, so it also serves code that takes a tensor's address.
     """
 
-    _values: Tensor
+    _plain_values: Tensor
     _source: Decoded | None
 
     @staticmethod
@@ -130,24 +130,24 @@ class WeightView(StandIn):
         if type(values) is not Tensor:  # accelerate builds a parameter anew from its class.
             values = values.clone()
         view: Any = Tensor._make_subclass(cls, values, requires_grad)
-        view._values, view._source = values, source
+        view._plain_values, view._source = values, source
         return view
 
     def _open(self) -> tuple[Tensor, Decoded | None]:
         if self._source is not None:
             self._source.refresh()
-        return self._values, self._source
+        return self._plain_values, self._source
 
     def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
         if op is torch.ops.aten.detach.default:  # Parameter needs the same class.
-            return WeightView(self._values.detach(), self._source)
+            return WeightView(self._plain_values.detach(), self._source)
         return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
             values, source = value._open() if isinstance(value, StandIn) else (value.detach(), None)
             super().__setattr__(name, values)
-            self._values, self._source = values, source
+            self._plain_values, self._source = values, source
             return
         if name == "requires_grad" and value and self._source is not None:
             self.data = self._open()[0].clone()  # To be trained, it must not be rounded.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._all_or_nothing import commit
+from .._commits import finish
 from ._decoded import Decoded, StandIn, decode
 from ._stored import Stored
 
@@ -68,7 +68,7 @@ class FrozenWeight(StandIn):
             new = type(self)(stored, dtype, self.transposed)
         if new.device == self.device:
             set_data = Tensor.data.__set__  # type: ignore[attr-defined]
-            commit(lambda: (set_data(self, new), vars(self).update(stored=stored)))
+            finish(lambda: (set_data(self, new), vars(self).update(stored=stored)))
         else:
             new.__class__ = FrozenWeight
             vars(new).update(vars(self), stored=stored)

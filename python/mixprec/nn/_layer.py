@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
         _push_mode(mode)
 
 
-def with_prefixes(state: dict[str, Any], kinds: dict[str, type]) -> dict[str, Any]:
+def with_prefixes(state: dict[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
     """A pickled layer's attributes. Those of version 1, given with their types, had no prefix."""
     if any(name.startswith("_mp_") for name in state):
         return state

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from .. import _history
-from .._all_or_nothing import change_modules
 from .._ops.checks import holds_dense_data
 from .._ops.numerics import FLOAT_DTYPES
+from .._rollback import change_modules
 from ._frozen_weight import FrozenWeight
 from ._quantized_layer import QuantizedLayer
 from ._quantized_state import FORMAT, FORMAT_MARK, FORMATS

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 from torch._C import _is_tracing, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
@@ -33,21 +33,22 @@ def multiply_rows(
 class _Product(QuantizedLayer):
     def _mp_multiply(self, input: Tensor) -> Tensor:
         """`_mp_forward` of a Linear, with the usual call spelt out to spare five Python frames."""
-        if type(input) is not Tensor or is_dynamo_compiling():
-            return self._mp_forward(input)
         own: Any = self._parameters
-        try:
-            stored, bias = own["weight"].stored, own["bias"]
-        except (KeyError, AttributeError):  # Something else has taken its place.
-            return self._mp_forward(input)
+        stored = None if is_dynamo_compiling() else getattr(own.get("weight"), "stored", None)
         if (
-            stored.column_scales is None
-            and input.layout is strided
+            type(input) is Tensor
+            and stored is not None
+            and stored.column_scales is None
+            and "bias" in own
             and "_mp_run" not in self.__dict__  # where `report` puts its meter
             and not (_len_torch_function_stack() or input.is_nested or _is_tracing())
         ):
             scheme, dtype = self._mp_frozen["weight"].scheme, output_dtype(input)
-            return frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)
+            try:
+                return frozen_linear(input, stored.codes, stored.scales, own["bias"], scheme, dtype)
+            except TypeError:  # Asking for the layout first would slow every call.
+                if input.layout is torch.strided:
+                    raise
         return self._mp_forward(input)
 
     def _mp_compute(self, input: Tensor) -> Tensor:

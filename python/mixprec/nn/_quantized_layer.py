@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._all_or_nothing import commit
+from .._commits import finish
 from .._ops.frozen import GROUPED, STATIC, Scheme
 from . import _quantized_state as state
 from ._frozen_weight import FrozenWeight, frozen_parameter
@@ -77,7 +77,7 @@ class QuantizedLayer(OwnLayer):
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
         """Those that are in their places. Pruning or ``functional_call`` may have put in others."""
-        weights = {name: self._parameters.get(name) for name in self._mp_frozen}
+        weights: dict[str, Any] = {name: self._parameters.get(name) for name in self._mp_frozen}
         return {name: x for name, x in weights.items() if isinstance(x, FrozenWeight)}
 
     def _mp_stored(self, name: str = "weight") -> Stored:
@@ -117,7 +117,7 @@ class QuantizedLayer(OwnLayer):
             scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
         scheme = scheme._replace(block_rows=stored.block_rows, block_cols=stored.block_cols)
         held = held | {name: Frozen(scheme, trainable, note)}
-        commit(
+        finish(
             lambda: (vars(self).update(_mp_frozen=held), self._parameters.update({name: weight}))
         )
 
@@ -232,7 +232,7 @@ class QuantizedLayer(OwnLayer):
             if scheme != frozen.scheme:
                 frozen.scheme, frozen.note = scheme, None
 
-        commit(load)
+        finish(load)
 
 
 REPLACED = "multiplies as a stock one, since a float tensor has taken the place of its weight"

@@ -192,7 +192,9 @@ def _probe(cls: type, base: type, attributes: dict[str, Any], has_bias: bool) ->
     autocasts = None, torch.bfloat16, torch.float16
     for shape in shapes:
         expected = run(base, input := random(*shape), torch.float32, _Watcher())
-        for ours, theirs, autocast in itertools.product(*[PARAMETER_DTYPES] * 2, autocasts):
+        for ours, theirs, autocast in itertools.product(
+            PARAMETER_DTYPES, PARAMETER_DTYPES, autocasts
+        ):
             x, watcher = input.to(ours, copy=True), _Watcher()
             try:
                 with torch.autocast("cpu", autocast, enabled=autocast is not None):

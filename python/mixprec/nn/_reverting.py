@@ -21,7 +21,8 @@ def make_stock(modules: Iterable[Module]) -> None:
     changes = []
     # Quantized layers first, since they know whether the weight was trainable.
     for module in sorted(modules, key=lambda module: "_mp_frozen" not in vars(module)):
-        frozen, parameters = vars(module).get("_mp_frozen", {}), {}
+        frozen = vars(module).get("_mp_frozen", {})
+        parameters: dict[str, Parameter] = {}
         for name, weight in module._parameters.items():
             if isinstance(weight, FrozenWeight):
                 if weight.stored not in decoded:

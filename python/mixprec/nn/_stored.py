@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._all_or_nothing import commit
+from .._commits import finish
 from .._ops.frozen import dequantize_weight, quantize_weight
 
 ALL_ROWS = slice(None)
@@ -102,7 +102,7 @@ class Stored:
         pairs = [(own[name], x) for name, x in new.tensors().items() if x is not own[name]]
         # Views and backward passes go by the version, which __torch_dispatch__ does not count.
         torch.autograd.graph.increment_version(self.codes)
-        commit(lambda: [target.copy_(source) for target, source in pairs])
+        finish(lambda: [target.copy_(source) for target, source in pairs])
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
