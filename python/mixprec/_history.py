@@ -63,7 +63,7 @@ def resized(history: Tensor | None, length: int) -> Tensor:
     if torch.compiler.is_compiling():
         return _copy(history, length)
     # The result outlives this call, so it must not belong to the caller's mode or transform.
-    with torch.inference_mode(False), torch._C._DisableFuncTorch(), torch.device("cpu"):
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
         return _copy(history, length)
 
 
