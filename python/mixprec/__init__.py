@@ -14,7 +14,7 @@ from ._checkpoints import load_checkpoint, save_checkpoint
 from ._convert import convert, revert
 from ._executor import Executor
 from ._ops import exact
-from ._optim import GradScaler, master_weights
+from ._optim import GradScaler, master_weights, master_weights_callback
 from ._pretrained import from_pretrained
 from ._quantization import Calibration, calibrate, quantize
 from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
@@ -44,6 +44,7 @@ __all__ = [
     "from_pretrained",
     "load_checkpoint",
     "master_weights",
+    "master_weights_callback",
     "nn",
     "quantize",
     "report",

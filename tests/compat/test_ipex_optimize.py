@@ -1,9 +1,11 @@
+import copy
 import pickle
 
 import pytest
 import torch
 from torch import nn, optim
 
+import mixprec
 from mixprec._ops import recording
 from mixprec.compat import ipex
 from optim.common import assert_same, mlp, train, values
@@ -167,3 +169,23 @@ def test_an_fp32_region_turns_an_outer_one_off():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("scaler_class", [torch.amp.GradScaler, mixprec.GradScaler])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_fp16_loop_takes_either_scaler(scaler_class, set_to_none):
+    given = nn.ParameterList([torch.zeros(3)])
+    made = ipex.optimize(
+        nn.ModuleList([given, nn.Linear(1, 1)]), torch.float16, optim.SGD(given, 1)
+    )
+    for model, optimizer in (copy.deepcopy(made), made):
+        scaler = scaler_class("cpu")
+        for slope in (2.0**-30, 4.0, 2.0**-30):  # Too small for fp16, and too large once scaled.
+            optimizer.zero_grad(set_to_none)
+            for _ in range(2):
+                scaler.scale(model[0][0].float().sum() * slope).backward()
+            scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2.0**15
+        assert_same(values(model)["0.0"], torch.full((3,), -(2.0**-28)))

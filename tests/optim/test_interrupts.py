@@ -10,7 +10,7 @@ from torch import nn, optim
 import mixprec
 from mixprec.compat import ipex
 from optim.common import assert_same, values
-from support.interrupts import interrupted
+from support.interrupts import interrupted, interrupted_per_line
 
 STORAGES = [{}, {"dtype": "fp16", "fp32_gradients": True}, {"stochastic_rounding": True}]
 
@@ -23,9 +23,9 @@ def momentum(parameters, lr):
     return optim.SGD(parameters, lr, momentum=0.9, dampening=0.5)
 
 
-def fresh(kind=optim.Adam, norm=False):
+def fresh(kind=optim.Adam, norm=False, bias=False):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(3, 3, bias=not norm), *[nn.LayerNorm(3, bias=False)] * norm)
+    model = nn.Sequential(nn.Linear(3, 3, bias=bias), *[nn.LayerNorm(3, bias=False)] * norm)
     return give_gradients(model), kind(model.parameters(), lr=0.01)
 
 
@@ -57,7 +57,7 @@ def step(run):
     run[1].step()
 
 
-def check_rollback(make, call, then=step, error=KeyboardInterrupt):
+def check_all_or_nothing(make, call, then=step, error=KeyboardInterrupt, runs=interrupted):
     reference = make()
     before = outcome(*reference)
     call(reference)
@@ -65,7 +65,7 @@ def check_rollback(make, call, then=step, error=KeyboardInterrupt):
     then(reference)
     end = outcome(*reference)
     assert before != after != end
-    for run in interrupted(make, call, error):
+    for run in runs(make, call, error):
         if outcome(*run) == before:
             call(run)
         assert outcome(*run) == after
@@ -78,7 +78,9 @@ def test_master_weights(options):
     def call(run):
         mixprec.master_weights(*run, **options)
 
-    check_rollback(fresh, call, lambda run: (call(run), step(run)), MemoryError)
+    check_all_or_nothing(
+        lambda: fresh(bias=not options), call, lambda run: (call(run), step(run)), MemoryError
+    )
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_master_weights(options):
     ],
 )
 def test_a_step(kind, norm, options):
-    check_rollback(lambda: mixprec.master_weights(*fresh(kind, norm), **options), step)
+    check_all_or_nothing(lambda: mixprec.master_weights(*fresh(kind, norm), **options), step)
 
 
 def test_a_step_with_a_closure_stays_attached():
@@ -99,9 +101,9 @@ def test_a_step_with_a_closure_stays_attached():
         return mixprec.master_weights(*fresh(Plain, norm=True))
 
     def call(run):
-        run[1].step(lambda: give_gradients(run[0]))
+        run[1].step(lambda: 0.0)
 
-    check_rollback(make, call)
+    check_all_or_nothing(make, call)
 
 
 def test_a_step_that_cannot_allocate_changes_nothing(monkeypatch):
@@ -115,7 +117,7 @@ def test_a_step_that_cannot_allocate_changes_nothing(monkeypatch):
 
 def test_add_param_group():
     def make():
-        model, _ = fresh()
+        model, _ = fresh(bias=True)
         return mixprec.master_weights(model, optim.Adam([model[0].weight]))
 
     def call(run):
@@ -125,7 +127,7 @@ def test_add_param_group():
     call(reference)
     step(reference)
     for run in interrupted(make, call):
-        assert_same(values(run[0]), values(fresh()[0]))
+        assert_same(values(run[0]), values(fresh(bias=True)[0]))
         call(run)
         step(run)
         assert outcome(*run) == outcome(*reference)
@@ -138,14 +140,14 @@ def test_loading_an_optimizer():
     def call(run):
         run[1].load_state_dict(copy.deepcopy(trained[1].state_dict()))
 
-    check_rollback(
+    check_all_or_nothing(
         lambda: mixprec.master_weights(*fresh()), call, lambda run: (call(run), step(run))
     )
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_loading_a_model(dtype):
-    old, new = values(fresh()[0]), {"0.weight": torch.rand(3, 3), "0.bias": torch.rand(3)}
+    old, new = values(fresh()[0]), {"0.weight": torch.rand(3, 3)}
 
     def make():
         return mixprec.master_weights(*fresh(), dtype)[0]
@@ -154,6 +156,16 @@ def test_loading_a_model(dtype):
         assert all(v.equal(old[key]) or v.equal(new[key]) for key, v in values(model).items())
         model.load_state_dict(new)
         assert_same(values(model), new)
+
+
+def test_going_back_to_fp32():
+    def make():
+        return mixprec.master_weights(*fresh())[0]
+
+    expected = values(fresh()[0])
+    for model in interrupted(make, lambda model: model.float()):
+        assert_same(values(model), expected)
+        assert_same(dict(model.float().named_parameters()), expected)
 
 
 def test_a_wrapper_goes_on_averaging():
@@ -170,9 +182,12 @@ def test_a_wrapper_goes_on_averaging():
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
+    runs = interrupted_per_line(
+        make, lambda run: mixprec.master_weights(*run), within="_optim/wrappers"
+    )
     gc.freeze()  # Each call looks through the live objects.
     try:
-        for wrapper, optimizer in interrupted(make, lambda run: mixprec.master_weights(*run)):
+        for wrapper, optimizer in runs:
             mixprec.master_weights(wrapper, optimizer)
             wrapper(torch.ones(1, dtype=torch.bfloat16)).backward()
             assert wrapper.module.weight.grad.item() == 0.5
@@ -188,7 +203,9 @@ def scaled():
 
 
 def test_unscaling_happens_once():
-    check_rollback(scaled, lambda run: run[2].unscale_(run[1]), lambda run: run[2].step(run[1]))
+    check_all_or_nothing(
+        scaled, lambda run: run[2].unscale_(run[1]), lambda run: run[2].step(run[1])
+    )
 
 
 @pytest.mark.parametrize("new_gradients", [False, True])
@@ -201,7 +218,7 @@ def test_a_scaled_step_is_finished_or_given_up(new_gradients):
         call(reference)
         ends.append(outcome(*reference)[0])
         give_gradients(reference[0], reference[2].scale(torch.ones(())))
-    for run in interrupted(scaled, call):
+    for run in interrupted_per_line(scaled, call):
         model, _, scaler = run
         stepped = outcome(*run)[0] == ends[0]
         if new_gradients:
@@ -221,7 +238,7 @@ def test_ipex_optimize_in_place():
         model = give_gradients(nn.Linear(3, 1, bias=False).apply(lambda m: nn.init.eye_(m.weight)))
         return model, optim.SGD(model.parameters(), 0.01)
 
-    check_rollback(make, call, lambda run: (call(run), step(run)))
+    check_all_or_nothing(make, call, lambda run: (call(run), step(run)), runs=interrupted_per_line)
 
 
 def test_ipex_optimize_for_inference_in_place():
@@ -235,5 +252,5 @@ def test_ipex_optimize_for_inference_in_place():
         return ipex.optimize(model, torch.bfloat16, inplace=True)
 
     expected = values(call(make()))
-    for model in interrupted(make, call):
+    for model in interrupted_per_line(make, call):
         assert_same(values(call(model)), expected)

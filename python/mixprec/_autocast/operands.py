@@ -10,16 +10,17 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
 from .._ops.autograd import is_lazy
+from .._ops.checks import PLAIN_TYPES
 from .._ops.numerics import FLOAT_DTYPES
 
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_TRACED_TYPES = (FakeTensor, FunctionalTensor)
 _PLAIN_OPTIONS = (type(None), bool, int, float, str)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether it is a dense CPU tensor whose memory holds its values."""
     return (
-        type(tensor) in _ORDINARY_TYPES
+        (type(tensor) in PLAIN_TYPES or type(tensor) in _TRACED_TYPES)
         and tensor.is_cpu
         and tensor.layout == torch.strided
         and not tensor.is_nested

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._optim.links import as_saved
 from .tensors import DTYPES, TensorReader, TensorWriter, name_of
 
 Path = tuple[Any, ...]
@@ -51,7 +52,7 @@ def _encode_leaf(value: Any, key: str, tensors: TensorWriter) -> Any:
         if value.is_sparse:
             parts = [tensors.add(part, key) for part in (value._indices(), value._values())]
             return ["sparse", *parts, list(value.shape), value.is_coalesced()]
-        return ["tensor", tensors.add(value, key)]
+        return ["tensor", tensors.add(as_saved(value), key)]
     if type(value) is np.ndarray or isinstance(value, (np.number, np.bool_)):
         tag = "array" if type(value) is np.ndarray else "number"
         return [tag, tensors.add(torch.from_numpy(np.array(value, order="C")), key)]

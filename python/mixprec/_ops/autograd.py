@@ -10,6 +10,7 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from mixprec._ops.bilinear import Bilinear, Call, Scales
+from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.library import define_composite
 from mixprec._ops.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
 from mixprec._ops.untraced import never_compiled_alone
@@ -17,7 +18,6 @@ from mixprec._ops.untraced import never_compiled_alone
 # Input, weight, bias, input scale, weight scale and amax history.
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _NO_GRADIENTS = (None,) * 4
 
 
@@ -25,9 +25,9 @@ def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing needs to see the call, so that it may skip the dispatcher."""
     return (
         not is_dynamo_compiling()  # other compilers use tensor subclasses
-        and type(input) in _PLAIN_TYPES
-        and type(weight) in _PLAIN_TYPES
-        and (bias is None or type(bias) in _PLAIN_TYPES)
+        and type(input) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
+        and (bias is None or type(bias) in PLAIN_TYPES)
         and not (
             _len_torch_dispatch_stack()
             or _are_functorch_transforms_active()

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# Classes that compute as stock does, on ordinary memory. Master weights add theirs.
+PLAIN_TYPES: list[type] = [Tensor, torch.nn.Parameter]
+
 
 def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
     if not isinstance(tensor, Tensor):

@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 from .._accelerate.advice import warn_after_steps
 from .._arguments import Precision, check_model
 from .._commits import commit, finish
+from .._ops.checks import PLAIN_TYPES
 from .._selection import Patterns, select
 from .._value_checks import check_flag
 from .checkpoints import masters_of, save_in_fp32
 from .masters import DATA, Storage, new_master, stored
 from .optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
+from .saving import label_as_fp32
 from .wrappers import (
     follow_later_wrappers,
     prepare_renewal,
@@ -52,11 +54,7 @@ def master_weights(
     """
     _check_model(model)
     check_optimizer(optimizer, model)
-    check_flag("fp32_gradients", fp32_gradients)
-    check_flag("stochastic_rounding", stochastic_rounding)
-    check_flag("fused", fused)
-    if type(seed) is not int:
-        raise TypeError(f"seed must be an integer, got {seed!r}")
+    check_options(fp32_gradients, stochastic_rounding, seed, fused)
     storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     left_alone = _left_alone(model, exclude)
@@ -81,6 +79,7 @@ def master_weights(
     def change() -> None:
         for module in model.modules():
             save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
+        label_as_fp32(model)
         adopt()
         models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
         follow_later_wrappers()
@@ -90,6 +89,20 @@ def master_weights(
     finish(change)
     warn_after_steps(optimizer, storage.dtype)
     return model, optimizer
+
+
+def check_options(fp32_gradients: bool, stochastic_rounding: bool, seed: int, fused: bool) -> None:
+    check_flag("fp32_gradients", fp32_gradients)
+    check_flag("stochastic_rounding", stochastic_rounding)
+    check_flag("fused", fused)
+    if type(seed) is not int:
+        raise TypeError(f"seed must be an integer, got {seed!r}")
+
+
+def widen_gradients_for_stock_scaler(model: nn.Module) -> None:
+    """torch's own ``GradScaler`` refuses fp16 gradients."""
+    for master in (master for module in model.modules() for master in masters_of(module)):
+        master.widen_after_backward()
 
 
 def narrow_for_inference(model: nn.Module, dtype: Precision, exclude: Patterns = None) -> None:
@@ -151,7 +164,7 @@ def _left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, str]:
                 reasons[parameter] = "it belongs to a normalisation layer"
             elif parameter.dtype not in (torch.float32, *_DTYPES.values()):
                 reasons[parameter] = f"it is {parameter.dtype}"
-            elif type(parameter.data) is not Tensor or parameter.layout != torch.strided:
+            elif type(parameter.data) not in PLAIN_TYPES or parameter.layout != torch.strided:
                 reasons[parameter] = "it is not a plain dense tensor"
     candidates = [p for p in model.parameters() if p not in reasons and p.numel()]
     owners = collections.Counter(p.data_ptr() for p in candidates)

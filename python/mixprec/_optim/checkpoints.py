@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .masters import Master
+from .tensors import connect, entry_for
 
 # The key and the tensor that each master last gave, so that tied weights stay tied when saved.
 _last_saved: weakref.WeakKeyDictionary[Master, tuple[str, weakref.ref[Tensor]]]
@@ -29,6 +30,11 @@ class _Hook:
 
 
 class _Save(_Hook):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for master in self.masters:
+            connect(master)
+
     def __call__(self, module: Module, state: dict[str, Any], prefix: str, _: object) -> None:
         for key, master in self._live(module, prefix):
             # keep_vars=True asks for the Parameter itself.
@@ -38,7 +44,7 @@ class _Save(_Hook):
             if twin_key in state and state[twin_key] is twin():
                 state[key] = state[twin_key]
             else:
-                state[key] = master.read()
+                state[key] = entry_for(master)
                 _last_saved[master] = key, weakref.ref(state[key])
 
 

@@ -112,5 +112,6 @@ def step(
 def _stand_in(job: Job) -> Tensor:
     parameter = job.master.parameter
     stand_in = torch.nn.Parameter(job.master.read(), parameter.requires_grad)
-    vars(stand_in).update(vars(parameter))  # Some optimizers read marks on parameters.
+    # Some optimizers read marks on parameters.
+    vars(stand_in).update({key: x for key, x in vars(parameter).items() if key != "_mp_link"})
     return stand_in

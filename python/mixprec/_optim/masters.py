@@ -1,5 +1,6 @@
 """The fp32 value behind one 16-bit parameter. The model and its optimizers share these objects."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,10 +27,14 @@ class Storage:
     stochastic_rounding: bool
 
 
+def unhandled(function: Any, *args: Any) -> Any:
+    """Calls it with subclasses' handlers off. An interrupt could leave a `with` block open."""
+    return torch.nn.Parameter.__torch_function__(function, (), args)
+
+
 def stored(tensor: Tensor) -> Tensor:
     """The tensor's own memory as a plain tensor, whose changes autograd does not notice."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return DATA.__get__(tensor)
+    return unhandled(DATA.__get__, tensor)
 
 
 def widen_gradient(parameter: Tensor) -> None:
@@ -40,6 +45,16 @@ def widen_gradient(parameter: Tensor) -> None:
             parameter.grad = parameter.grad.detach()
         # Assigning to .grad itself would demand the parameter's dtype.
         parameter.grad.data = parameter.grad.data.float()
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _widen_unless_distributed(parameter: Tensor) -> None:
+    # DistributedDataParallel's buckets take only the parameter's own dtype.
+    if parameter.dtype == torch.float16 and not is_distributed():
+        widen_gradient(parameter)
 
 
 def allocate_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -61,7 +76,9 @@ def is_dense(tensor: Tensor) -> bool:
 class Master:
     """Keeps an fp32 copy, except while stochastic rounding trains the parameter."""
 
+    __slots__ = ("__dict__", "__weakref__", "parameter")  # See `heir`.
     trained = False  # Whether an optimizer holds it. A copy of the model has none.
+    _widens = False
     _value: Tensor | None = None
 
     def __init__(self, parameter: Tensor, storage: Storage) -> None:
@@ -69,23 +86,38 @@ class Master:
         self.storage = storage
         self.started = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"parameter": self.parameter}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, trained=False)
+        self.parameter = vars(self).pop("parameter")
         if self.is_live():  # A copy of a Parameter has neither its hooks nor its grad_dtype.
             self._set_gradient_dtype()
+
+    def heir(self) -> "Master":
+        """Shares this master's state and memory, but keeps neither it nor the parameter alive."""
+        heir = object.__new__(type(self))
+        heir.__dict__, heir.parameter = vars(self), stored(self.parameter)
+        return heir
 
     def is_live(self) -> bool:
         """False before it starts, and while the parameter is in another dtype or place."""
         parameter = self.parameter
         return self.started and parameter.dtype == self.storage.dtype and parameter.is_cpu
 
+    def note_training(self) -> None:
+        self.trained = self.started
+        if self.storage.stochastic_rounding:
+            self._value = None
+
     def prepare_start(self) -> Action:
         """Allocates, and changes nothing. The result narrows the parameter and keeps its value."""
         parameter, storage = self.parameter, self.storage
-        value, gradient = parameter.detach(), parameter.grad
+        value, gradient = stored(parameter), parameter.grad
         twin = type(self)(allocate_like(value, storage.dtype), storage)
         twin.trained = True
-        twin.write(value)
+        twin.write(parameter.detach().float() if value.itemsize == 2 else value)
         accepted = torch.float32 if storage.fp32_gradients and HAS_GRAD_DTYPE else storage.dtype
         narrow = None if gradient is None else gradient.detach().to(accepted)
         wide = (
@@ -95,7 +127,7 @@ class Master:
         def start() -> None:
             parameter.grad = None
             DATA.__set__(parameter, twin.parameter)
-            vars(self).update(vars(twin), parameter=parameter, started=True)
+            vars(self).update(vars(twin), started=True)
             self._set_gradient_dtype()
             if narrow is not None:
                 parameter.grad = narrow.detach().to(getattr(parameter, "grad_dtype", accepted))
@@ -126,7 +158,15 @@ class Master:
             value = round_stochastically(value, self.storage.dtype, noise)
         commit(partial(stored(self.parameter).copy_, value), partial(setattr, self, "_value", kept))
 
+    def widen_after_backward(self) -> None:
+        """Unlike fp32_gradients, this stands back in a distributed run."""
+        self._widens = True
+        if self.is_live():
+            self._set_gradient_dtype()
+
     def _set_gradient_dtype(self) -> None:
+        if self._widens and self.parameter.requires_grad:
+            self.parameter.register_post_accumulate_grad_hook(_widen_unless_distributed)
         if not self.storage.fp32_gradients:
             return
         if HAS_GRAD_DTYPE:
@@ -155,8 +195,8 @@ class SplitMaster(Master):
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.started:
-            return vars(self)
-        return vars(self) | {"_place": (*self._place[:2], -1), "_sample": None}
+            return super().__getstate__()
+        return super().__getstate__() | {"_place": (*self._place[:2], -1), "_sample": None}
 
     def read(self) -> Tensor:
         return join(stored(self.parameter), self.low_bits().view(torch.int16))
@@ -170,14 +210,17 @@ class SplitMaster(Master):
         pieces = [tensors]
         if rows < len(tensors[0]):
             pieces = list(zip(*(tensor.split(rows) for tensor in tensors), strict=True))
-        copies = [
+        copies: Iterable[Action] = (
             partial(old.copy_, new)
             for piece, *halves in pieces
             for old, new in zip(halves, split(piece.float()), strict=True)
-        ]
+        )
+        if self.started:  # Else there is nothing to lose, and no need to hold every piece.
+            copies = list(copies)
 
         def write() -> None:
-            commit(*copies)
+            for copy in copies:
+                copy()
             self.note_weights()
 
         finish(write)

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from .._commits import Action, commit, finish
 from . import fused, general
-from .masters import Master
+from .masters import Master, is_distributed
 from .rounding import noise_for
-from .wrappers import follow_later_wrappers, is_distributed, refuse_sharded
+from .tensors import connect
+from .wrappers import follow_later_wrappers, refuse_sharded
 
 # Not part of a Plan, which is pickled with its optimizer.
 models_of: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[torch.nn.Module]]
@@ -34,7 +35,8 @@ class Plan:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for master in self.masters.values():
-            master.trained = master.started
+            master.note_training()
+            connect(master)
 
 
 class MasterOptimizer(Optimizer):
@@ -190,6 +192,7 @@ def _prepare_masters(optimizer: Optimizer, plan: Plan, groups: Any, may_cast: bo
             ):
                 continue
             actions.append(master.prepare_start())
+        actions += [master.note_training, partial(connect, master)]
         if parameter in optimizer.state:
             state = {parameter: _widened(optimizer.state[parameter])}
             actions.append(partial(optimizer.state.update, state))

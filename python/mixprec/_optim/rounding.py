@@ -16,9 +16,11 @@ def split(value: Tensor) -> tuple[Tensor, Tensor]:
 def join(weight: Tensor, low: Tensor) -> Tensor:
     """Undoes `split`. A weight that the user has set to zero or infinity stays so."""
     magnitude = weight.view(torch.int16) & 0x7FFF
-    stale = (magnitude == 0) | ((magnitude == _INFINITY) & (low > 0))
+    if magnitude.numel() and magnitude.max() >= _INFINITY:
+        low = low.masked_fill((magnitude == _INFINITY) & (low > 0), 0)
     value = weight.float()
-    value.view(torch.int32).add_(low.masked_fill(stale, 0))
+    # A product, since masks are several times slower.
+    value.view(torch.int32).add_(magnitude.clamp_(max=1).mul_(low).int())
     return value
 
 

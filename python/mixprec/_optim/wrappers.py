@@ -18,16 +18,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._commits import Action
 from .._sharding import is_managed
 from .checkpoints import masters_of
-from .masters import Storage
+from .masters import Storage, is_distributed
 
 _with_masters: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 # Wrappers that await new buckets, with their communication hooks and their static_graph.
 _outdated: weakref.WeakKeyDictionary[DistributedDataParallel, tuple[list[Any], bool]]
 _outdated = weakref.WeakKeyDictionary()
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def refuse_sharded(model: Module) -> None:
@@ -71,7 +67,12 @@ def prepare_renewal(parameters: Collection[Tensor], storage: Storage) -> Action:
     for wrapper in _wrappers_of({p for p in parameters if p.dtype != storage.dtype}, storage):
         _outdated.setdefault(wrapper, (list(wrapper._comm_hooks), wrapper.static_graph))
     wrappers = [w for w in _outdated if any(p in parameters for p in w.parameters())]
-    return lambda: [_renew_buckets(wrapper) for wrapper in wrappers if wrapper in _outdated]
+
+    def renew() -> None:
+        for wrapper in filter(_outdated.__contains__, wrappers):
+            _renew_buckets(wrapper)
+
+    return renew
 
 
 def _wrappers_of(parameters: Collection[Tensor], storage: Storage) -> list[DistributedDataParallel]:
@@ -120,7 +121,8 @@ def follow_later_wrappers() -> None:
 
 def _broadcast_masters(wrapper: Module, name: str, model: Module | None) -> None:
     """Runs in the wrapper's constructor, whose own broadcast carries only the 16-bit weights."""
-    if not isinstance(wrapper, DistributedDataParallel) or name != "module" or model is None:
+    # The name comes first, since torch.compile cannot look at a module that is half made.
+    if name != "module" or model is None or not isinstance(wrapper, DistributedDataParallel):
         return
     if "reducer" in vars(wrapper):  # Not the constructor, so other ranks may be elsewhere.
         return

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from .._accelerate.routes import last_call
 from .._autocast.regions import NO_OVERRIDES, Setting, regions
 from .._ops import Numerics, Product, recording
+from .._ops.checks import PLAIN_TYPES
 from .._ops.numerics import FORWARD_FORMAT
 from .._recipes import DelayedScaling
 
@@ -63,7 +64,7 @@ def _worst(values: Any) -> int:
     for value in tree_leaves(values):
         if isinstance(value, float):  # Such as the -inf that fills a mask.
             worst = max(worst, _NAN if math.isnan(value) else int(math.isinf(value)))
-        elif type(value) not in (Tensor, nn.Parameter) or value.dtype not in _DTYPE_NAMES:
+        elif type(value) not in PLAIN_TYPES or value.dtype not in _DTYPE_NAMES:
             continue
         elif value.is_nested:
             worst = max(worst, _worst(value.unbind()))

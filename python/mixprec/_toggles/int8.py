@@ -12,6 +12,7 @@ from .._accelerate import convolution as convolutions
 from .._accelerate.overrides import FUSED_LAYERS
 from .._accelerate.routes import Route, last_call
 from .._autocast.regions import regions
+from .._ops.checks import PLAIN_TYPES
 from .._ops.frozen import (
     GROUPED,
     Scheme,
@@ -25,8 +26,6 @@ from .passes import entry_for
 from .state import are_followed, in_backward, process, suspended
 
 NOTE = "by the int8 toggle"
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class _WithStockGradients(torch.autograd.Function):
@@ -58,7 +57,7 @@ def _takes(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if not input.is_cpu or not are_followed() or in_backward():
         return False
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if any(type(x) not in _PLAIN_TYPES or x.is_nested for x in tensors):
+    if any(type(x) not in PLAIN_TYPES or x.is_nested for x in tensors):
         _warn_of_float32("compiled graphs, nested tensors and tensor subclasses")
         return False
     if any(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._folding import class_name
+from .._ops.checks import PLAIN_TYPES
 from .._quantization.ipex_table import Entry, ScaleTable
 
 _CALL_METHODS = ("forward", "_call_impl")
@@ -66,7 +67,7 @@ def _note_weights(run: _Run, model: nn.Module | None) -> None:
     modules = _modules_by_name(model)
     for path, weight in model.named_parameters(remove_duplicate=False):
         layer, _, attribute = path.replace(_COMPILED, "").rpartition(".")
-        if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
+        if type(weight) not in PLAIN_TYPES or weight.layout != torch.strided:
             continue
         if attribute == "weight" and "Embedding" not in class_name(modules[layer]):  # If tied.
             run.names.setdefault(weight.data_ptr(), []).append(layer)

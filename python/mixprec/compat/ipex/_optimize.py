@@ -9,7 +9,11 @@ import mixprec
 from mixprec._arguments import check_model
 from mixprec._convert import is_supported
 from mixprec._folding import fold_batch_norms, remove_dropouts
-from mixprec._optim.attach import check_optimizer, narrow_for_inference
+from mixprec._optim.attach import (
+    check_optimizer,
+    narrow_for_inference,
+    widen_gradients_for_stock_scaler,
+)
 
 from ._copies import copy_together
 
@@ -61,6 +65,8 @@ def optimize(
     if dtype is not None and dtype != torch.float32:
         if optimizer is not None:
             mixprec.master_weights(model, optimizer, dtype, fused=is_on(fuse_update_step))
+            if dtype == torch.float16:
+                widen_gradients_for_stock_scaler(model)
         elif for_inference:
             narrow_for_inference(model, dtype)
         if any(map(is_supported, model.modules())):

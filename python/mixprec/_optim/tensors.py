@@ -1,0 +1,201 @@
+"""The classes of tensors that have a master, through which every copy sees the fp32 values."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from .._commits import commit, finish
+from .._ops.checks import PLAIN_TYPES
+from . import arithmetic
+from .links import Link, as_saved, give_master, link_of, link_to, master_of, version_of
+from .masters import DATA, Master, stored, unhandled
+
+
+class _Meta(type(Parameter)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        # torch.testing compares two tensors only if one is an instance of the other's class.
+        return isinstance(instance, Tensor)
+
+
+class MasterTensor(Tensor, metaclass=_Meta):
+    """Stock's tensor in every way, but for what ``arithmetic`` does. Its memory is ordinary."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if len(types) > 1 and not all(issubclass(kind, MasterTensor) for kind in types):
+            options = {key: _for_other_handlers(x) for key, x in (kwargs or {}).items()}
+            return function(*_for_other_handlers(args), **options)
+        if not is_compiling():
+            return _run(function, args, kwargs or {})
+        if getattr(function, "__name__", "") in arithmetic.IN_PLACE:
+            return _run_outside_the_graph(function, args, kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @property
+    def data(self) -> Tensor:
+        if is_compiling():
+            return self.detach()
+        # A compiled graph's first run is under a mode that refuses data of another class.
+        return stored(self) if is_in_torch_dispatch_mode() else _linked(stored(self), link_of(self))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        unhandled(_set_data, self, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        # Parameter(x) calls this on x.detach(), and demands that the result has x's class.
+        if (kind := vars(self).pop("_mp_detached_from", None)) is not None:
+            self.__class__ = kind
+        if (link := link_of(self)) is not None and link.version is not None:
+            del vars(self)["_mp_link"]  # Training it must not write to the model that it came from.
+        return super().requires_grad_(requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if id(self) not in memo:
+            memo[id(self)] = copy = self._mp_as_stock(stored(self).clone())
+            if (master := master_of(self)) is not None:
+                give_master(copy, master.read(), like=master)
+                copy.__class__ = _class_for(type(copy), False)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A stock tensor. A model's pickle holds the masters of its parameters."""
+        return self._mp_as_stock(stored(as_saved(self))).__reduce_ex__(protocol)
+
+    def _mp_as_stock(self, data: Tensor) -> Tensor:
+        if isinstance(self, Parameter):
+            data = Parameter(data, self.requires_grad)
+            data.__class__ = _stock_class(type(self))
+        vars(data).update({k: x for k, x in vars(self).items() if not k.startswith("_mp_")})
+        return data.requires_grad_(self.requires_grad)
+
+
+def _method(name: str, reads: bool) -> Any:
+    stock = getattr(Tensor, name)
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # What a forward pass reads stays as it is.
+        may_be_forward = reads and (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        if may_be_forward or is_compiling():
+            return stock(self, *args, **kwargs)
+        if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in args):
+            return stock(self, *args, **kwargs)
+        return _run(stock, (self, *args), kwargs)
+
+    return method
+
+
+class _Trained:
+    """A handler would slow each product and each look at ``.grad``, so only methods know more."""
+
+    __torch_function__ = Parameter.__torch_function__
+
+
+_ALWAYS = "clone detach copy_ add_ sub_ mul_ div_ lerp_ __iadd__ __isub__ __imul__"
+_READS = "float double to type_as __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__"
+_BORROWED = ("copy_", "add_", "sub_", "mul_", "lerp_", "detach", "__deepcopy__", "__reduce_ex__")
+for _name in f"{_ALWAYS} {_READS}".split():
+    setattr(_Trained, _name, _method(_name, reads=_name in _READS.split()))
+
+
+@functools.cache
+def _class_for(stock: type, trained: bool) -> Any:
+    if stock is Tensor:
+        return MasterTensor
+    bases = (_Trained, _class_for(stock, False)) if trained else (MasterTensor, stock)
+    return _Meta(f"Master{stock.__name__}", bases, {"_mp_stock_class": stock})
+
+
+def _stock_class(kind: type) -> Any:
+    return Parameter if kind is MasterTensor else getattr(kind, "_mp_stock_class", kind)
+
+
+PLAIN_TYPES += [MasterTensor, _class_for(Parameter, False), _class_for(Parameter, True)]
+
+
+def connect(master: Master) -> None:
+    """Lets the master's parameter find it. Safe to repeat."""
+    parameter = master.parameter
+    if master.started:
+        link, new = link_of(parameter), link_to(master)
+        if link is not None and link.master() is master:  # Its aliases stay connected.
+            link.master = new.master
+        else:
+            vars(parameter)["_mp_link"] = new
+        parameter.__class__ = _class_for(_stock_class(type(parameter)), master.trained)
+
+
+def entry_for(master: Master) -> Tensor:
+    """The fp32 value for a state dict. Writing to it changes the model, as in stock."""
+    value, link = master.read(), Link(weakref.ref(master), version=version_of(master))
+    entry = _linked(value.detach(), link)
+    if not master.trained:
+        return entry
+    # A checkpoint's tensors are expected to have stock's class, so this one only borrows methods.
+    vars(value).update({name: getattr(entry, name) for name in _BORROWED}, _mp_link=link)
+    return value
+
+
+def _linked(tensor: Tensor, link: Link | None) -> Tensor:
+    if type(tensor) is Tensor:
+        vars(tensor)["_mp_link"] = link
+        tensor.__class__ = MasterTensor
+    return tensor
+
+
+def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = unhandled(arithmetic.run, function, args, kwargs)
+    for x in result if type(result) is tuple else (result,):
+        if type(x) is Tensor and vars(x).keys() == {"_mp_link"}:
+            x.__class__ = MasterTensor
+    if function is Tensor.detach and type(args[0]) is not type(result) is MasterTensor:
+        vars(result)["_mp_detached_from"] = type(args[0])
+    return result
+
+
+_run_outside_the_graph = torch._disable_dynamo(_run)
+
+
+def _for_other_handlers(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_for_other_handlers, value))
+    return (
+        unhandled(Tensor.as_subclass, value, Tensor)
+        if issubclass(type(value), MasterTensor)
+        else value
+    )
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """The new data's fp32 values come along, and aliases of the old data keep theirs."""
+    link, brought = link_of(tensor), master_of(data)
+    own = None if link is None else link.master()
+    point = functools.partial(DATA.__set__, tensor, data)
+    if link is None or own is None or own.parameter is not tensor:
+        commit(point, functools.partial(vars(tensor).update, _mp_link=brought and link_of(data)))
+        return
+    if brought is own or not isinstance(data, Tensor):
+        point()
+        return
+    left = (
+        give_master(stored(tensor), own.read(), like=own) if own.is_live() else Link(lambda: None)
+    )
+    value = None if brought is None else brought.read()
+
+    def change() -> None:
+        point()
+        link.master = left.master
+        vars(tensor)["_mp_link"] = link_to(own)
+        if value is not None and own.is_live():
+            own.write(value, alias=stored(tensor))
+
+    finish(change)
