@@ -141,7 +141,8 @@ def test_a_region_that_breaks_the_graph(reentrant):
 
     def step(x):
         with region:
-            y = checkpoint(lambda x: (x @ x.T).tanh(), x.sin().cos(), use_reentrant=reentrant)
+            torch._dynamo.graph_break()
+            y = checkpoint(lambda x: (x @ x.T).sin(), x.sin().cos(), use_reentrant=reentrant)
         y.sum().backward()
         return y, x.grad
 

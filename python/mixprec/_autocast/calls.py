@@ -34,8 +34,10 @@ _attention_layer = _without_dispatch(F.multi_head_attention_forward)
 def _product(
     name: str, numerics: Numerics, function: Any, args: Any, kwargs: Any
 ) -> tuple[Any, Numerics | None]:
-    options = {key: value for key, value in kwargs.items() if key != "out"} if kwargs else kwargs
-    operands, understood = [*args, *options.values()], KEYWORDS.issuperset(options)
+    options, operands, understood = kwargs, args, True
+    if kwargs:
+        options = {key: value for key, value in kwargs.items() if key != "out"}
+        operands, understood = [*args, *options.values()], KEYWORDS.issuperset(options)
     if name == "scaled_dot_product_attention":
         mask = args[3] if len(args) > 3 else options.get("attn_mask")
         if mask is not None:
@@ -44,7 +46,7 @@ def _product(
             operands = [*args[:3], *args[4:], *[options[k] for k in options if k != "attn_mask"]]
     if not understood or not suit_kernels(operands):
         return function(*args, **kwargs), None
-    if function is Tensor.__rmatmul__:
+    if name == "matmul" and function is Tensor.__rmatmul__:
         result = HANDLERS[name](numerics, *operands[::-1])
     else:
         result = HANDLERS[name](numerics, *args, **options)

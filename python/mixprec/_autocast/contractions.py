@@ -44,6 +44,8 @@ def _select(letters: str, among: str, wanted: bool = True) -> str:
 
 def _arranged(x: Tensor, term: str, order: str) -> Tensor:
     """Takes diagonals, and sums in float32 over the letters that ``order`` lacks."""
+    if term == order:
+        return x
     return torch.einsum(f"{term}->{order}", x.float() if _select(term, order, False) else x)
 
 

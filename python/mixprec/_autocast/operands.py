@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .._ops.autograd import is_lazy
 from .._ops.checks import PLAIN_TYPES
@@ -22,23 +22,24 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         (type(tensor) in PLAIN_TYPES or type(tensor) in _TRACED_TYPES)
         and tensor.is_cpu
-        and tensor.layout == torch.strided
+        and tensor.layout is strided
         and not tensor.is_nested
-        and (is_compiling() or not is_lazy(tensor))
+        and (is_dynamo_compiling() or not is_lazy(tensor))
     )
 
 
 def suit_kernels(values: Iterable[Any]) -> bool:
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)
+        if kind in PLAIN_TYPES or kind in _TRACED_TYPES:
             if not (is_ordinary(value) and value.dtype in FLOAT_DTYPES):
                 return False
-        elif type(value) in _PLAIN_OPTIONS:
+        elif kind in _PLAIN_OPTIONS:
             continue
         elif isinstance(value, (list, tuple)):
             if not suit_kernels(value):
                 return False
-        elif isinstance(value, (torch.dtype, torch.fx.Proxy, complex)):
+        elif isinstance(value, (Tensor, torch.dtype, torch.fx.Proxy, complex)):
             return False
     return True
 

@@ -61,13 +61,18 @@ def matmul(numerics: Numerics, input: Tensor, other: Tensor) -> _Result:
 
 
 def _fit(a: Tensor, b: Tensor, dims: tuple[int, int]) -> bool:
-    if (a.dim(), b.dim()) != dims or a.shape[-1] != b.shape[-min(dims[1], 2)]:
-        return False
-    return dims[0] < 3 or a.shape[0] == b.shape[0]
+    return (a.dim(), b.dim()) == dims and (dims[0] < 3 or a.shape[0] == b.shape[0])
+
+
+def _in_order(given: tuple[Any, ...], named: dict[str, Tensor]) -> tuple[Any, ...]:
+    if not named:
+        return given
+    # Sorted, the keywords are in the order of the operands: input, mat1, mat2, and so on.
+    return *given, *(named[name] for name in sorted(named, key=lambda x: (x != "input", x)))
 
 
 def _plain(dims: tuple[int, int], numerics: Numerics, *given: Tensor, **named: Tensor) -> _Result:
-    a, b = *given, *(named[name] for name in sorted(named, key=lambda name: name != "input"))
+    a, b = _in_order(given, named)
     if not _fit(a, b, dims) or _is_outer(numerics, a.shape[-1], dims):
         return None
     return _ops.matmul(a, b, numerics, output_dtype(a))
@@ -82,12 +87,12 @@ def _sum(
     alpha: Any = 1,
     **named: Tensor,
 ) -> _Result:
-    # Sorted, the keywords are in the order of the operands: input, mat1, mat2, and so on.
-    names = sorted(named, key=lambda name: (name != "input", name))
-    operands = (*given, *(named[name] for name in names))
+    operands = _in_order(given, named)
     if len(operands) != 3 or not _fit(operands[1], operands[2], dims):
         return None
     addend, a, b = operands
+    if a.shape[-1] != b.shape[-min(dims[1], 2)]:
+        return None
     if reduces:
         a, b = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
     # With alpha=0 stock may not read the factors.

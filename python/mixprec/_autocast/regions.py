@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, get_autocast_dtype, is_autocast_enabled
 
 from .._accelerate.advice import warn_if_slow
 from .._ops import Numerics
@@ -33,7 +33,7 @@ class Overrides(NamedTuple):
     without_torch_autocast: Setting | None = None
 
     def current(self) -> Setting | None:
-        if torch.is_autocast_enabled("cpu"):
+        if is_autocast_enabled("cpu"):
             return self.with_torch_autocast
         return self.without_torch_autocast
 
@@ -75,9 +75,9 @@ def overrides_of(region: Region | None) -> Overrides:
 
 def output_dtype(input: Tensor) -> torch.dtype:
     """What a stock layer would return. If that is 16-bit, stock's products may get it next."""
-    autocasts = torch.is_autocast_enabled("cpu") and input.is_cpu
-    dtype = torch.get_autocast_dtype("cpu") if autocasts else input.dtype
-    if dtype is not torch.float32:
+    autocasts = is_autocast_enabled("cpu") and input.is_cpu
+    dtype = get_autocast_dtype("cpu") if autocasts else input.dtype
+    if dtype is not float32:
         region = regions.innermost
         if region is None or not region.takes_products:
             warn_if_slow(dtype)

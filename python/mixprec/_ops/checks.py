@@ -42,7 +42,9 @@ def broadcasts_to(sizes: Sequence[int], target: Sequence[int]) -> bool:
 
 def check_same_device(input: Tensor, **others: Tensor | None) -> None:
     for name, tensor in others.items():
-        if tensor is not None and tensor.device != input.device:
+        if tensor is None or (tensor.is_cpu and input.is_cpu):
+            continue
+        if tensor.device != input.device:
             raise RuntimeError(
                 f"{name} is on device {tensor.device}, but input is on device {input.device}"
             )

@@ -16,9 +16,15 @@ from mixprec._ops.products import Operand, multiply
 from mixprec._recipes import BlockScaling
 
 
+def _batch_of(a: Tensor, b: Tensor) -> torch.Size:
+    left, right = a.shape[:-2], b.shape[:-2]
+    # The general way is slow, but only it leaves symbolic sizes unconstrained.
+    return left if type(a) is Tensor and left == right else torch.broadcast_shapes(left, right)
+
+
 def _multiply_and_reduce(a: Operand, b: Operand, result: Tensor, exact: bool) -> None:
     """The gradient of an operand that was broadcast is summed, in float32, over the batch."""
-    batch = torch.broadcast_shapes(a.tensor.shape[:-2], b.tensor.shape[:-2])
+    batch = _batch_of(a.tensor, b.tensor)
     if batch == result.shape[:-2]:
         multiply(a, b, None, result, exact)
     else:
@@ -44,7 +50,7 @@ class _MatmulKernels(Composed):
     def new_output(
         self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     ) -> Tensor:
-        batch = torch.broadcast_shapes(input.shape[:-2], weight.shape[:-2])
+        batch = _batch_of(input, weight)
         return input.new_empty((*batch, input.shape[-2], weight.shape[-1]), dtype=dtype)
 
     def new_input(
@@ -92,7 +98,7 @@ def _check(input: Tensor, other: Tensor, dtypes: tuple[torch.dtype, ...]) -> Non
         problem = "both need at least one dimension"
     elif input.shape[-1] != other.shape[-min(other.dim(), 2)]:
         problem = "their inner sizes differ"
-    else:
+    elif other.dim() > 2:
         pairs = zip(reversed(input.shape[:-2]), reversed(other.shape[:-2]), strict=False)
         if any(a != b and a != 1 and b != 1 for a, b in pairs):
             problem = "their batch dimensions do not broadcast"
