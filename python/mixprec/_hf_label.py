@@ -20,24 +20,23 @@ def is_label(section: Any) -> bool:
 def update_labels(model: Module) -> None:
     """For each transformers model inside ``model``, since any of them may be saved."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    parts: list[Any] = [part for part in model.modules() if isinstance(part, base)]
-    labels: dict[int, dict[str, Any]] = {}  # by the config, which parts often share
-    for part in parts:
-        precisions = {x._mp_precision() for x in part.modules() if isinstance(x, QuantizedLayer)}
-        if not precisions:
-            if vars(part).get("_weight_conversions") == []:
-                del part._weight_conversions
-            continue
-        part._weight_conversions = []
-        old: Any = labels.get(id(part.config), getattr(part.config, "quantization_config", None))
-        others = old.get(UNRENAMED, []) if is_label(old) else []
-        labels[id(part.config)] = {
-            "quant_method": METHOD,
-            "precision": "fp8" if "fp8" in precisions else "int8",
-            UNRENAMED: sorted({type(part).__name__, *others}),
-        }
-    for part in parts:
-        if id(part.config) in labels:
-            part.config.quantization_config = labels[id(part.config)]
-        elif is_label(vars(part.config).get("quantization_config")):
+    parts: list[tuple[Any, set[str]]] = [
+        (part, {x._mp_precision() for x in part.modules() if isinstance(x, QuantizedLayer)})
+        for part in model.modules()
+        if isinstance(part, base)
+    ]
+    # Parts often share a config. The one with the most precisions has the last word.
+    for part, precisions in sorted(parts, key=lambda pair: len(pair[1])):
+        old: Any = getattr(part.config, "quantization_config", None)
+        label = dict(old) if is_label(old) else {"quant_method": METHOD}
+        classes = set(label.get(UNRENAMED) or ()) - {type(part).__name__}
+        if precisions:
+            part._weight_conversions = []
+            classes.add(type(part).__name__)
+            label["precision"] = "fp8" if "fp8" in precisions else "int8"
+        elif vars(part).get("_weight_conversions") == []:
+            del part._weight_conversions
+        if classes:
+            part.config.quantization_config = label | {UNRENAMED: sorted(classes)}
+        elif is_label(old):
             del part.config.quantization_config

@@ -1,5 +1,7 @@
 """transformers' own arguments, through both ways of loading."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers
@@ -102,6 +104,57 @@ def test_a_model_type_that_borrows_a_class(load, tmp_path):
     assert_same_model(load(tmp_path, "int8"), mixprec.quantize(model))
 
 
+@pytest.mark.parametrize("is_quantized", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(does not use|already has a)")
+def test_one_tower_of_a_model(load, is_quantized, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    text, vision = sizes | {"vocab_size": 50}, sizes | {"image_size": 32}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    (mixprec.quantize(model) if is_quantized else model).save_pretrained(tmp_path)
+    tower = load(tmp_path, "int8", model_class=transformers.CLIPTextModel)
+    expected = (model if is_quantized else mixprec.quantize(model)).eval().text_model
+    assert torch.equal(tower(TOKENS)[0], expected(TOKENS)[0])
+
+
+def test_the_users_own_class(load, tmp_path):
+    class Config(transformers.PreTrainedConfig):
+        model_type = "own"
+
+    class Model(transformers.PreTrainedModel):
+        config_class = Config
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.layer = torch.nn.Linear(8, 8)
+            self.post_init()
+
+    model = Model(Config()).eval()
+    model.save_pretrained(tmp_path)
+    assert_same_model(load(tmp_path, "int8", model_class=Model), mixprec.quantize(model))
+
+
+def test_a_config_keeps_its_arguments_through_a_dict_and_an_edit(tmp_path):
+    model = llama()
+    model.save_pretrained(tmp_path)
+    config = mixprec.QuantizationConfig("int8", None, exclude=["lm_head"])
+    config.precision = "fp8"
+    mixprec.quantize(model, "fp8", None, exclude="lm_head")
+    for given in (config, config.to_dict()):
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=given)
+        assert_same_model(loaded, model)
+
+
+def test_threads_leave_transformers_as_it_was(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    mixprec.quantize(model)
+    tie_weights = transformers.PreTrainedModel.tie_weights
+    with ThreadPoolExecutor(4) as pool:
+        for loaded in pool.map(mixprec.from_pretrained, [tmp_path] * 12, ["int8"] * 12):
+            assert_same_model(loaded, model)
+    assert transformers.PreTrainedModel.tie_weights is tie_weights
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -110,6 +163,7 @@ def test_a_model_type_that_borrows_a_class(load, tmp_path):
         ({"num_label": 3}, TypeError, "num_label"),
         ({"dtype": "int8"}, ValueError, "dtype must be"),
         ({"attn_implementation": "fast"}, ValueError, "fast"),
+        ({"config": "config.json"}, TypeError, "config must be"),
         ({"exclude": 3}, TypeError, "exclude takes"),
     ],
 )

@@ -158,6 +158,13 @@ def test_revert_takes_the_section_away(tmp_path):
     assert section(tmp_path) is None
 
 
+def test_reverting_a_part_leaves_the_section(tmp_path):
+    model = mixprec.quantize(llama())
+    mixprec.revert(model.model)
+    model.save_pretrained(tmp_path)
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
 def test_a_lost_scale_is_an_error_in_transformers_too(tmp_path):
     mixprec.quantize(llama()).save_pretrained(tmp_path)
     edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight_scale"))

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,17 @@ def blaming(file: Path) -> Iterator[None]:
         raise ValueError(f"{file} is not a valid config: {error!r}") from error
 
 
-def read_config(folder: Path, options: dict[str, Any]) -> tuple[PreTrainedConfig, Any, Any]:
+def read_config(
+    folder: Path, model_class: Any, options: dict[str, Any]
+) -> tuple[PreTrainedConfig, Any, Any]:
     """The config without its quantization_config, that section, and the options that are left."""
     file = folder / CONFIG
     content = read_json(file)
     _refuse_hub_kernels(file, content)
     _refuse_huge_counts(file, content)
-    if str(content.get("model_type")) not in transformers.CONFIG_MAPPING:
+    # A class may be the user's own, or take a part of the config, as CLIP's towers do.
+    config_class = getattr(model_class, "config_class", None)
+    if config_class is None and str(content.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{file}: transformers {transformers.__version__} has no model_type"
             f" {content.get('model_type')!r}, and code from a checkpoint is never run"
@@ -54,15 +59,19 @@ def read_config(folder: Path, options: dict[str, Any]) -> tuple[PreTrainedConfig
         with blaming(folder / GENERATION_CONFIG):
             transformers.GenerationConfig.from_pretrained(folder)
     with blaming(file):
-        config, left = transformers.AutoConfig.from_pretrained(
-            folder, trust_remote_code=False, return_unused_kwargs=True, **options
-        )
-    if "config" in options:
-        config = copy.deepcopy(left.pop("config"))
+        read = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+        read = config_class.from_pretrained if config_class else read
+        config, left = read(folder, return_unused_kwargs=True, **options)
+    if (given := left.pop("config", None)) is not None:
+        if not isinstance(given, PreTrainedConfig):
+            raise TypeError(f"config must be a config of transformers, got {given!r}")
+        config = copy.deepcopy(given)
     parts = [vars(config), vars(config.get_text_config(decoder=True))]
     sections = [part.pop("quantization_config", None) for part in parts]
     parts[0].pop("transformers_weights", None)  # It could name any file.
-    return config, sections[0] or sections[1] or parts[0].pop("compression_config", None), left
+    sections.append(parts[0].pop("compression_config", None))
+    sections.append(content.get("quantization_config"))  # The whole's, if this is a part's config.
+    return config, next(filter(None, sections), None), left
 
 
 def _refuse_hub_kernels(file: Path, content: Any, is_implementation: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from .loader import Loader
 from .plan import Checkpoint
 from .quantizer import QuantizationConfig
 from .request import HALVES, Request
+
+# transformers patches its classes and torch while it loads. Two threads would leave them patched.
+_loading = threading.RLock()
 
 
 def load(
@@ -39,11 +43,11 @@ def load(
             folder = files.locate(name, "", variant, revision=settings.get("revision"), **hub)
 
     # A user who changes the model's shape expects tensors to be made up or left over.
-    is_reshaped = options.get("ignore_mismatched_sizes") or "config" in options
+    is_reshaped = options.get("ignore_mismatched_sizes") or options.get("config") is not None
     is_reshaped = is_reshaped or any(re.search(LAYER_COUNT, option) for option in options)
     dtype = dtype or options.pop("torch_dtype", None)
-    config, section, options = read_config(folder, options)
-    with ExitStack() as stack, torch.inference_mode(False):
+    config, section, options = read_config(folder, model_class, options)
+    with _loading, ExitStack() as stack, torch.inference_mode(False):
         listing, tensors = files.open_folder(folder, variant, stack)
         if listing.suffix == ".json" and not isinstance(
             files.read_json(listing).get("metadata"), dict

@@ -3,6 +3,7 @@
 This is imported while transformers is still importing its models, so the rest comes later.
 """
 
+import json
 import os
 from typing import Any
 
@@ -36,35 +37,45 @@ class QuantizationConfig(QuantizationConfigMixin):
         include: Patterns = None,
         exclude: Patterns = None,
     ) -> None:
-        self._request = parse_request(precision, activations, calibration, include, exclude)
-        self._description = {"quant_method": METHOD, "precision": precision and str(precision)}
+        request = parse_request(precision, activations, calibration, include, exclude)
+        self.precision, self.activations, self.calibration = precision, activations, calibration
+        self.include, self.exclude = request.include, request.exclude
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         arguments = {k: v for k, v in config_dict.items() if k not in ("quant_method", UNRENAMED)}
         config = cls(**arguments, **kwargs)
-        config._description[UNRENAMED] = config_dict.get(UNRENAMED)
+        setattr(config, UNRENAMED, config_dict.get(UNRENAMED))
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """For transformers' log. A loaded model's config gets a section of its own."""
-        return dict(self._description)
+        """What JSON cannot hold is given as text. A loaded model gets a section of its own."""
+        public = {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        return json.loads(json.dumps({"quant_method": METHOD, **public}, default=str))
 
     def __deepcopy__(self, memo: Any) -> "QuantizationConfig":
-        return self  # It never changes, and a predicate may not be copyable.
+        return self  # A predicate may not be copyable.
 
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    def __init__(self, quantization_config: QuantizationConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
+    def __init__(self, config: QuantizationConfig, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
         check_packages()
         from .loader import Loader
 
-        # A saved folder comes back as it was.
-        request = Request() if self.pre_quantized else quantization_config._request
-        section = quantization_config.to_dict() if self.pre_quantized else None
-        self._loader = quantization_config._loader or Loader(request, section, None)
+        request, section = Request(), None
+        if self.pre_quantized:  # A saved folder comes back as it was.
+            section = config.to_dict()
+        else:
+            request = parse_request(
+                config.precision,
+                config.activations,
+                config.calibration,
+                config.include,
+                config.exclude,
+            )
+        self._loader = config._loader or Loader(request, section, None)
 
     def update_device_map(self, device_map: Any) -> Any:
         devices = device_map.values() if isinstance(device_map, dict) else ()
