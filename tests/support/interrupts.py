@@ -13,17 +13,23 @@ _PACKAGE = os.path.dirname(mixprec.__file__) + os.sep
 
 
 def _is_interrupted(call, subject, line, error):
-    lines = itertools.count()
+    lines, visited, exits = itertools.count(), set(), []
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
-        if event == "line" and next(lines) == line:
-            raise error
+        if event == "line":
+            place = id(frame), frame.f_code.co_filename, frame.f_lineno
+            if next(lines) == line:
+                if place in visited and linecache.getline(*place[1:]).lstrip().startswith("with "):
+                    exits.append(place)
+                raise error
+            visited.add(place)
         return trace
 
     # A trace function can raise between a `with` block and its exit, which a signal seldom does.
     outer, grad_enabled = sys.gettrace(), torch.is_grad_enabled()
+    modes = torch._C._len_torch_function_stack()
     sys.settrace(trace)
     try:
         call(subject)
@@ -33,6 +39,8 @@ def _is_interrupted(call, subject, line, error):
     finally:
         sys.settrace(outer)
         torch.set_grad_enabled(grad_enabled)
+    while exits and torch._C._len_torch_function_stack() > modes:
+        torch._C._pop_torch_function_stack()
     return next(lines) > line
 
 
