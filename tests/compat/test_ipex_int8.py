@@ -66,6 +66,17 @@ def write(tmp_path):
     return write
 
 
+def test_a_pass_that_was_cut_short_does_not_spoil_the_next(model, write):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ipex.enable_auto_mix_precision(torch.int8, configure_file=write(with_multipliers()))
+    expected = model(X)
+    with model.fc.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(X)
+    assert torch.equal(model(X), expected)
+
+
 @pytest.mark.parametrize("layout", GRIDS)
 def test_each_layout_serves_the_toggles_and_quantize(model, write, layout):
     path, expected = write(layout()), reference(model, *GRIDS[layout])

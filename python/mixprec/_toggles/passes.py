@@ -4,6 +4,7 @@ An operator sees tensors only. The Python stack tells which model is running and
 forward pass begins, and the weight tells the layer's name, in TorchScript too.
 """
 
+import dis
 import sys
 import threading
 from types import FrameType
@@ -52,6 +53,10 @@ def _outermost_call() -> tuple[FrameType | None, nn.Module | None]:
         if isinstance(model := frame.f_locals.get("self"), nn.Module):
             return frame, model
     return None, None
+
+
+def _has_raised(ended: FrameType) -> bool:
+    return not dis.opname[ended.f_code.co_code[ended.f_lasti]].startswith("RETURN")
 
 
 def _modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
@@ -108,6 +113,8 @@ def _run_for(table: ScaleTable, weight: Tensor, recording: bool) -> _Run:
         run = None
     if run is not None and frame is not None and frame is run.frame:
         return run
+    if run is not None and run.frame is not None and _has_raised(run.frame):
+        run = None
     caller = weight.data_ptr() if model is None else id(model)
     if run is not None:
         # A TorchScript function or method shows no model, and runs on until the entries end.
