@@ -134,6 +134,11 @@ def test_to_static_captures_torchs_own_modules(make, full_graph):
     assert_close(copied(x), twin(x))
 
 
+def test_to_static_takes_a_traced_graph():
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 4)
+    assert_close(paddle.jit.to_static(torch.fx.symbolic_trace(model))(x), model(x))
+
+
 def test_to_static_takes_more_modules_than_dynamo_keeps_graphs_for_one_function():
     with torch._dynamo.config.patch(recompile_limit=1):
         for count in (1, 2, 3):
@@ -149,6 +154,12 @@ def test_save_dtype_covers_layers_alone_and_spares_8_bit_codes():
         paddle.amp.decorate(model, optim.SGD(model[0].parameters()), "O2", save_dtype=dtype)
     assert_same(model[0].state_dict()["weight"], mlp()[0].weight.detach().double())
     assert model.state_dict()["3.weight"].dtype == torch.float8_e4m3fn
+
+
+def test_master_grad_without_master_weights_warns():
+    with pytest.warns(UserWarning, match="master_grad"):
+        model = paddle.amp.decorate(mlp(), level="O2", master_grad=True)
+    assert model[0].weight.dtype == torch.float16
 
 
 def test_set_device():
@@ -171,7 +182,6 @@ def test_set_device():
         (lambda: paddle.amp.auto_cast(True, "exp"), TypeError, "custom_white_list"),
         (lambda: paddle.amp.decorate(mlp(), level="O0"), ValueError, "level"),
         (lambda: paddle.amp.decorate(mlp(), "sgd", "O2"), TypeError, "optimizer"),
-        (lambda: paddle.amp.decorate(mlp(), level="O2", master_grad=True), ValueError, "master_g"),
         (lambda: paddle.amp.GradScaler().set_incr_ratio(0.5), ValueError, "above 1"),
         (lambda: paddle.jit.to_static(mlp(), build_strategy={}), TypeError, "build_strategy"),
         (lambda: paddle.set_device("gpu"), ValueError, "portable"),

@@ -1,5 +1,7 @@
 """PopTorch's loader drops only what ``drop_last`` says."""
 
+import pickle
+
 import pytest
 import torch
 from torch.utils import data
@@ -60,7 +62,7 @@ class Stream(data.IterableDataset):
 def test_rebatching_pools_the_workers_leftovers(drop_last, worker_size):
     options = {"drop_last": drop_last, "rebatched_worker_size": worker_size, "mode": REBATCHED}
     loader = DataLoader(Options().deviceIterations(2), Stream(), 2, num_workers=2, **options)
-    order = list(range(13)) if worker_size else [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 9, 11]
+    order = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 9, 11]
     expected = calls_of(order, 4, drop_last)
     assert len(loader) == len(expected)
     for _ in range(2):
@@ -79,14 +81,30 @@ def test_rebatching_keeps_the_order_of_a_sampler(worker_size, drop_last):
     assert [batch.tolist() for batch in loader] == expected and len(loader) == len(expected)
 
 
+def padded(samples):
+    return torch.nn.utils.rnn.pad_sequence([torch.ones(x["value"]) for x in samples], True)
+
+
 @pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"rebatched_worker_size": 5}, AssertionError, "at most .* 4, got 5"),
-        ({"async_options": {"rebatched_size": 2}}, AssertionError, "rebatched_size"),
-        ({"rebatched_worker_size": 2, "collate_fn": sum}, ValueError, "int without rows"),
-    ],
+    "options", [{"rebatched_worker_size": 2}, {"async_options": {"rebatched_size": 4}}]
 )
-def test_what_cannot_be_rebatched(options, error, message):
-    with pytest.raises(error, match=message):
-        list(DataLoader(Options(), range(8), 4, mode=REBATCHED, **options))
+def test_a_rebatched_batch_is_collated_as_one(options):
+    loader = DataLoader(
+        Options(), Stream(), 4, num_workers=2, mode=REBATCHED, collate_fn=padded, **options
+    )
+    assert [batch.sum(1).tolist() for batch in loader][-1] == [8, 10, 12, 9]
+
+
+class Scaled(data.Dataset):
+    factor = 1
+
+    def __getitem__(self, index):
+        return self.factor * index
+
+
+def test_the_dataset_stays_in_reach_beside_a_batch_sampler():
+    options, dataset = Options().deviceIterations(2), Scaled()
+    loader = DataLoader(options, dataset, batch_sampler=[[1], [2]], collate_fn=torch.tensor)
+    loader.dataset.factor += 9
+    assert (dataset.factor, loader.dataset[3]) == (10, 30)
+    assert [batch.tolist() for batch in pickle.loads(pickle.dumps(loader))] == [[10, 20]]

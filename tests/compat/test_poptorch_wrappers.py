@@ -132,6 +132,18 @@ def test_a_new_optimizer_changes_the_rate_and_keeps_the_moments():
     assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("kind", "option"), [("Adam", "amsgrad"), ("RMSprop", "momentum"), ("RMSprop", "centered")]
+)
+def test_a_new_optimizer_with_other_moments_starts_afresh(kind, option):
+    model, kind = Network(), getattr(torch.optim, kind)
+    train = poptorch.trainingModel(model, optimizer=kind(model.parameters()))
+    train(X)
+    train.setOptimizer(new := kind(model.parameters(), **{option: True}))
+    train(X)
+    assert [state["step"] for state in new.state.values()] == [1] * 4
+
+
 def test_stochastic_rounding_keeps_the_small_updates_of_a_half_model():
     class Sum(nn.Module):
         def forward(self, x):

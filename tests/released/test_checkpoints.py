@@ -62,3 +62,8 @@ def test_amp_conf():
         conf = ipex.AmpConf(torch.int8, FILES / "amp_conf.json")
         with ipex.AutoMixPrecision(conf):
             assert_close(model(input), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_pickled_wrapper_and_its_executor():
+    wrapper, input = torch.load(FILES / "poptorch.pickle", weights_only=False), torch.randn(4, 4)
+    assert_close(wrapper(input), wrapper.model(input))

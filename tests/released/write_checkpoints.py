@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import mixprec
-from mixprec.compat import ipex, paddle
+from mixprec.compat import ipex, paddle, poptorch
 from released.write import MODELS, images, step
 from support.ranks import launch
 
@@ -49,6 +49,11 @@ def two_ranks(folder):
     return run["compression"].state_dict(), weights
 
 
+def pickle_wrapper(folder):
+    wrapper = poptorch.inferenceModel(nn.Linear(4, 2), poptorch.Options().replicationFactor(2))
+    torch.save(wrapper, folder / "poptorch.pickle")
+
+
 def main(folder):
     torch.manual_seed(0)
     results = {"two_ranks": launch([two_ranks], arguments={"folder": folder}).results(two_ranks)}
@@ -75,6 +80,7 @@ def main(folder):
         with ipex.AutoMixPrecision(conf):
             results["amp_conf"] = model.state_dict(), input, model(input)
     torch.save(results, folder / "results.pt")
+    pickle_wrapper(folder)
 
 
 if __name__ == "__main__":

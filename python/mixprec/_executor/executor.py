@@ -42,6 +42,10 @@ class Executor:
     ``broadcast_buffers``, each replica keeps buffers of its own, and the model holds replica 0's.
     """
 
+    # Older pickles lack these.
+    _separate_buffers = False
+    _replica_buffers = ReplicaBuffers({}, {})
+
     def __init__(
         self,
         model: nn.Module,
@@ -84,7 +88,6 @@ class Executor:
         self._gradient_sum = gradients.GradientSum()
         self._step = 0
         self._separate_buffers = replicas > 1 and not broadcast_buffers
-        self._replica_buffers = ReplicaBuffers({}, {})
         # One replica has nothing to share, so a rank may also run it while the others do not.
         self._ranks = ranks = Ranks(timeout, alone=replicas == 1)
         if ranks.count > 1:

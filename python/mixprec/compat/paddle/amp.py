@@ -1,5 +1,6 @@
 """``paddle.amp``."""
 
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -79,9 +80,10 @@ def decorate(
         exclude = _exclusion(together, _listed(excluded_layers))
         mastered = [] if master_weight is False else _listed(optimizers)
         if master_grad and not mastered:
-            raise ValueError(
-                "master_grad=True needs master weights, since torch's optimizers take only "
-                "gradients of their parameters' dtype: pass optimizers, without master_weight=False"
+            warnings.warn(
+                "master_grad=True has no effect without master weights, so gradients stay 16-bit: "
+                "pass optimizers, without master_weight=False",
+                stacklevel=2,
             )
 
         def commit() -> None:

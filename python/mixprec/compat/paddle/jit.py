@@ -40,7 +40,7 @@ def to_static(
 
 def _compile_in_place(module: torch.nn.Module, options: dict[str, Any]) -> None:
     """``Module.compile`` captures nothing of a forward that is torch's own, as a Sequential's."""
-    if not getattr(module.forward, "__module__", "").startswith("torch."):
+    if not (getattr(module.forward, "__module__", None) or "torch.").startswith("torch."):
         module.compile(**options)
         return
 

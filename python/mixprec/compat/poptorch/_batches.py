@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+Collate = Callable[[list[Any]], Any]
+
 
 class UnjoinableError(ValueError):
     """The batches differ in more than their number of rows."""
@@ -22,37 +24,60 @@ class FlatGroups(data.BatchSampler):
         return ([index for part in group for index in part] for group in groups)
 
 
-class MicroBatches(data.Dataset[list[Any]]):
-    """Takes a micro-batch's indices, so that ``collate`` learns where each one ends."""
+class MicroBatches:
+    """Stands in for a dataset, and fetches groups of indices so that their ends are known."""
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate_fn = dataset, collate_fn
+    def __init__(self, dataset: Any) -> None:
+        vars(self)["_mp_dataset"] = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._mp_dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._mp_dataset, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MicroBatches, (self._mp_dataset,)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._mp_dataset)
 
-    def __getitem__(self, indices: Iterable[Any]) -> list[Any]:
-        return [self.dataset[index] for index in indices]
+    def __getitem__(self, index: Any) -> Any:
+        return self._mp_dataset[index]
 
-    def collate(self, parts: list[list[Any]]) -> Any:
-        try:
-            return _join([self._collate_fn(samples) for samples in parts])
-        except UnjoinableError:  # It pads to the longest sample, say, and so must see them all.
-            return self._collate_fn([sample for samples in parts for sample in samples])
+    def __getitems__(self, groups: list[Any]) -> list[Any]:
+        fetch = getattr(self._mp_dataset, "__getitems__", None)
+        return [fetch(group) if fetch else [self[index] for index in group] for group in groups]
 
 
-def rebatched(batches: Iterable[Any], size: int, drop_last: bool) -> Iterator[Any]:
-    """The same rows in the same order, ``size`` at a time."""
-    pending, rows = [], 0
+def collate_apart(collate_fn: Collate, parts: list[Any]) -> Any:
+    batches = list(map(collate_fn, parts))
+    try:
+        return _map_columns(_concatenated, batches) if batches[1:] else batches[0]
+    except UnjoinableError:  # It pads to the longest sample, say, and so must see them all.
+        return collate_fn([sample for samples in parts for sample in samples])
+
+
+class _Leftovers(list[Any]):
+    """The samples with which a worker ends."""
+
+
+def collate_if_whole(collate_fn: Collate, size: int, samples: list[Any]) -> Any:
+    return collate_fn(samples) if len(samples) == size else _Leftovers(samples)
+
+
+def pooled(
+    batches: Iterable[Any], collate_fn: Collate, size: int, drop_last: bool
+) -> Iterator[Any]:
+    pool: list[Any] = []
     for batch in batches:
-        pending.append(batch)
-        rows += _count_rows(batch)
-        while rows >= size:
-            whole, rows = _join(pending), rows - size
-            pending = [_cut(whole, slice(size, None))] if rows else []
-            yield _cut(whole, slice(size)) if rows else whole
-    if rows and not drop_last:
-        yield _join(pending)
+        if not isinstance(batch, _Leftovers):
+            yield batch
+        elif len(pool := pool + batch) >= size:
+            yield collate_fn(pool[:size])
+            del pool[:size]
+    if pool and not drop_last:
+        yield collate_fn(pool)
 
 
 def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any]) -> Any:
@@ -69,33 +94,12 @@ def _map_columns(function: Callable[[list[Any]], Any], batches: list[Any]) -> An
     return kind(*fields) if hasattr(first, "_fields") else kind(fields)
 
 
-def _rows_of(column: Any) -> int:
-    if not isinstance(column, (list, tuple)) and not getattr(column, "ndim", 0):
-        raise UnjoinableError(f"a batch holds a {type(column).__name__} without rows to join")
-    return len(column)
-
-
-def _count_rows(batch: Any) -> int:
-    counts: set[int] = set()
-    _map_columns(lambda columns: counts.add(_rows_of(columns[0])), [batch])
-    if len(counts) != 1:
-        raise UnjoinableError(f"a batch's fields must have one length, got {sorted(counts)}")
-    return counts.pop()
-
-
-def _cut(batch: Any, rows: slice) -> Any:
-    return _map_columns(lambda columns: columns[0][rows], [batch])
-
-
-def _join(batches: list[Any]) -> Any:
-    return batches[0] if len(batches) == 1 else _map_columns(_concatenated, batches)
-
-
 def _concatenated(columns: list[Any]) -> Any:
     first = columns[0]
-    _rows_of(first)
     if isinstance(first, (list, tuple)):
         return type(first)(itertools.chain(*columns))
+    if not isinstance(first, (Tensor, numpy.ndarray)) or not first.ndim:
+        raise UnjoinableError(f"a batch holds a {type(first).__name__} without rows to join")
     if len(shapes := {tuple(column.shape[1:]) for column in columns}) > 1:
         raise UnjoinableError(f"batches with rows of shapes {sorted(shapes)} cannot be joined")
     return torch.cat(columns) if isinstance(first, Tensor) else numpy.concatenate(columns)

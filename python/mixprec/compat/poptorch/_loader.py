@@ -1,13 +1,14 @@
 """``poptorch.DataLoader``."""
 
 import enum
+from functools import partial
 from typing import Any
 
 from torch.utils import data
 
 from mixprec._executor import SharedLoader
 
-from ._batches import FlatGroups, MicroBatches, rebatched
+from ._batches import FlatGroups, MicroBatches, collate_apart, collate_if_whole, pooled
 from ._options import Options, check_options, freeze
 
 
@@ -21,6 +22,8 @@ class DataLoaderMode(enum.IntEnum):
 
 class DataLoader(SharedLoader):
     """Yields what one call takes: ``batch_size`` samples for each of its micro-batches."""
+
+    _pool: Any = None
 
     def __init__(
         self,
@@ -46,31 +49,28 @@ class DataLoader(SharedLoader):
         self.options = options
         self.mode = DataLoaderMode(mode)
         self.combinedBatchSize = None
-        self._rebatches, self._drops_last = False, drop_last
-        if self.mode is not DataLoaderMode.Sync and "rebatched_size" in (async_options or {}):
-            raise AssertionError("give mode=DataLoaderMode.AsyncRebatched, not a rebatched_size")
+        self._drops_last = drop_last
+        collate_fn = kwargs.get("collate_fn")
         if batch_sampler is not None:
             groups: data.BatchSampler = FlatGroups(batch_sampler, count, bool(drop_last))
-            if kwargs.get("collate_fn") is not None and count > 1:
+            if collate_fn is not None and count > 1:
                 groups = data.BatchSampler(batch_sampler, count, bool(drop_last))
-                dataset = MicroBatches(dataset, kwargs["collate_fn"])
-                kwargs.update(collate_fn=dataset.collate)
+                dataset = MicroBatches(dataset)
+                kwargs.update(collate_fn=partial(collate_apart, collate_fn))
             kwargs.update(batch_size=batch_size, batch_sampler=groups)
         elif batch_size is None:  # The dataset's items are whole batches.
             kwargs.update(batch_size=None)
         else:
             self.combinedBatchSize = size = batch_size * count
-            if self.mode is DataLoaderMode.AsyncRebatched:
-                size = size if rebatched_worker_size is None else rebatched_worker_size
-                if size > self.combinedBatchSize:
-                    raise AssertionError(
-                        f"rebatched_worker_size must be at most the combined batch size "
-                        f"{self.combinedBatchSize}, got {size}"
-                    )
-                # Each worker of an iterable dataset ends with a short batch of its own.
-                streams = isinstance(dataset, data.IterableDataset) and num_workers > 1
-                self._rebatches = streams or size < self.combinedBatchSize
-            kwargs.update(batch_size=size, drop_last=drop_last and not self._rebatches)
+            kwargs.update(batch_size=size, drop_last=drop_last)
+            # Each worker of an iterable dataset ends with a short batch of its own.
+            streams = isinstance(dataset, data.IterableDataset) and num_workers > 1
+            if streams and self.mode is DataLoaderMode.AsyncRebatched:
+                collate_fn = collate_fn or data.default_collate
+                self._pool = partial(pooled, collate_fn=collate_fn, size=size, drop_last=drop_last)
+                kwargs.update(
+                    collate_fn=partial(collate_if_whole, collate_fn, size), drop_last=False
+                )
         super().__init__(
             dataset,
             seed=getattr(options, "random_seed", None),
@@ -84,16 +84,10 @@ class DataLoader(SharedLoader):
         freeze(options)
 
     def __len__(self) -> int:
-        if not self._rebatches or self.combinedBatchSize is None:
-            return super().__len__()
-        samples: Any = (
-            self.dataset if isinstance(self.dataset, data.IterableDataset) else self.sampler
-        )
-        whole, rest = divmod(len(samples), self.combinedBatchSize)
-        return whole + bool(rest and not self._drops_last)
+        if self._pool and self._drops_last:
+            return len(self.dataset) // self.batch_size  # type: ignore[arg-type, operator]
+        return super().__len__()
 
     def __iter__(self) -> Any:
         batches = super().__iter__()
-        if not self._rebatches or self.combinedBatchSize is None:
-            return batches
-        return rebatched(batches, self.combinedBatchSize, self._drops_last)
+        return self._pool(batches) if self._pool else batches

@@ -13,6 +13,7 @@ import mixprec
 from mixprec._arguments import check_model
 from mixprec._executor import BatchError, ExecutorError, MarkedLoss, mark_loss
 from mixprec._executor.gradients import masters_in
+from mixprec._executor.replica_buffers import ReplicaBuffers
 
 from ._modes import Mode
 from ._options import Options, OutputMode, ReductionType, check_options, freeze
@@ -84,14 +85,20 @@ class PoplarExecutor:
             raise AttributeError(name)
         return getattr(self.model, name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_mode" not in state:  # An older pickle.
+            self._mode = Mode(self.model, trains=self.executor.optimizer is not None)
+
     def setOptimizer(self, optimizer: Optimizer) -> None:
         """One of the same class that has no state yet goes on from the old one's."""
         old = self.executor.optimizer
         if old is not None:
             self._round_stochastically(optimizer, self.executor.step)
             if type(optimizer) is type(old) and not any(optimizer.state.values()):
-                held = [p for group in optimizer.param_groups for p in group["params"]]
-                optimizer.state.update({p: old.state[p] for p in held if p in old.state})
+                before, now = _kinds_of_state(old), _kinds_of_state(optimizer)
+                kept = [p for p in now if p in old.state and before.get(p) == now[p]]
+                optimizer.state.update({p: old.state[p] for p in kept})
         with _poptorch_errors():
             self.executor.optimizer = optimizer
 
@@ -107,7 +114,7 @@ class PoplarExecutor:
 
     def copyWeightsToDevice(self) -> None:
         """Gives every replica the model's buffers."""
-        self.executor._replica_buffers.by_replica.clear()
+        self.executor._replica_buffers = ReplicaBuffers({}, {})
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         result = self.model.load_state_dict(*args, **kwargs)
@@ -136,6 +143,15 @@ class PoplarExecutor:
                 seed=getattr(self.options, "random_seed", 0) + step,
                 exclude=(lambda layer: layer in wide) if wide else None,
             )
+
+
+def _kinds_of_state(optimizer: Optimizer) -> dict[torch.Tensor, list[bool]]:
+    """For each parameter, the options that decide which moments it has."""
+    return {
+        parameter: [bool(group.get(option)) for option in ("amsgrad", "centered", "momentum")]
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
 
 
 def trainingModel(
