@@ -96,16 +96,15 @@ RULES: dict[type, Rule] = {
 }
 
 
-def obstacle(master: Master) -> str | None:
+def obstacle(parameter: Tensor, gradient: Tensor | None) -> str | None:
     """Why the kernel cannot update this parameter now."""
-    parameter = master.parameter
     if parameter.dtype != torch.bfloat16:
         return "fused updates are for bf16"
-    if (gradient := parameter.grad) is not None and gradient.layout != torch.strided:
+    if gradient is not None and gradient.layout != torch.strided:
         return "its gradient is sparse"
     if not parameter.numel():
         return "it is empty"
-    return None if is_dense(parameter) else "its memory is not dense"
+    return None if parameter.is_contiguous() or is_dense(parameter) else "its memory is not dense"
 
 
 def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> Action:
@@ -114,9 +113,11 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
     counters = []
     pending: list[Action] = []
     known_factors: dict[tuple[int, float], Factors] = {}
+    known_keys = {id(group): rule.buffers(group) for group in optimizer.param_groups}
+    split: list[SplitMaster] = []
     for master, group, noise in jobs:
         weight = master.parameter
-        keys = rule.buffers(group)
+        keys = known_keys[id(group)]
         state: Any = optimizer.state[weight] if any(keys) else {}
         if rule.counts_steps:
             if (counter := state.get("step")) is None:
@@ -128,6 +129,11 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
             number = 1 if state.get("momentum_buffer") is None else 2
         if (factors := known_factors.get((id(group), number))) is None:
             factors = known_factors[id(group), number] = rule.factors(group, number)
+        gradient: Any = weight.grad
+        low = None
+        if isinstance(master, SplitMaster):
+            low, weight = master.low_bits(), master.plain
+            split.append(master)
         shape, strides = weight.shape, weight.stride()
         buffers = []
         for key in keys:
@@ -136,10 +142,8 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
                 buffer = _new_buffer(optimizer, key, buffer, weight)
                 pending.append(partial(state.update, {key: buffer}))
             buffers.append(buffer)
-        gradient: Any = weight.grad
-        if not _fits(gradient, shape, strides):
+        if gradient.stride() != strides or gradient.shape != shape:
             gradient = _laid_out_like(weight, gradient, "the gradient")
-        low = master.low_bits() if isinstance(master, SplitMaster) else None
         updates.append((weight, low, gradient, *buffers, noise, factors))
     pending.insert(0, partial(_C.update, rule.code, updates, torch.get_num_threads()))
     if counters:
@@ -148,9 +152,8 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
     def step() -> None:
         commit(pending.clear, *pending)
         torch.autograd.graph.increment_version([job.master.parameter for job in jobs])
-        for master, _, _ in jobs:
-            if isinstance(master, SplitMaster):
-                master.note_weights()
+        for master in split:
+            master.note_weights()
 
     return step
 

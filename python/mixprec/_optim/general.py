@@ -18,10 +18,10 @@ from .masters import stored
 
 
 class Substitution:
-    """Puts other tensors in an optimizer's groups and state, and leaves some out."""
+    """Puts other tensors in an optimizer's groups and state, and leaves some out by id."""
 
     def __init__(
-        self, optimizer: Optimizer, stand_ins: dict[Tensor, Tensor], hidden: Collection[Tensor] = ()
+        self, optimizer: Optimizer, stand_ins: dict[Tensor, Tensor], hidden: Collection[int] = ()
     ) -> None:
         self._optimizer = optimizer
         self._stand_ins = stand_ins
@@ -32,9 +32,9 @@ class Substitution:
 
     def apply(self) -> None:
         self._lists = [group["params"] for group in self._optimizer.param_groups]
+        by_id = {id(p): stand_in for p, stand_in in self._stand_ins.items()}  # Hashing is slow.
         shown = [
-            [self._stand_ins.get(p, p) for p in held if p not in self._hidden]
-            for held in self._lists
+            [by_id.get(id(p), p) for p in held if id(p) not in self._hidden] for held in self._lists
         ]
         self._change(shown, self._stand_ins, [held.copy() for held in self._lists])
 
@@ -58,7 +58,7 @@ def step(
     own_step: Callable[[Any], Any],
     closure: Any,
     jobs: Sequence[Job],
-    hidden: Collection[Tensor],
+    hidden: Collection[int],
     rest: Action,
 ) -> Any:
     """Calls ``own_step(closure)``. The closure sees the real parameters, brought up to date.

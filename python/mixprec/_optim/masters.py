@@ -141,7 +141,10 @@ class Master:
         weight, value = stored(self.parameter), self._value
         if value is None or weight.shape != value.shape:
             return weight.float()
-        return torch.where(weight == value.to(weight.dtype), value, weight)
+        rounded = value.to(weight.dtype)
+        if torch.equal(weight.view(torch.int16), rounded.view(torch.int16)):
+            return value.clone()
+        return torch.where(weight == rounded, value, weight)
 
     def write(self, value: Tensor, noise: int | None = None, alias: Tensor | None = None) -> None:
         """Sets all of the fp32 value or none. Only stochastic rounding uses `noise`.
@@ -191,15 +194,21 @@ class SplitMaster(Master):
     _witnesses: list[int]
     # The parameter's shape, strides and address when they were last looked at.
     _place: tuple[torch.Size, tuple[int, ...], int]
-    _sample: Tensor | None  # A view of the parameter there, if that is dense.
+    plain: Tensor  # The parameter there as a plain tensor, which torch answers for more quickly.
+    _sample: Tensor | None  # A view of it, if it is dense.
 
     def __getstate__(self) -> dict[str, Any]:
         if not self.started:
             return super().__getstate__()
-        return super().__getstate__() | {"_place": (*self._place[:2], -1), "_sample": None}
+        return super().__getstate__() | {
+            "_place": (*self._place[:2], -1),
+            "plain": None,
+            "_sample": None,
+        }
 
     def read(self) -> Tensor:
-        return join(stored(self.parameter), self.low_bits().view(torch.int16))
+        low = self.low_bits()
+        return join(self.plain, low.view(torch.int16))
 
     def _write(self, value: Tensor, noise: int | None) -> None:
         if "_low" not in vars(self):
@@ -235,7 +244,7 @@ class SplitMaster(Master):
             self._keep(self._low.view(torch.int16))
         elif weight.data_ptr() != address:
             vars(self).update(self._location())
-        witnesses = self._look()
+        witnesses = self._look() if self._sample is None else self._sample.tolist()
         if witnesses != self._witnesses:
             # Zeros have no say: they ignore their low bits, and pruning makes many.
             pairs = zip(witnesses, self._witnesses, strict=True)
@@ -247,24 +256,23 @@ class SplitMaster(Master):
 
     def note_weights(self) -> None:
         """Call after each change that keeps the low bits right."""
-        self._witnesses = self._look()
+        self._witnesses = self._look() if self._sample is None else self._sample.tolist()
 
     def _look(self) -> list[int]:
-        if self._sample is None:
-            return _sample_of(stored(self.parameter).contiguous()).tolist()
-        return self._sample.tolist()
+        """The witnesses, the slow way. A sample stays a view only where memory is dense."""
+        weight = stored(self.parameter)
+        return _sample_of(weight if is_dense(weight) else weight.contiguous()).tolist()
 
     def _keep(self, bits: Tensor) -> None:
-        weight = stored(self.parameter)
-        low = allocate_like(weight, torch.bfloat16)
+        low = allocate_like(stored(self.parameter), torch.bfloat16)
         low.view(torch.int16).copy_(bits)
-        witnesses = _sample_of(weight if is_dense(weight) else weight.contiguous()).tolist()
-        vars(self).update(self._location(), _low=low, _witnesses=witnesses)
+        vars(self).update(self._location(), _low=low, _witnesses=self._look())
 
     def _location(self) -> dict[str, Any]:
         weight = stored(self.parameter)
         sample = _sample_of(weight) if is_dense(weight) else None
-        return {"_place": (weight.shape, weight.stride(), weight.data_ptr()), "_sample": sample}
+        place = weight.shape, weight.stride(), weight.data_ptr()
+        return {"_place": place, "plain": weight, "_sample": sample}
 
 
 def _sample_of(dense: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .._commits import Action, commit, finish
 from . import fused, general
-from .masters import Master, is_distributed
+from .masters import Master, is_distributed, unhandled
 from .rounding import noise_for
 from .tensors import connect
 from .wrappers import follow_later_wrappers, refuse_sharded
@@ -68,28 +68,48 @@ class MasterOptimizer(Optimizer):
         # These optimizers call the closure once, first, and skip what has no gradient.
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        # Trained parameters have no handler, and torch spends time on finding that out.
+        slow, hidden, rest = unhandled(self._mp_prepare, rule)
+        if hidden is None:
+            unhandled(finish, rest)
+        else:
+            general.step(self, own_step, None, slow, hidden, rest)
+        return loss
+
+    def _mp_prepare(self, rule: fused.Rule) -> tuple[list[fused.Job], set[int] | None, Action]:
+        """Returns what is left for the optimizer's own step, the ids of the parameters to hide
+        from it or None if it has no work, and the fused step."""
         fast: list[fused.Job] = []
         slow: list[fused.Job] = []
-        parameters = self._mp_parameters()
-        repeated = _has_repeats(parameters)
+        held = [p for group in self.param_groups for p in group["params"]]
+        repeated = _has_repeats(held)
         jobs, count = self._mp_jobs()
+        obstacles = {id(group): self._mp_obstacle(group, repeated) for group in self.param_groups}
         for job in jobs:
-            if job.master.parameter.grad is not None:
-                (slow if self._mp_obstacle(job.master, job.group, repeated) else fast).append(job)
+            parameter = job.master.parameter
+            if (gradient := parameter.grad) is not None:
+                why = obstacles[id(job.group)] or fused.obstacle(parameter, gradient)
+                (slow if why else fast).append(job)
         rest = _in_turn([fused.prepare(self, rule, fast), count]) if fast else count
-        if len(fast) < len([p for _, p in parameters if p.grad is not None]):
-            general.step(self, own_step, None, slow, {job.master.parameter for job in fast}, rest)
-        else:
-            finish(rest)
-        return loss
+        if len(fast) == len(held):
+            return slow, None, rest
+        hidden = {id(job.master.parameter) for job in fast}
+        has_work = any(p.grad is not None for p in held if id(p) not in hidden)
+        return slow, hidden if has_work else None, rest
 
     def update_paths(self) -> dict[str, str]:
         """For each parameter, by name: "fused", "general: why" or "stock: why"."""
-        plan, repeated, paths = self._mp_plan, _has_repeats(self._mp_parameters()), {}
+        plan, repeated, paths = (
+            self._mp_plan,
+            _has_repeats([p for _, p in self._mp_parameters()]),
+            {},
+        )
         for index, (group, parameter) in enumerate(self._mp_parameters()):
             master = plan.masters.get(parameter)
             if master is not None and master.is_live():
-                why = self._mp_obstacle(master, group, repeated)
+                why = self._mp_obstacle(group, repeated) or fused.obstacle(
+                    parameter, parameter.grad
+                )
                 path = "fused" if why is None else f"general: {why}"
             elif master is None:
                 path = f"stock: {plan.left_alone.get(parameter, 'it is not in the model')}"
@@ -165,14 +185,14 @@ class MasterOptimizer(Optimizer):
         note = partial(setattr, self._mp_plan, "steps", self._mp_plan.steps + 1)
         return jobs, partial(commit, partial(first.update, counted), note)
 
-    def _mp_obstacle(self, master: Master, group: dict[str, Any], repeated: bool) -> str | None:
+    def _mp_obstacle(self, group: dict[str, Any], repeated: bool) -> str | None:
         if not self._mp_plan.fused:
             return "fused=False was given"
         if self._mp_stock_class not in fused.RULES:
             return f"{self._mp_stock_class.__name__} has no fused update"
         if group.get("capturable"):
             return "the group is capturable"
-        return "a parameter is listed twice" if repeated else fused.obstacle(master)
+        return "a parameter is listed twice" if repeated else None
 
 
 def _in_turn(actions: list[Action]) -> Action:
@@ -199,8 +219,8 @@ def _prepare_masters(optimizer: Optimizer, plan: Plan, groups: Any, may_cast: bo
     return _in_turn(actions)
 
 
-def _has_repeats(parameters: list[tuple[Any, Tensor]]) -> bool:
-    return len({id(p) for _, p in parameters}) < len(parameters)
+def _has_repeats(parameters: list[Tensor]) -> bool:
+    return len(set(map(id, parameters))) < len(parameters)
 
 
 def _widened(state: Any) -> Any:
