@@ -5,6 +5,7 @@ import io
 import warnings
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -79,6 +80,8 @@ WRITES = {
     "eye": lambda x: nn.init.eye_(x.weight.flatten(1)),
     "data": lambda x: setattr(x.weight, "data", like(x.weight)),
     "parameter": lambda x: setattr(x, "weight", nn.Parameter(like(x.weight))),
+    "apply": lambda x: x.weight.apply_(lambda value: -value),
+    "apply to a slice": lambda x: x.weight[2:].apply_(lambda value: -value),
     "two views": through_two_views,
     "data +=": add_to_data,
     "slice +=": add_to_slice,
@@ -160,6 +163,36 @@ def test_a_view_serves_as_an_ordinary_tensor():
     torch.optim.SGD(other.parameters(), 1e-4).step()
     torch.testing.assert_close(other.weight - expected, torch.full((3, 6), -1e-4))
     assert snapshot(layer) == before
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_float_tensor_takes_the_decoded_values(name, mode):
+    model, other = MODELS[name][0](), nn.Parameter(torch.ones(2))
+    weight, before = model[0].weight, snapshot(model)
+    with mode():
+        with pytest.raises(TypeError, match="clone"):
+            other.data = weight
+        assert other.tolist() == [1, 1]
+        other.data = alias = weight.data
+    assert type(other) is nn.Parameter and other.tolist() == weight.tolist() == alias.tolist()
+    other.sum().backward()
+    torch.optim.SGD([other], 1).step()
+    assert torch.equal(other, weight - 1) and snapshot(model) == before
+
+
+def test_calls_that_take_the_memory():
+    layer, tied = mixprec.quantize(nn.Linear(6, 8)), nn.Linear(6, 8)
+    weight, expected = layer.weight, layer.weight.clone()
+    assert torch.equal(torch.from_dlpack(weight), expected)
+    with pytest.raises(BufferError, match="copy"):
+        weight.__dlpack__(copy=False)
+    with pytest.raises(RuntimeError, match="storage"):
+        safetensors.torch.save(dict(layer.named_parameters()))
+    tied.weight = weight
+    assert not weight.is_shared()
+    assert tied.share_memory().weight.is_shared() and layer.state_dict()["weight"].is_shared()
+    assert torch.equal(weight, expected)
 
 
 @pytest.mark.parametrize("name", MODELS)

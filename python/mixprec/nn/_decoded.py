@@ -89,6 +89,14 @@ class StandIn(Tensor):
     def tolist(self) -> Any:
         return self._open()[0].tolist()
 
+    def apply_(self, function: Any) -> Tensor:
+        return self.copy_(self.clone().apply_(function))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options.get("copy") is False:
+            raise BufferError("a weight that is frozen at 8 bits can only be exported as a copy")
+        return self.clone().__dlpack__(**options)
+
 
 def _run_decoded(op: Any, args: Any, kwargs: Any) -> Any:
     stand_ins = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, StandIn)}

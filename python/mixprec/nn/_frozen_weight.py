@@ -1,6 +1,7 @@
 """The float tensor that stands for a weight which is stored at 8 bits."""
 
 import copy
+import functools
 import warnings
 import zlib
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._commits import finish
-from ._decoded import Decoded, StandIn, decode
+from ._decoded import Decoded, StandIn, WeightView, decode
 from ._stored import Stored
 
 _aten = torch.ops.aten
@@ -133,6 +134,13 @@ class FrozenWeight(StandIn):
         """Of the codes, since tools tell tied weights from others by it."""
         return self.stored.codes.data_ptr()
 
+    def share_memory_(self) -> "FrozenWeight":
+        self.stored.mapped(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return self.stored.codes.is_shared()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.codes.dtype})"
 
@@ -162,8 +170,37 @@ class FrozenWeight(StandIn):
 
 
 def frozen_parameter(stored: Stored, dtype: torch.dtype, transposed: bool) -> Any:
+    _guard_data_assignment()
     with torch.inference_mode(False):
         return torch.nn.Parameter(FrozenWeight(stored, dtype, transposed), requires_grad=False)
+
+
+@functools.cache
+def _guard_data_assignment() -> torch.library.Library:
+    """``tensor.data = weight`` would take the weight's null pointer, and a later read would crash.
+
+    All that torch runs first is this operator. Plain tensors lack the key, and never get here.
+    """
+    op, key = _aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    stock = torch.library.get_kernel(op, key)
+
+    def check(keys: Any, target: Tensor, source: Any) -> bool:
+        if isinstance(source, FrozenWeight) and not isinstance(target, FrozenWeight):
+            if isinstance(source, torch.nn.Parameter):
+                raise TypeError(
+                    "a weight that is frozen at 8 bits has no float memory to share; "
+                    "assign its .data or its .clone()"
+                )
+            with torch.inference_mode(False):
+                values, decoded = source._open()
+                view = decoded.viewed(values)
+                source.__class__, source.__dict__ = WeightView, {}
+                source.data = view
+        return stock.call_boxed(keys, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, check, key, with_keyset=True, allow_override=True)
+    return library
 
 
 class _Offloaded(FrozenWeight):
