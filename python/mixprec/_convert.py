@@ -18,12 +18,13 @@ from ._sharding import is_managed, is_shard
 from .nn._classes import (
     change_class,
     class_after_convert,
+    class_after_revert,
     is_own_forward,
     is_supported,
     overridden_method,
     replaced_methods,
     supported_base,
-    wraps_lookup,
+    wraps_stock,
 )
 from .nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
 from .nn._loading import guard_loading, unguard_loading
@@ -107,7 +108,9 @@ def obstacle(layer: Module) -> str | None:
         return override
     # Stock attention never calls out_proj, so calling an unusual one would change the model.
     if isinstance(layer, torch.nn.MultiheadAttention) and (
-        not isinstance(layer.out_proj, torch.nn.Linear) or _override(layer.out_proj)
+        not isinstance(layer.out_proj, torch.nn.Linear)
+        or _override(layer.out_proj)
+        or wraps_stock(class_after_revert(layer.out_proj))
     ):
         return "its out_proj is not an ordinary Linear"
     # Reading a parametrized weight would run the parametrization, which may have state.
@@ -132,7 +135,7 @@ def _override(layer: Module) -> str | None:
         if method in vars(layer) and not is_own_forward(layer, vars(layer)[method]):
             return f"{method} is replaced on the instance"
     overridden = overridden_method(cls)
-    if overridden is None or wraps_lookup(cls) or spelling_of(layer, supported_base(cls)):
+    if overridden is None or wraps_stock(cls) or spelling_of(layer, supported_base(cls)):
         return None
     return f"{cls.__name__} overrides {overridden}"
 

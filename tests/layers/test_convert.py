@@ -145,7 +145,7 @@ def test_shared_layer_is_excluded_under_its_second_name():
 def test_overridden_forward_and_float64_are_skipped():
     class Pair(nn.Linear):
         def forward(self, x):
-            return super().forward(x), x
+            return nn.functional.linear(x, self.weight, self.bias), x
 
     patched = dense()
     patched.forward = lambda x: x

@@ -51,6 +51,15 @@ def convolve(self, x):
     return F.conv2d(x, self.weight.type_as(x), self.bias, self.stride, self.padding)
 
 
+class Typed(nn.Linear):
+    def __init__(self, compute):
+        super().__init__(16, 8, bias=False)
+        self.compute = compute
+
+    def forward(self, x):
+        return F.linear(x.to(self.compute), self.weight.to(self.compute))
+
+
 def linear(forward):
     return lambda: subclass(forward)(16, 16), (2, 3, 16)
 
@@ -60,7 +69,7 @@ PLAIN = {
     "whisper's convolution": (lambda: CastingConv(4, 6, 3, 2, 1, groups=2), (2, 4, 9)),
     "falcon": (lambda: FalconLinear(16, 8), (2, 3, 16)),
     "falcon without bias": (lambda: FalconLinear(16, 8, bias=False), (16,)),
-    "diffusers": (lambda: LoRACompatibleLinear(16, 8), (3, 16)),
+    "holds a dtype": (lambda: Typed(torch.bfloat16), (3, 16)),
     "diffusers' convolution": (
         lambda: LoRACompatibleConv(4, 6, 3, padding=1, padding_mode="circular"),
         (2, 4, 5, 5),
@@ -154,7 +163,7 @@ def test_anything_else_is_left_alone(name, change):
 
 @CHANGES
 def test_its_own_code_runs_once_it_does_more(change):
-    layer, x = change(LoRACompatibleLinear(8, 8)), torch.randn(3, 8)
+    layer, x = change(LoRACompatibleConv(8, 8, 1)), torch.randn(3, 8, 2, 2)
     plain = layer(hidden_states=x)
     layer.lora_layer = nn.Identity()
     assert relative_error(layer(x), plain + x) < 0.02
@@ -183,9 +192,93 @@ def test_it_is_recognised_on_the_meta_device_and_in_a_region():
     assert layer(torch.randn(2, 8)).dtype == torch.float32
 
 
-def test_a_state_of_version_1_keeps_such_a_layer_in_float():
+class Amplified(nn.Linear):
+    def forward(self, x):
+        return super().forward(100 * x) + 1
+
+
+class Twice(Amplified):
+    @torch.no_grad()
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class Causal(nn.Conv1d):
+    def __init__(self, channels):
+        super().__init__(channels, channels, 3)
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (2, 0)))
+
+
+class Negated(Conv1D):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+class SelfAttention(nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+class Shifted(nn.Embedding):
+    def forward(self, x):
+        return super().forward((x > 0).long() + 2) + 1
+
+
+WRAPPERS = {
+    "linear": lambda: Amplified(8, 8),
+    "two levels": lambda: nn.Sequential(nn.Softmax(-1), nn.Threshold(0.1, 0), Twice(8, 8)),
+    "convolution": lambda: Causal(4),
+    "transposed weight": lambda: Negated(8, 8),
+    "attention": lambda: SelfAttention(8, 2),
+    "diffusers": lambda: LoRACompatibleLinear(8, 8),
+    "embedding": lambda: nn.Sequential(Shifted(4, 8), nn.Linear(8, 8)),
+}
+
+
+def static(model):
+    with mixprec.calibrate(model) as calibration:
+        model(torch.linspace(-5, 5, 64).view(2, 4, 8))
+    return mixprec.quantize(model, "int8", "static", calibration)
+
+
+@pytest.mark.parametrize("change", [mixprec.convert, mixprec.quantize, static])
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_its_own_code_runs_around_our_product(name, change):
+    torch._dynamo.reset()
+    stock, x = nn.Sequential(WRAPPERS[name]()), torch.randn(2, 4, 8)
+    model = change(copy.deepcopy(stock))
+    report, result = mixprec.report(model, x), model(x)
+    assert report.rows[-1].kernel and all(row.calls == 1 and row.error < 0.03 for row in report)
+    assert 0 < relative_error(result, stock(x)) < 0.06
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for other in pickle.loads(pickle.dumps(model)), compiled, torch.fx.symbolic_trace(model):
+        assert torch.equal(other(x), result)
+    assert list(map(type, mixprec.revert(model).modules())) == list(map(type, stock.modules()))
+
+
+def test_fx_runs_the_forward_of_a_subclass_of_ours_once():
+    class Own(mixprec.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = nn.Sequential(Own(4, 4)), torch.randn(4)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+@CHANGES
+def test_attention_does_not_start_to_call_a_wrapper(change):
+    layer, x = nn.MultiheadAttention(8, 2), torch.randn(3, 8)
+    layer.out_proj = mixprec.convert(Amplified(8, 8))
+    expected = layer(x, x, x)[0]
+    assert torch.equal(change(layer)(x, x, x)[0], expected)
+
+
+@pytest.mark.parametrize("kind", [Casting, Amplified])
+def test_a_state_of_version_1_keeps_such_a_layer_in_float(kind):
     def make():
-        return nn.Sequential(nn.Linear(8, 8), Casting(8, 8))
+        return nn.Sequential(nn.Linear(8, 8), kind(8, 8))
 
     saved, model, x = mixprec.quantize(make(), exclude="1"), mixprec.quantize(make()), torch.eye(8)
     state = saved.state_dict()

@@ -64,7 +64,7 @@ def test_nothing_is_untied():
 
 class Doubled(nn.Linear):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return 2 * nn.functional.linear(x, self.weight, self.bias)
 
 
 @pytest.mark.parametrize(

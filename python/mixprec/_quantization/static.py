@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from .._ops.frozen import GROUPED, Scheme
-from ..nn._classes import is_quantizable
+from ..nn._classes import class_after_revert, is_quantizable, wraps_stock
 from .calibration import Calibration
 
 _IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
+_WRAPPED = "dynamic, since its own forward may change the input that a calibration sees"
 _UNVISITED = "dynamic, since the calibration saw no input other than zero"
 
 
@@ -44,6 +45,9 @@ def static_schemes(
     unvisited = []
     for layer in layers:
         if id(layer) in schemes or not takes_scale(layer):
+            continue
+        if wraps_stock(class_after_revert(layer)):
+            schemes[id(layer)] = Scheme(GROUPED), _WRAPPED
             continue
         if id(layer) not in names:
             raise calibration.fault(first_names[id(layer)], "its scale is missing")

@@ -1,5 +1,6 @@
 """Which class a layer gets when it is converted or quantized, and which when it is reverted."""
 
+import inspect
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -68,12 +69,14 @@ def overridden_method(cls: type) -> str | None:
     return next((x for x in replaced_methods(cls) if getattr(cls, x) is not getattr(base, x)), None)
 
 
-def wraps_lookup(cls: type) -> bool:
-    """Whether it is an Embedding whose own forward goes through the stock one, as those that
-    scale their rows do. Ours then takes the stock one's place, and the override stays."""
-    code = getattr(vars(cls).get("forward"), "__code__", None)
-    names = {"super", "forward"}
-    return cls.__bases__ == (torch.nn.Embedding,) and code is not None and names <= {*code.co_names}
+def wraps_stock(cls: type) -> bool:
+    """Whether each forward of its own calls the next, as a convolution that pads its input does.
+    Ours then takes the stock one's place, and the overrides stay."""
+    base = supported_base(cls)
+    added = cls.__mro__[: cls.__mro__.index(base)]
+    own = [vars(each)[x] for each in added for x in replaced_methods(cls) if x in vars(each)]
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in own]
+    return bool(codes) and all(x and {"super", "forward"} <= {*x.co_names} for x in codes)
 
 
 def class_after_convert(layer: Module) -> type:
@@ -153,16 +156,14 @@ def _generate(ours: type, stock: type) -> type:
         "__reduce_ex__": _reduce_generated,
         "_mp_generated_from": stock,
     }
+    if wraps_stock(stock):
+        return type(stock.__name__, (stock, _combined(ours, supported_base(stock))), namespace)
     if issubclass(ours, ConvertedLayer):
         namespace["__init__"] = ConvertedLayer.__init__
         # A lazy layer changes its own class on its first call.
         if (initialised := getattr(stock, "cls_to_become", None)) is not None:
             namespace["cls_to_become"] = _converted_class(initialised)
-    bases: tuple[type, ...] = (ours, stock)
-    if wraps_lookup(stock):
-        bases = stock, ours
-    elif overridden_method(stock):
-        bases = Respelled, ours, stock
+    bases = (Respelled, ours, stock) if overridden_method(stock) else (ours, stock)
     return type(stock.__name__, bases, namespace)
 
 

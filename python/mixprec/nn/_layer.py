@@ -105,6 +105,9 @@ class OwnLayer(torch.nn.Module):
             raise RuntimeError(
                 "torch.fx cannot trace a lone mixprec layer; wrap it in torch.nn.Sequential"
             )
+        if not type(self).forward.__module__.startswith(f"{__package__}."):
+            # A subclass's forward is being traced, and must not run twice.
+            return tracer.create_proxy("call_method", "_mp_forward", (self, input, *rest), {})
         return tracer.create_proxy("call_module", path, (input, *rest), {})
 
     def __prepare_scriptable__(self) -> None:

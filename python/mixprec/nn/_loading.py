@@ -10,10 +10,10 @@ from .. import _history
 from .._ops.checks import holds_dense_data
 from .._ops.numerics import FLOAT_DTYPES
 from .._rollback import change_modules
+from ._classes import class_after_revert, overridden_method
 from ._frozen_weight import FrozenWeight
 from ._quantized_layer import QuantizedLayer
 from ._quantized_state import FORMAT, FORMAT_MARK, FORMATS
-from ._respelled import Respelled
 from ._reverting import make_stock
 from ._stored import Stored
 
@@ -64,8 +64,8 @@ def _float_in_version_1(
     return {
         path: layer
         for path, layer in model.named_modules(prefix=prefix[:-1])
-        if isinstance(layer, Respelled)
-        and isinstance(layer, QuantizedLayer)
+        if isinstance(layer, QuantizedLayer)
+        and overridden_method(class_after_revert(layer))
         and layer is not model
         and getattr(state_dict.get(f"{path}.weight"), "dtype", None) in FLOAT_DTYPES
     }

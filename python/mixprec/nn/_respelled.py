@@ -100,10 +100,12 @@ def spelling_of(layer: nn.Module, base: type) -> Spelling | None:
     if any(names is None for names in named):
         return None
     names = set().union(*filter(None, named))
+    dtypes = {k: v for k, v in vars(layer).items() if k in names and isinstance(v, torch.dtype)}
     # An optional part, such as an adapter, may be named for as long as the layer has none.
-    attributes: dict[str, Any] = dict.fromkeys(sorted(names - _NAMES))
+    attributes: dict[str, Any] = dict.fromkeys(sorted(names - _NAMES - dtypes.keys()))
     if any(vars(layer).get(name, layer._modules.get(name, 0)) is not None for name in attributes):
         return None
+    attributes |= dtypes
     if any(hasattr(cls, name) and not hasattr(base, name) for name in names):
         return None
     if isinstance(layer, nn.modules.conv._ConvNd):
@@ -126,7 +128,8 @@ def _attributes_named(method: Any, cls: type) -> set[str] | None:
     outside += [cell.cell_contents for cell in method.__closure__ or ()]
     allowed = [torch, nn, F, *cls.__mro__]
     allowed += [getattr(x, name) for x in (torch, F) for name in _FUNCTIONS if hasattr(x, name)]
-    names = {step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD"))}
+    # All that is not a global, so that a new Python's instructions hide no name.
+    names = {x.argval for x in steps if x.opcode in dis.hasname and x.opname != "LOAD_GLOBAL"}
     branches = any(
         step.opname.endswith(("_TRUE", "_FALSE", "_OR_POP")) and before.opname != "IS_OP"
         for before, step in itertools.pairwise(steps)
