@@ -30,7 +30,7 @@ def codes_in(model):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("size", "mean"), [(56, False), (56, True), (40, False)])
-def test_resizing_embeddings(tied, size, mean):
+def test_resizing_embeddings(tied, size, mean, tmp_path):
     model, ids = mixprec.quantize(llama(tie_word_embeddings=tied), "int8", None), tokens() % 40
     stock, codes = mixprec.revert(copy.deepcopy(model)), codes_in(model)
     before = model(ids).logits
@@ -40,6 +40,9 @@ def test_resizing_embeddings(tied, size, mean):
     assert relative_error(model(ids).logits[..., :40], before[..., :40]) < 1e-5
     assert relative_error(model(ids + size - 40).logits, stock(ids + size - 40).logits) < 0.02
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    model.save_pretrained(tmp_path)
+    for load in transformers.AutoModelForCausalLM.from_pretrained, mixprec.from_pretrained:
+        assert torch.equal(load(tmp_path)(ids + size - 40).logits, model(ids + size - 40).logits)
     if not tied:  # transformers makes a new head.
         mixprec.quantize(model)
     assert codes_in(model) == codes
@@ -105,6 +108,16 @@ def test_modules_to_save_train_and_load_again(make, options, tmp_path):
     assert torch.equal(loaded(tokens()).logits, model(tokens()).logits)
     model.add_adapter("second", config)
     assert not any("modules_to_save" in key for key in codes_in(model))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_one_file_holds_a_model_and_its_state_dict(precision, tmp_path):
+    model = mixprec.quantize(tied_model(), precision)
+    torch.save([model, model.state_dict()], tmp_path / "both")
+    loaded, state = torch.load(tmp_path / "both", weights_only=False)
+    assert snapshot(loaded) == snapshot(model)
+    loaded.load_state_dict(state)
+    assert snapshot(loaded) == snapshot(model)
 
 
 def on_disk(*names):

@@ -110,8 +110,9 @@ class Stored:
             self.warned.add(message)
 
     def __getstate__(self) -> tuple[dict[str, Any], torch.dtype]:
-        # Torch cannot read a float8 tensor back from a plain pickle.
-        return vars(self) | {"codes": self.codes.view(torch.uint8)}, self.codes.dtype
+        # Torch cannot read float8 back from a plain pickle, or save int8 memory as two types.
+        codes = self.codes.view(torch.uint8) if self.codes.is_floating_point() else self.codes
+        return vars(self) | {"codes": codes}, self.codes.dtype
 
     def __setstate__(self, state: tuple[dict[str, Any], torch.dtype]) -> None:
         fields, dtype = state
