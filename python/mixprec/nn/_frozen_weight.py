@@ -194,7 +194,7 @@ def _guard_data_assignment() -> torch.library.Library:
             with torch.inference_mode(False):
                 values, decoded = source._open()
                 view = decoded.viewed(values)
-                source.__class__, source.__dict__ = WeightView, {}
+                source.__class__, source.__dict__ = WeightView, {}  # type: ignore[assignment]
                 source.data = view
         return stock.call_boxed(keys, target, source)
 
