@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 UNROUNDED = 0  # the input keeps its dtype
-DYNAMIC = 1  # one scale for each row, or for each image
-GROUPED = 2  # in an int8 Linear, one scale for each 32 values of a row; elsewhere as DYNAMIC
+# These two give an image one scale. In int8, where that is too coarse, they round patches as rows.
+DYNAMIC = 1  # one scale for each row
+GROUPED = 2  # in int8, one scale for each 32 values of a row; otherwise as DYNAMIC
 STATIC = 3  # the given scale
 
 SIGNED = -1
