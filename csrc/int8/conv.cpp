@@ -54,6 +54,12 @@ void copy_segment(uint8_t* to, const uint8_t* from, int64_t count, int64_t step)
 
 struct RunPair {
   Run low, high;
+
+  // In halves, since GCC would copy the whole through the stack.
+  void store(uint8_t* to) const {
+    std::memcpy(to, &low, kMove);
+    std::memcpy(to + kMove, &high, kMove);
+  }
 };
 
 // Takes the bytes of `a` and `b` in turn.
@@ -75,6 +81,7 @@ struct FourLines {
 };
 
 // Makes a word for each row. A panel's lanes come in eights, and `places` says where each goes.
+template <bool HasZeroPoint>
 void interleave(const FourLines lines, uint8_t zero, int64_t eights, const int64_t* places,
                 uint8_t* to) {
   for (int64_t eight = 0; eight < eights; eight += 2) {
@@ -83,14 +90,12 @@ void interleave(const FourLines lines, uint8_t zero, int64_t eights, const int64
       Run inside;
       std::memcpy(&runs[line], lines.codes[line] + 8 * eight, kMove);
       std::memcpy(&inside, lines.inside[line] + 8 * eight, kMove);
-      runs[line] = ((runs[line] ^ zero) & inside) ^ zero;
+      runs[line] = HasZeroPoint ? ((runs[line] ^ zero) & inside) ^ zero : runs[line] & inside;
     }
     const auto [even_low, even_high] = zip(runs[0], runs[2]);
     const auto [odd_low, odd_high] = zip(runs[1], runs[3]);
-    const RunPair low = zip(even_low, odd_low);
-    const RunPair high = zip(even_high, odd_high);
-    std::memcpy(to + places[eight], &low, sizeof(low));
-    if (eight + 1 < eights) std::memcpy(to + places[eight + 1], &high, sizeof(high));
+    zip(even_low, odd_low).store(to + places[eight]);
+    if (eight + 1 < eights) zip(even_high, odd_high).store(to + places[eight + 1]);
   }
 }
 
@@ -148,7 +153,9 @@ class PatchCodes final : public CodeSource {
           channel += images_.plane_stride;
         }
       }
-      interleave(four, zero_, eights, places, to.codes + k * to.lanes);
+      uint8_t* const words = to.codes + k * to.lanes;
+      zero_ != 0 ? interleave<true>(four, zero_, eights, places, words)
+                 : interleave<false>(four, 0, eights, places, words);
     }
   }
 

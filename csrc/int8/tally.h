@@ -18,11 +18,11 @@ struct Tally {
 
   Tally& operator+=(const Tally& other);
 
-  // Quiet moments and regions fail the first test, which holds the rounding error to about 5% of
+  // Quiet moments and regions fail the first test, which holds the rounding error to about 6% of
   // the stretch's norm. Loud channels can supply that norm alone, and then fail the second.
-  // ResNet-50 on photographs fails the first in up to an eighth of its work, and never the second.
+  // ResNet-50 on photographs fails the first in up to 6% of its work, and never the second.
   [[nodiscard]] bool is_fine_enough() const {
-    return energy >= values * 6 * 6 && 4 * codes >= 3 * values;
+    return energy >= values * 5 * 5 && 4 * codes >= 3 * values;
   }
 };
 

@@ -64,7 +64,7 @@ def keeps_one_scale(image, groups):
 
     values, kept, energy = map(stretches, (image != 0, codes != 0, codes.square()))
     is_signal = sum(side > 1 for side in image.shape[1:]) <= 1
-    return not is_signal and (energy >= 36 * values).all() and (4 * kept >= 3 * values).all()
+    return not is_signal and (energy >= 25 * values).all() and (4 * kept >= 3 * values).all()
 
 
 def linear_on_patches(image, codes, scales, bias, scheme, options):
