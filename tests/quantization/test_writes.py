@@ -187,6 +187,8 @@ def test_calls_that_take_the_memory():
     assert torch.equal(torch.from_dlpack(weight), expected)
     with pytest.raises(BufferError, match="copy"):
         weight.__dlpack__(copy=False)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(weight)
     with pytest.raises(RuntimeError, match="storage"):
         safetensors.torch.save(dict(layer.named_parameters()))
     tied.weight = weight

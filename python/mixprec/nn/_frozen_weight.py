@@ -34,6 +34,7 @@ class FrozenWeight(StandIn):
         weight: Any = Tensor._make_wrapper_subclass(
             cls, shape[::-1] if transposed else shape, dtype=dtype, device=device
         )
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code would get a null pointer.
         weight.stored, weight.transposed = stored, transposed
         return weight
 
