@@ -8,12 +8,11 @@ from . import _torch_version  # noqa: F401
 # isort: split
 from . import distributed, nn
 from ._accelerate import accelerate
-from ._autocast import autocast
+from ._autocast import autocast, exact
 from ._backends import backends, set_backend
 from ._checkpoints import load_checkpoint, save_checkpoint
 from ._convert import convert, revert
 from ._executor import Executor
-from ._ops import exact
 from ._optim import GradScaler, master_weights, master_weights_callback
 from ._pretrained import from_pretrained
 from ._quantization import Calibration, calibrate, quantize

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import mixprec
 from layers.common import assert_same, batch, mlp
 from mixprec._autocast import context, replay
-from mixprec._ops import recording
+from mixprec._ops import recording, thread_state
 from support.contract import is_block_integer
 
 FP8, BF16, OFF = mixprec.autocast("fp8"), mixprec.autocast("bf16"), mixprec.autocast(enabled=False)
@@ -175,3 +175,27 @@ def test_a_torch_whose_checkpoints_lose_the_region_is_refused(monkeypatch, broke
     with pytest.raises(RuntimeError, match="activation checkpoints"), FP8:
         pass
     assert not torch.overrides.has_torch_function((batch(),))
+
+
+def test_a_program_may_turn_checkpoints_off_by_replacing_them(monkeypatch):
+    expected = gradients(plain_step, functools.partial(checkpoint, use_reentrant=False))
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", lambda block, x, **_: block(x))
+    monkeypatch.setattr(replay, "_checkpoints_replay", replay._checkpoints_replay.__wrapped__)
+    assert_same(gradients(plain_step, torch.utils.checkpoint.checkpoint), expected)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_exact_reaches_a_recompute_before_any_region_or_layer(monkeypatch, reentrant):
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    monkeypatch.setattr(BackwardCFunction, "__init__", replay._stock_node_init)
+    monkeypatch.setattr(hooks, "__init__", replay._stock_hooks_init)
+    seen = []
+
+    def block(x):
+        seen.append(thread_state.exact)
+        return x.sin()
+
+    with mixprec.exact():
+        y = checkpoint(block, batch().requires_grad_(), use_reentrant=reentrant)
+    y.sum().backward()
+    assert seen == [True, True]

@@ -148,3 +148,13 @@ def test_a_region_that_breaks_the_graph(reentrant):
 
     compiled = torch.compile(step, backend="eager")
     assert_same(compiled(batch().requires_grad_()), step(batch().requires_grad_()))
+
+
+def test_cond_is_left_to_stock():
+    def function(x, w):
+        return torch.cond(x.sum() > 0, lambda: (x @ w).sin(), lambda: (x @ w).cos())
+
+    x, w = batch(), batch().T.clone()
+    with mixprec.autocast("fp8"):
+        result = torch.compile(function, fullgraph=True, backend="aot_eager")(x, w)
+    assert_same(result, (x @ w).sin() if x.sum() > 0 else (x @ w).cos())

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.amp import custom_bwd, custom_fwd
 
 import mixprec
-from layers.common import PRECISIONS, assert_same, distance
+from layers.common import PRECISIONS, assert_same, batch, distance, mlp
 from mixprec._ops import recording
 
 # The forward pass, and the gradients of its two operands.
@@ -105,3 +105,59 @@ def test_batched_gradients(decorator):
         batched = gradients(function, mixprec.autocast(precision), is_grads_batched=True)
         for ours, theirs in zip(batched, expected, strict=True):
             assert distance(ours, theirs) < 0.08
+
+
+class Product(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, w):
+        return x @ w
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, w = ctx.saved_tensors
+        return gradient @ w.to(gradient.dtype).T, x.T @ gradient
+
+
+product = torch.library.custom_op(
+    "mixprec_tests::product",
+    Product.forward,
+    mutates_args=(),
+    schema="(Tensor x, Tensor w) -> Tensor",
+)
+product.register_autograd(Product.backward, setup_context=Product.setup_context)
+
+
+def weight_gradient(way, region):
+    torch.manual_seed(0)
+    x, w = torch.randn(16, 8), torch.randn(8, 8, requires_grad=True)
+
+    def loss(w):
+        hidden = F.layer_norm(x @ torch.eye(8), (8,))
+        return (product if way == "operator" else Product.apply)(hidden, w).float().square().sum()
+
+    if way == "compile":
+        torch.compiler.reset()
+        loss = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    loss = region(loss)
+    if way == "grad":
+        return torch.func.grad(loss)(w)
+    return torch.autograd.grad(torch.vmap(loss)(w[None]) if way == "vmap" else loss(w), w)[0]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+@pytest.mark.parametrize("way", ["operator", "grad", "vmap", "compile"])
+def test_a_backward_that_torch_wraps(way, precision):
+    expected = weight_gradient("apply", lambda function: function)
+    assert distance(weight_gradient(way, mixprec.autocast(precision)), expected) < 0.08
+
+
+def test_a_region_leaves_the_backward_of_a_quantized_layer_alone():
+    layer, x = mixprec.quantize(mlp()), batch()
+    gradient = torch.func.grad(lambda x: layer(x).square().sum())
+    assert_same(mixprec.autocast("fp8")(gradient)(x), gradient(x))

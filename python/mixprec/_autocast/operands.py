@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from .._ops.autograd import is_lazy
-from .._ops.checks import PLAIN_TYPES
+from .._ops.checks import PLAIN_TYPES, is_dense
 from .._ops.numerics import FLOAT_DTYPES
 
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
@@ -22,8 +22,7 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (
         (type(tensor) in PLAIN_TYPES or type(tensor) in _TRACED_TYPES)
         and tensor.is_cpu
-        and tensor.layout is strided
-        and not tensor.is_nested
+        and is_dense(tensor)
         and (is_dynamo_compiling() or not is_lazy(tensor))
     )
 

@@ -17,6 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 
+from .. import _ops
 from .._ops import thread_state
 from .._ops.untraced import constant_when_compiled, never_compiled_alone
 from .calls import FunctionalCalls, calls_in_force, is_watching
@@ -24,10 +25,11 @@ from .regions import NO_OVERRIDES, Overrides, Region, regions
 
 # The innermost region, what functional calls follow, and the `exact` flag.
 _State = tuple[Region | None, Overrides, bool]
-_OUTSIDE: _State = (None, NO_OVERRIDES, False)
 
 # Their functions are handed their precision, and may compile code in the backward pass.
 _EXEMPT_MODULES = ("mixprec.", "torch._")
+# But these call a user's backward: that of a custom operator, or of a function under torch.func.
+_WRAPPING_MODULES = ("torch._library.", "torch._functorch.autograd_function")
 
 
 def _current() -> _State:
@@ -44,7 +46,10 @@ def _adopt(state: _State, watching: bool) -> None:
 
 
 def _switch_to(state: _State, watching: bool) -> None:
-    _adopt(state, watching or state[1] != NO_OVERRIDES)
+    region, calls, _ = state
+    # A region does not see into a custom operator, whose backward may still mix dtypes.
+    in_region = calls != NO_OVERRIDES or (region is not None and region.takes_products)
+    _adopt(state, watching or in_region)
 
 
 def _way_back() -> tuple[_State, bool]:
@@ -104,7 +109,8 @@ _stock_node_init, _stock_hooks_init = BackwardCFunction.__init__, saved_tensors_
 
 @never_compiled_alone
 def _node_init(node: Any) -> None:
-    if node._forward_cls.__module__.startswith(_EXEMPT_MODULES):
+    module = node._forward_cls.__module__
+    if module.startswith(_EXEMPT_MODULES) and not module.startswith(_WRAPPING_MODULES):
         type(node).__init__ = _stock_node_init  # Its later calls then cost nothing.
     else:
         node._forward_cls = _ReplayingFunction(node._forward_cls)
@@ -119,10 +125,18 @@ def _hooks_init(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
 
 @constant_when_compiled
 def replay_in_backward() -> None:
-    """Wraps torch's two constructors, for good. The first region or converted layer calls it."""
+    """Wraps torch's two constructors for good. Regions, converted layers and `exact` call it."""
     if BackwardCFunction.__init__ is not _node_init:
         saved_tensors_hooks.__init__ = _hooks_init  # type: ignore[assignment]
         BackwardCFunction.__init__ = _node_init  # type: ignore[assignment]
+
+
+class exact(_ops.exact):
+    """Rules out the block-integer route in this thread, and in the backward pass of its calls."""
+
+    def __enter__(self) -> None:
+        replay_in_backward()
+        super().__enter__()
 
 
 def check_replay() -> None:
@@ -158,4 +172,4 @@ def _checkpoints_replay() -> bool:
     thread = threading.Thread(target=try_both)
     thread.start()
     thread.join()
-    return seen == [True] * 4
+    return all(seen)  # Programs replace `checkpoint`, also with one that recomputes nothing.

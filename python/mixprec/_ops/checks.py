@@ -4,9 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 # Classes that compute as stock does, on ordinary memory. Master weights add theirs.
 PLAIN_TYPES: list[type] = [Tensor, torch.nn.Parameter]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    if is_dynamo_compiling():  # It may not ask for the layout in a custom function's backward.
+        return not (tensor.is_sparse or tensor.is_mkldnn or tensor.is_nested)
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -14,16 +21,14 @@ def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> 
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         check_dtype(f"{name}'s dtype", tensor.dtype, dtypes)
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     if not tensor.is_cpu and not tensor.is_meta:
         raise RuntimeError(f"{name} must be on the CPU, but its device is {tensor.device}")
 
 
 def holds_dense_data(value: object) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    return isinstance(value, Tensor) and is_dense(value) and not value.is_meta
 
 
 def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:
