@@ -19,6 +19,8 @@ from mixprec._ops.untraced import never_compiled_alone
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 _NO_GRADIENTS = (None,) * 4
+# Takes a function, () and its arguments. A master weight's handler would slow each look at it.
+_unhandled: Any = torch.nn.Parameter.__torch_function__
 
 
 def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -55,7 +57,8 @@ def apply_plain(operands: Operands, call: Call) -> Tensor:
     if _needs_gradient(input, weight, bias):
         result = _apply_eager(input, weight, bias, operands, call, True)
         return result[0] if type(result) is tuple else result
-    return call.layer.run_forward(*operands, call.settings, call.geometry, call.dtype, False)[0]
+    arguments = (*operands, call.settings, call.geometry, call.dtype, False)
+    return _unhandled(call.layer.run_forward, (), arguments)[0]
 
 
 def apply(operands: Operands, call: Call) -> Tensor:
@@ -152,8 +155,10 @@ def _run_backward(
     for_weight: bool,
 ) -> Any:
     operands = (gradient, input, weight, scales, history)
-    backward = call.layer.backward if isinstance(scales, tuple) else call.layer.backward_operator
-    return backward(*operands, call.settings, call.geometry, input_dtype, for_input, for_weight)
+    arguments = (*operands, call.settings, call.geometry, input_dtype, for_input, for_weight)
+    if isinstance(scales, tuple):
+        return _unhandled(call.layer.backward, (), arguments)
+    return call.layer.backward_operator(*arguments)
 
 
 class _Eager(torch.autograd.Function):
@@ -165,8 +170,12 @@ class _Eager(torch.autograd.Function):
     ) -> Tensor | tuple[Tensor, Tensor]:
         needs = ctx.needs_input_grad
         copies = needs[1] and _needs_copy(input, call.settings)
-        forward: Any = call.layer.run_forward if plain else call.layer.forward_operator
-        output, copy, scales = forward(*operands, call.settings, call.geometry, call.dtype, copies)
+        layer, arguments = call.layer, (*operands, call.settings, call.geometry, call.dtype, copies)
+        output, copy, scales = (
+            _unhandled(layer.run_forward, (), arguments)
+            if plain
+            else layer.forward_operator(*arguments)
+        )
         # Any tensor at hand will do, but some dispatch modes cannot take an fp8 one.
         way_back = (copy if plain else scales.clone()) if copies and needs[0] else None
         # As in stock, each operand is saved only for the other's gradient.
