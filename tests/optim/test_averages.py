@@ -12,6 +12,7 @@ from torch.optim import swa_utils
 
 import mixprec
 from mixprec._ops import recording
+from mixprec._optim.tensors import MasterTensor
 from optim.common import assert_same, loss_of, mlp, setup, train, values
 
 D = 0.99
@@ -92,6 +93,7 @@ COPIES = {
     "clone detach": lambda model: [p.clone().detach() for p in model.parameters()],
     "data clone": lambda model: [p.data.clone() for p in model.parameters()],
     "to": lambda model: [p.detach().to("cpu", copy=True) for p in model.parameters()],
+    "function": torch.no_grad()(lambda model: list(map(torch.clone, model.parameters()))),
     "new Parameter": lambda model: [nn.Parameter(p.data.clone()) for p in model.parameters()],
 }
 UPDATES = {
@@ -113,6 +115,19 @@ TOOLS = {
     "avg_fn": averaged_model(avg_fn=swa_utils.get_ema_avg_fn(D)),
     "diffusers": diffusers_ema(foreach=False),
     "rebinding": by_hand(COPIES["data clone"], rebind),
+    "fp32 zeros": by_hand(
+        lambda model: [torch.zeros(p.shape) for p in model.parameters()], UPDATES["mul_ add_"]
+    ),
+    **{
+        f"rebinding zeros, {name}": by_hand(
+            lambda model: list(map(torch.zeros_like, model.parameters())),
+            lambda a, w, mix=mix: a.__setitem__(slice(None), map(mix, a, w)),
+        )
+        for name, mix in [
+            ("operators", lambda a, w: D * a + (1 - D) * w),
+            ("function", lambda a, w: torch.add(D * a, w, alpha=1 - D)),
+        ]
+    },
     "in fp32": by_hand(
         lambda model: [p.detach().float().clone() for p in model.parameters()],
         each(lambda a, w: a.lerp_(w.float(), 1 - D)),
@@ -242,6 +257,77 @@ def test_an_average_in_plain_bf16_raises(name):
             update()
 
 
+@pytest.mark.parametrize("make", [torch.clone, torch.zeros_like])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "update",
+    [
+        *UPDATES.values(),
+        each(lambda a, w: a.__setitem__(..., (1 - D) * w + D * a)),
+        each(lambda a, w: a.mul_(0.9).add_(w, alpha=0.1)),
+        each(lambda a, w: a.add_(w)),
+    ],
+)
+def test_a_plain_tensor_that_averages_the_parameter_itself_raises(make, mode, update):
+    model = small()
+    _, optimizer = mixprec.master_weights(model, optim.SGD(model.parameters(), 1e-4))
+    weight = model[0].weight
+    weight.grad, average = torch.ones_like(weight), make(weight).detach()
+    with pytest.raises(RuntimeError, match="would stall"):
+        for _ in range(100):
+            optimizer.step()
+            with mode():
+                update([average], [weight])
+
+
+@torch.no_grad()
+def test_adding_a_small_parameter_to_activations_is_no_average():
+    weight = setup()[0][0].weight
+    x = 100 * torch.randn_like(weight)
+    expected = x + weight[:]
+    x += weight
+    assert_same(x, expected)
+
+
+@torch.no_grad()
+def test_a_cache_of_scaled_weights_is_no_average():
+    weight = setup()[0][0].weight
+    cache = weight[:].clone()
+    assert not cache.copy_(1.01 * weight).equal(weight)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_our_layers_call_no_handler(monkeypatch, gradients):
+    model = nn.Linear(8, 8)
+    mixprec.convert(mixprec.master_weights(model, optim.SGD(model.parameters()))[0], "bf16")
+    seen, handler = [], MasterTensor.__torch_function__
+    noting = classmethod(lambda _, *args: seen.append(args[0]) or handler(*args))
+    monkeypatch.setattr(MasterTensor, "__torch_function__", noting)
+    with torch.set_grad_enabled(gradients):
+        loss = model(torch.randn(2, 8, requires_grad=True)).sum()
+    if gradients:
+        loss.backward()
+    assert not seen
+    with torch.no_grad():
+        torch.neg(model.weight)
+    assert seen == [torch.neg]
+
+
+def test_a_scalar_parameter_can_be_logged():
+    model = nn.ParameterList([torch.tensor(2.5)])
+    mixprec.master_weights(model, optim.SGD(model.parameters()))
+    assert f"{model[0].detach():.2f} {2 * model[0].data}" == "2.50 5.0"
+
+
+def test_transforms_and_compilers_take_a_detached_parameter():
+    weight = setup()[0][0].weight.detach()
+    x, plain = torch.randn(2, *weight.shape).bfloat16(), weight[:]
+    assert_same(torch.vmap(lambda row: row * weight)(x), x * plain)
+    compiled = torch.compile(lambda w: x[0].T @ w, backend="aot_eager", fullgraph=True)
+    assert_same(compiled(weight), x[0].T @ plain)
+    assert not isinstance(weight, nn.Parameter)
+
+
 def test_weight_decay_by_hand_is_no_average():
     model = setup()[0]
     weight = model[0].weight
@@ -325,3 +411,12 @@ def test_compilers_take_them(clone):
     expected = model(x)
     assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), expected)
     assert_same(torch.export.export(model, (x,)).module()(x), expected)
+
+
+def test_functions_written_in_python_and_the_tracer_take_them():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4).bfloat16()
+    mixprec.master_weights(model, optim.SGD(model.parameters()))
+    assert_same(torch.jit.trace(model, x)(x), model(x))  # It checks itself without gradients.
+    with torch.no_grad():
+        assert len(model.share_memory().weight) == 4
+        assert_same(model.weight.norm(), model.weight[:].norm())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from .links import Link, give_master, in_fp32, link_of, master_of, version_of
 from .masters import Master
@@ -32,7 +33,7 @@ _SMALL_CHANGE = 2**-6
 def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     """Subclasses' handlers must be off. A result that has a master gets its ``_mp_link``."""
     name = getattr(function, "__name__", "")
-    if not args or name == "__get__" or torch.jit.is_tracing():
+    if not args or torch.jit.is_tracing() or _are_functorch_transforms_active():
         return function(*args, **kwargs)
     if name.startswith("_foreach_"):
         return _each(name.removeprefix("_foreach_"), function, args, kwargs)
@@ -87,6 +88,8 @@ def _compute(function: Any, args: Arguments, kwargs: Options) -> Any:
     else:
         result = function(*args, **kwargs)
         if result.dtype in _NARROW and result.layout == torch.strided:
+            # It may go into a plain tensor's .data or slice, where nothing can follow it.
+            _refuse_stall(function, args, options, tensors)
             give_master(result, _call_in_fp32(function, args, options)).source = _source(tensors)
         elif result.is_floating_point():
             result = _call_in_fp32(function, args, options).to(result.dtype)
@@ -111,7 +114,7 @@ def _update(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
         return function(*args, **kwargs)
     if master is None:
         if target.dtype in _NARROW:
-            _refuse_stall(name, function, args, kwargs)
+            _refuse_stall(function, args, kwargs, tensors)
         elif not _is_recorded(tensors):
             return _call_in_fp32(function, args, kwargs)
         return function(*args, **kwargs)
@@ -145,31 +148,43 @@ def _is_recorded(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-def _source(tensors: list[Tensor], computed_only: bool = False) -> Tensor | None:
+def _source(tensors: list[Tensor]) -> Tensor | None:
     for tensor in tensors:
         if (master := master_of(tensor)) is not None:
-            if master.trained and not computed_only:
+            if master.trained:
                 return master.parameter
             if (source := vars(tensor)["_mp_link"].source) is not None:
                 return source
     return None
 
 
-def _refuse_stall(name: str, function: Any, args: Arguments, kwargs: Options) -> None:
-    """For a 16-bit target without a master. Plain copies and weight decay are no averages."""
-    target, source = args[0], _source([*args[1:], *kwargs.values()], computed_only=name == "copy")
-    if name not in ("add", "copy", "lerp", "sub") or source is None or source.shape != target.shape:
+def _refuse_stall(function: Any, args: Arguments, kwargs: Options, tensors: list[Tensor]) -> None:
+    """For a sum of weights and a 16-bit tensor without a master. Weight decay is no average."""
+    name, source = function.__name__, _source(tensors)
+    target = next((x for x in tensors if x.dtype in _NARROW and not master_of(x)), None)
+    if source is None or target is None or source.shape != target.shape:
+        return
+    if not name.rstrip("_").endswith(("add", "lerp", "sub")):
         return
     if source.grad is not None and not source.grad.is_sparse and source.grad.is_set_to(target):
         return
     with torch.no_grad():
-        change = _call_in_fp32(function, args, kwargs).sub_(target).norm()
-        if 0 < change < _SMALL_CHANGE * target.float().norm():
+        value, limit = target.float(), _SMALL_CHANGE
+        if "add" in name and _is_aligned(value, source.float()):
+            limit = 1 / 4  # Scaled down just before, or a running sum.
+        elif len(args) == 2 and not kwargs and any(map(source.is_set_to, tensors)):
+            return  # Such as a forward pass's `x += position_embedding`.
+        if 0 < _call_in_fp32(function, args, kwargs).sub_(value).norm() < limit * value.norm():
             raise RuntimeError(
                 f"an average of master weights would stall in this {target.dtype} tensor, which "
-                "has no fp32 values: keep the average in float32, or copy the model or its "
-                "parameters after master_weights has been called"
+                "has no fp32 values: keep the average in float32, or start it from "
+                "parameter.detach().clone() or a deepcopy after master_weights has been called"
             )
+
+
+def _is_aligned(a: Tensor, b: Tensor) -> bool:
+    """Short tensors may be so by chance."""
+    return a.numel() > 16 and bool((a * b).sum() > 0.9 * a.norm() * b.norm())
 
 
 def _entry_of(tensor: Any) -> tuple[Link, Master] | None:

@@ -23,8 +23,17 @@ class _Meta(type(Parameter)):  # type: ignore[misc]
         return isinstance(instance, Tensor)
 
 
+class _ParameterOnFirstRun:
+    """A compiled graph first runs under a mode that refuses any subclass but a parameter's."""
+
+    def __get__(self, *_: object) -> bool:
+        return is_in_torch_dispatch_mode(False) and not is_compiling()
+
+
 class MasterTensor(Tensor, metaclass=_Meta):
     """Stock's tensor in every way, but for what ``arithmetic`` does. Its memory is ordinary."""
+
+    _is_param = _ParameterOnFirstRun()
 
     @classmethod
     def __torch_function__(
@@ -33,9 +42,12 @@ class MasterTensor(Tensor, metaclass=_Meta):
         if len(types) > 1 and not all(issubclass(kind, MasterTensor) for kind in types):
             options = {key: _for_other_handlers(x) for key, x in (kwargs or {}).items()}
             return function(*_for_other_handlers(args), **options)
+        name = getattr(function, "__name__", "")
         if not is_compiling():
+            if name == "__get__":  # Such as .shape or .grad.
+                return _NO_HANDLER(function, (), args)
             return _run(function, args, kwargs or {})
-        if getattr(function, "__name__", "") in arithmetic.IN_PLACE:
+        if name in arithmetic.IN_PLACE:
             return _run_outside_the_graph(function, args, kwargs or {})
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
@@ -44,7 +56,7 @@ class MasterTensor(Tensor, metaclass=_Meta):
     def data(self) -> Tensor:
         if is_compiling():
             return self.detach()
-        # A compiled graph's first run is under a mode that refuses data of another class.
+        # That mode also looks at the class of a parameter's data.
         return stored(self) if is_in_torch_dispatch_mode() else _linked(stored(self), link_of(self))
 
     @data.setter
@@ -58,6 +70,9 @@ class MasterTensor(Tensor, metaclass=_Meta):
         if (link := link_of(self)) is not None and link.version is not None:
             del vars(self)["_mp_link"]  # Training it must not write to the model that it came from.
         return super().requires_grad_(requires_grad)
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.dim() else format(stored(self), spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self) not in memo:
@@ -79,32 +94,39 @@ class MasterTensor(Tensor, metaclass=_Meta):
         return data.requires_grad_(self.requires_grad)
 
 
-def _method(name: str, reads: bool) -> Any:
+def _method(name: str) -> Any:
     stock = getattr(Tensor, name)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # What a forward pass reads stays as it is.
-        may_be_forward = reads and (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        if may_be_forward or is_compiling():
-            return stock(self, *args, **kwargs)
-        if any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in args):
+        foreign = any(isinstance(x, Tensor) and type(x) not in PLAIN_TYPES for x in args)
+        if foreign or is_compiling():
             return stock(self, *args, **kwargs)
         return _run(stock, (self, *args), kwargs)
 
     return method
 
 
+class _HandlerOutsideForward:
+    """torch asks a tensor for its handler at each call, and is quick if there is none."""
+
+    def __get__(self, *_: object) -> Any:
+        may_be_forward = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        if may_be_forward or is_compiling() or torch.jit.is_tracing():
+            return _NO_HANDLER
+        return MasterTensor.__torch_function__
+
+
 class _Trained:
-    """A handler would slow each product and each look at ``.grad``, so only methods know more."""
+    """A forward pass reads its 16 bits at stock's speed. A few methods always know more."""
 
-    __torch_function__ = Parameter.__torch_function__
+    __torch_function__ = _HandlerOutsideForward()
 
 
+_NO_HANDLER = Parameter.__torch_function__
 _ALWAYS = "clone detach copy_ add_ sub_ mul_ div_ lerp_ __iadd__ __isub__ __imul__"
-_READS = "float double to type_as __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__"
 _BORROWED = ("copy_", "add_", "sub_", "mul_", "lerp_", "detach", "__deepcopy__", "__reduce_ex__")
-for _name in f"{_ALWAYS} {_READS}".split():
-    setattr(_Trained, _name, _method(_name, reads=_name in _READS.split()))
+for _name in _ALWAYS.split():
+    setattr(_Trained, _name, _method(_name))
 
 
 @functools.cache
