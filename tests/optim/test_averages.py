@@ -9,10 +9,11 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import swa_utils
+from torch.utils.flop_counter import FlopCounterMode
 
 import mixprec
 from mixprec._ops import recording
-from mixprec._optim.tensors import MasterTensor
+from mixprec._optim import arithmetic
 from optim.common import assert_same, loss_of, mlp, setup, train, values
 
 D = 0.99
@@ -300,9 +301,8 @@ def test_a_cache_of_scaled_weights_is_no_average():
 def test_our_layers_call_no_handler(monkeypatch, gradients):
     model = nn.Linear(8, 8)
     mixprec.convert(mixprec.master_weights(model, optim.SGD(model.parameters()))[0], "bf16")
-    seen, handler = [], MasterTensor.__torch_function__
-    noting = classmethod(lambda _, *args: seen.append(args[0]) or handler(*args))
-    monkeypatch.setattr(MasterTensor, "__torch_function__", noting)
+    seen, run = [], arithmetic.run
+    monkeypatch.setattr(arithmetic, "run", lambda *args: seen.append(args[0]) or run(*args))
     with torch.set_grad_enabled(gradients):
         loss = model(torch.randn(2, 8, requires_grad=True)).sum()
     if gradients:
@@ -325,7 +325,8 @@ def test_transforms_and_compilers_take_a_detached_parameter():
     assert_same(torch.vmap(lambda row: row * weight)(x), x * plain)
     compiled = torch.compile(lambda w: x[0].T @ w, backend="aot_eager", fullgraph=True)
     assert_same(compiled(weight), x[0].T @ plain)
-    assert not isinstance(weight, nn.Parameter)
+    with FlopCounterMode(display=False):
+        assert not isinstance(weight, nn.Parameter)
 
 
 def test_weight_decay_by_hand_is_no_average():
@@ -413,10 +414,11 @@ def test_compilers_take_them(clone):
     assert_same(torch.export.export(model, (x,)).module()(x), expected)
 
 
-def test_functions_written_in_python_and_the_tracer_take_them():
+def test_compilers_and_python_functions_take_them_without_gradients():
     model, x = nn.Linear(4, 4), torch.randn(2, 4).bfloat16()
     mixprec.master_weights(model, optim.SGD(model.parameters()))
     assert_same(torch.jit.trace(model, x)(x), model(x))  # It checks itself without gradients.
     with torch.no_grad():
+        assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
         assert len(model.share_memory().weight) == 4
         assert_same(model.weight.norm(), model.weight[:].norm())

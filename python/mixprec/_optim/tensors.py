@@ -16,6 +16,8 @@ from . import arithmetic
 from .links import Link, as_saved, give_master, link_of, link_to, master_of, version_of
 from .masters import DATA, Master, stored, unhandled
 
+_NO_HANDLER = Parameter.__torch_function__
+
 
 class _Meta(type(Parameter)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
@@ -26,8 +28,10 @@ class _Meta(type(Parameter)):  # type: ignore[misc]
 class _ParameterOnFirstRun:
     """A compiled graph first runs under a mode that refuses any subclass but a parameter's."""
 
-    def __get__(self, *_: object) -> bool:
-        return is_in_torch_dispatch_mode(False) and not is_compiling()
+    def __get__(self, tensor: Tensor, _: type) -> bool:
+        # The graph turns handlers off, which tells it from a user's code under another mode.
+        in_mode = is_in_torch_dispatch_mode(False) and not is_compiling()
+        return in_mode and not torch.overrides.has_torch_function_unary(tensor)
 
 
 class MasterTensor(Tensor, metaclass=_Meta):
@@ -106,23 +110,32 @@ def _method(name: str) -> Any:
     return method
 
 
-class _HandlerOutsideForward:
-    """torch asks a tensor for its handler at each call, and is quick if there is none."""
+def _handler_outside_forward() -> Any:
+    """torch asks a tensor for its handler at each call, and is quick if there is none.
 
-    def __get__(self, *_: object) -> Any:
-        may_be_forward = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-        if may_be_forward or is_compiling() or torch.jit.is_tracing():
-            return _NO_HANDLER
-        return MasterTensor.__torch_function__
+    It drops whatever the asking raises, so this runs no Python code, where Ctrl-C could land.
+    """
+    questions = (
+        torch.is_grad_enabled,
+        functools.partial(torch.is_autocast_enabled, "cpu"),
+        functools.partial(getattr, torch.compiler, "_is_compiling_flag"),
+        torch._C._is_tracing,
+    )
+    is_forward = map(any, zip(*(iter(ask, None) for ask in questions), strict=True))
+    handlers = map((MasterTensor.__torch_function__, _NO_HANDLER).__getitem__, is_forward)
+    return property(functools.partial(next, handlers))
+
+
+class _TrainedMeta(_Meta):
+    __torch_function__ = _handler_outside_forward()  # torch's Python functions ask the class.
 
 
 class _Trained:
     """A forward pass reads its 16 bits at stock's speed. A few methods always know more."""
 
-    __torch_function__ = _HandlerOutsideForward()
+    __torch_function__ = _handler_outside_forward()
 
 
-_NO_HANDLER = Parameter.__torch_function__
 _ALWAYS = "clone detach copy_ add_ sub_ mul_ div_ lerp_ __iadd__ __isub__ __imul__"
 _BORROWED = ("copy_", "add_", "sub_", "mul_", "lerp_", "detach", "__deepcopy__", "__reduce_ex__")
 for _name in _ALWAYS.split():
@@ -134,7 +147,8 @@ def _class_for(stock: type, trained: bool) -> Any:
     if stock is Tensor:
         return MasterTensor
     bases = (_Trained, _class_for(stock, False)) if trained else (MasterTensor, stock)
-    return _Meta(f"Master{stock.__name__}", bases, {"_mp_stock_class": stock})
+    meta = _TrainedMeta if trained else _Meta
+    return meta(f"Master{stock.__name__}", bases, {"_mp_stock_class": stock})
 
 
 def _stock_class(kind: type) -> Any:
