@@ -1,6 +1,7 @@
 """The classes of tensors that have a master, through which every copy sees the fp32 values."""
 
 import functools
+import itertools
 import weakref
 from typing import Any
 
@@ -121,7 +122,8 @@ def _handler_outside_forward() -> Any:
         functools.partial(getattr, torch.compiler, "_is_compiling_flag"),
         torch._C._is_tracing,
     )
-    is_forward = map(any, zip(*(iter(ask, None) for ask in questions), strict=True))
+    answers = [iter(ask, None) for ask in questions]
+    is_forward = map(any, map(functools.partial(map, next), itertools.repeat(answers)))
     handlers = map((MasterTensor.__torch_function__, _NO_HANDLER).__getitem__, is_forward)
     return property(functools.partial(next, handlers))
 
