@@ -149,3 +149,14 @@ def test_a_saved_state_serves_every_backend_in_a_new_process(tmp_path):
         torch.save((x, outputs), tmp_path / f"{precision}.expected")
     output = python_output("-c", RELOAD, tmp_path, MIXPREC_BACKEND="portable")
     assert output.split() == ["True"] * 4 * len(outputs)
+
+
+def test_compiled_code_that_builds_modules_is_not_disturbed():
+    """Quantizing installs a hook that every module of the process then passes through."""
+    mixprec.quantize(nn.Linear(4, 4))
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+
+    def run(x):
+        return nn.Sequential(layer, nn.ModuleDict({"act": nn.ReLU()})["act"])(x)
+
+    assert torch.equal(torch.compile(run, backend="eager", fullgraph=True)(x), run(x))

@@ -56,6 +56,8 @@ def watch_adapters() -> None:
 
 
 def note_child(parent: Module, name: str, child: Module | None) -> None:
+    if torch.compiler.is_dynamo_compiling():  # It fails on a parent that is still being built.
+        return
     if isinstance(child, ModuleDict) and name in getattr(type(parent), "adapter_layer_names", ()):
         vars(child)[_TRAINS] = True
     elif child is not None and _TRAINS in vars(parent):
