@@ -23,10 +23,20 @@ ISA_BUILD := build/isa
 SANITIZED_BUILD := build/sanitized
 ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 
-.PHONY: test test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
+# These compile plug-ins, start several processes or train for a while.
+SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/test_fuzz.py \
+	tests/distributed/test_two_ranks.py tests/executor/test_two_ranks.py \
+	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
+	tests/test_demo.py tests/test_fashion_mnist.py
 
+.PHONY: test test-slow test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
+
+# ARGS chooses among all tests, the slow ones too.
 test: $(VENV)/test.installed
-	$(PYTEST) --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile $(or $(ARGS),$(addprefix --ignore=,$(SLOW_TESTS)))
+
+test-slow: $(VENV)/test.installed
+	$(PYTEST) --dist loadfile $(SLOW_TESTS) $(ARGS)
 
 # Runs the kernels that this CPU may lack. docs/emulation.md lists the Debian packages for it.
 test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
