@@ -32,7 +32,7 @@ class Loader:
         self.request, self.section, self.checkpoint = request, section, checkpoint
         self.has_model = False
         self._lent: dict[str, Any] | None = None
-        self._unused: list[str] = []
+        self._unused_warning = ""
         self._rounds = False
 
     def read(self, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]) -> None:
@@ -66,10 +66,10 @@ class Loader:
         for name in filled:
             model.get_parameter_or_buffer(name)._is_hf_initialized = True
             del left[name]
-        self._unused, self._listing = (
-            list(unused) if checkpoint.is_strict else [],
-            checkpoint.listing,
-        )
+        if unused and checkpoint.is_strict:
+            self._unused_warning = (
+                f"{type(model).__name__} does not use {list(unused)} of {checkpoint.listing}"
+            )
         reported = [] if checkpoint.is_strict else [renamed(key, conversions) for key in unused]
         # For transformers the filled tensors do not exist, and their keys are no surprise.
         lent = {
@@ -101,9 +101,8 @@ class Loader:
 
     def warn(self, model: PreTrainedModel, stacklevel: int) -> None:
         """Apart from the rest, so that the warnings can point at the user's call."""
-        if self._unused:
-            message = f"{type(model).__name__} does not use {self._unused}"
-            warnings.warn(f"{message} of {self._listing}", stacklevel=stacklevel + 1)
+        if self._unused_warning:
+            warnings.warn(self._unused_warning, stacklevel=stacklevel + 1)
         if not self._rounds:
             return
         if not self._choices.dtypes:
