@@ -64,7 +64,7 @@ def adapters(model: nn.Module) -> set[int]:
 
 def warn_if_much_is_left(
     model: nn.Module,
-    scope: Iterable[nn.Module] | None = None,
+    scope: Iterable[nn.Module],
     *,
     quantized: bool = True,
     stacklevel: int = 2,
@@ -73,7 +73,7 @@ def warn_if_much_is_left(
 
     Embeddings count only if it was ``quantized``, since they have no product to convert.
     """
-    wanted = set(map(id, model.modules() if scope is None else scope))
+    wanted = set(map(id, scope))
     if quantized:
         wanted -= adapters(model)
     counted = [

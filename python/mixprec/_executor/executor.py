@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .._arguments import check_model
 from .._commits import afterwards, ctrl_c_postponed
 from .._optim.checkpoints import masters_of
+from .._optim.optimizer import masters_in
 from .._value_checks import check_between, check_flag
 from ..distributed import reduce_amax
 from . import gradients, outputs, randomness, start
@@ -344,7 +345,7 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     if held.isdisjoint(model.parameters()):
         raise ValueError("optimizer holds none of the model's parameters")
     mastered = {m.parameter for part in model.modules() for m in masters_of(part) if m.is_live()}
-    if (held & mastered).difference(gradients.masters_in(optimizer)):
+    if (held & mastered).difference(masters_in(optimizer)):
         raise ValueError(
             "the model has master weights, and this optimizer would update only their 16 bits: "
             "call master_weights with it first"

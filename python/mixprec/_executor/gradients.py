@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._optim.masters import Master, is_dense, widen_gradient
-from .._optim.optimizer import MasterOptimizer
+from .._optim.masters import is_dense, widen_gradient
+from .._optim.optimizer import masters_in
 from .ranks import Ranks
 
 _ALIGNMENT = 16
@@ -31,10 +31,6 @@ def widen(parameters: list[Tensor]) -> None:
     for parameter in parameters:
         if parameter.grad is not None and not parameter.grad.is_sparse:
             widen_gradient(parameter)
-
-
-def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
-    return optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
 
 
 def narrow_again(parameters: list[Tensor], optimizer: Optimizer) -> None:

@@ -195,6 +195,10 @@ class MasterOptimizer(Optimizer):
         return "a parameter is listed twice" if repeated else None
 
 
+def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
+    return optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+
+
 def _in_turn(actions: list[Action]) -> Action:
     return lambda: [action() for action in actions]
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .._commits import commit
 from .._value_checks import check_between, check_count
 from .masters import widen_gradient
-from .optimizer import MasterOptimizer
+from .optimizer import MasterOptimizer, masters_in
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
 # A key during a step. It holds the count of earlier steps, or None once this one is taken.
@@ -180,7 +180,7 @@ class GradScaler(torch.amp.GradScaler):
 
 def _gradients_of(optimizer: Optimizer) -> list[list[Tensor]]:
     """Their values, in one list for each dtype."""
-    masters = optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
+    masters = masters_in(optimizer)
     by_dtype: dict[torch.dtype, list[Tensor]] = {}
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         # In fp16, unscaling would flush the small gradients that scaling has just saved.

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 import mixprec
 from mixprec._arguments import check_model
 from mixprec._executor import BatchError, ExecutorError, MarkedLoss, mark_loss
-from mixprec._executor.gradients import masters_in
 from mixprec._executor.replica_buffers import ReplicaBuffers
+from mixprec._optim.optimizer import masters_in
 
 from ._modes import Mode
 from ._options import Options, OutputMode, ReductionType, check_options, freeze
