@@ -38,7 +38,7 @@ test: $(VENV)/test.installed
 test-slow: $(VENV)/test.installed
 	$(PYTEST) --dist loadfile $(SLOW_TESTS) $(ARGS)
 
-# Runs the kernels that this CPU may lack. docs/emulation.md lists the Debian packages for it.
+# Runs the kernels that this CPU may lack. docs/internals/emulation.md lists the packages for it.
 test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
 	$(ISA_CMAKE) -B $(ISA_BUILD)/x86_64
 	$(ISA_CMAKE) -B $(ISA_BUILD)/aarch64 -DCMAKE_SYSTEM_NAME=Linux \

@@ -55,7 +55,7 @@ def convolve(input, weight, *rest, **options):
 
 
 def keeps_one_scale(image, groups):
-    """The rule that docs/numerics.md states."""
+    """The rule that docs/internals/numerics.md states."""
     codes = (image.float() / (image.float().abs().max() / 127)).round()
 
     def stretches(counts):

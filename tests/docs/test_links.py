@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from manual.pages import MANUAL, PAGES, name_of, prose
+from docs.pages import MANUAL, PAGES, name_of, prose
 
 
 def links(page):

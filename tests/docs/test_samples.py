@@ -5,8 +5,8 @@ import multiprocessing
 import pytest
 
 import mixprec
-from manual import runner
-from manual.pages import MANUAL, name_of, samples
+from docs import runner
+from docs.pages import MANUAL, name_of, samples
 from support.process import ROOT
 
 SAMPLES = [

@@ -4,7 +4,7 @@ import re
 
 from support.process import ROOT
 
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = [*MANUAL, ROOT / "tests/data/README.md", *sorted(ROOT.glob("third_party/*.md"))]
 
 _FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
