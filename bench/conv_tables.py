@@ -10,8 +10,8 @@ from torch import nn
 from bench.conv_layers import NETWORKS, Layer
 from bench.linear_calls import convert
 from bench.setup import each_thread_count
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 FORMATS = {"channels first": torch.contiguous_format, "channels last": torch.channels_last}
 

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import nn
 
 import mixprec
-from mixprec._cli.info import cpu_name
-from mixprec._cli.markdown import print_header, print_row
-from mixprec._cli.timing import seconds_per_call
+from mixprec._tools.commands.info import cpu_name
+from mixprec._tools.commands.markdown import print_header, print_row
+from mixprec._tools.commands.timing import seconds_per_call
 
 HOSTS = (2, 4, 8, 16, 32, 64)
 SEQUENCE = 128

@@ -63,8 +63,8 @@ def make_calls(case: tuple[int, ...], precision: str):
 
 def print_overhead(arguments: argparse.Namespace) -> None:
     from bench.setup import each_thread_count
-    from mixprec._cli.markdown import print_header, print_row
-    from mixprec._cli.timing import compare
+    from mixprec._tools.commands.markdown import print_header, print_row
+    from mixprec._tools.commands.timing import compare
 
     def measure(case: tuple[int, ...], precision: str) -> str:
         timing = compare(*make_calls(case, precision), arguments.budget)
@@ -84,8 +84,8 @@ def print_scaling(rank: int, arguments: argparse.Namespace, store: str) -> None:
     import torch.distributed as dist
 
     import mixprec
-    from mixprec._cli.markdown import format_speedup, print_header, print_row
-    from mixprec._cli.timing import Comparison
+    from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
+    from mixprec._tools.commands.timing import Comparison
 
     torch.set_num_threads(1)
     mixprec.set_backend(arguments.backend)

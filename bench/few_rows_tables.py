@@ -12,9 +12,9 @@ import torch
 import mixprec
 from bench import machine
 from bench.setup import each_thread_count
-from mixprec._cli.markdown import format_speedup, print_header, print_row
-from mixprec._cli.timing import Call, compare, seconds_per_call
 from mixprec._ops.frozen import DYNAMIC, Scheme, frozen_linear
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands.timing import Call, compare, seconds_per_call
 
 ROTATED_BYTES = 3 * machine.last_level_cache_bytes()
 WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1, "fp8-block": 1, "int8": 1}

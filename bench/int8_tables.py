@@ -15,8 +15,8 @@ import mixprec
 from bench import machine
 from bench.linear_calls import FEW_ROWS
 from bench.setup import each_thread_count
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

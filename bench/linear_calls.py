@@ -9,7 +9,7 @@ import torch
 
 import mixprec
 from bench import machine
-from mixprec._cli.timing import Call
+from mixprec._tools.commands.timing import Call
 
 FEW_ROWS = 16
 MAX_ROTATED_LAYERS = 1024

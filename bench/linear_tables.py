@@ -10,8 +10,8 @@ import torch
 from bench import linear_calls as calls
 from bench.linear_calls import Workload
 from bench.setup import each_thread_count
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 # Each peer's column title, its call, and the dtype of both sides' tensors.
 PEERS = {

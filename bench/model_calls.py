@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mixprec._cli.timing import Call
+from mixprec._tools.commands.timing import Call
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "distilbert/distilbert-base-uncased"

@@ -10,9 +10,9 @@ import mixprec
 from bench.model_calls import WORKLOADS
 from bench.setup import each_thread_count
 from mixprec._accelerate import overrides
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
 from mixprec._ops import recording
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -19,8 +19,8 @@ def print_tables(arguments: argparse.Namespace) -> None:
 
     import mixprec
     from bench.setup import each_thread_count
-    from mixprec._cli.markdown import format_speedup, print_header, print_row
-    from mixprec._cli.timing import compare
+    from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
+    from mixprec._tools.commands.timing import compare
 
     def measure(name: str, shapes: list[tuple[int, ...]]) -> str:
         stock = torch.nn.ParameterList(torch.randn(shape) for shape in shapes)

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import mixprec
-from mixprec._cli.markdown import print_header, print_row
+from mixprec._tools.commands.markdown import print_header, print_row
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 SETTINGS = [f"{p}:{a}" for p in ("int8", "fp8") for a in ("dynamic", "per_row", "static", "none")]

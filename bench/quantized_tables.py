@@ -13,8 +13,8 @@ from torch import nn
 import mixprec
 from bench.model_calls import LANGUAGE_MODEL, language_model, quiet_transformers
 from bench.setup import each_thread_count
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 IMAGE_MODEL = "microsoft/resnet-50"
 PROMPT = "The three most important things to know about the history of computing are"

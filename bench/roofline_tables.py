@@ -15,10 +15,10 @@ from torch import nn
 import mixprec
 from bench.few_rows_tables import ROTATED_BYTES, layer_call
 from bench.setup import each_thread_count
-from mixprec._backends import current_backend
-from mixprec._cli import timing
-from mixprec._cli.markdown import print_header, print_row
+from mixprec._core.backends import current_backend
 from mixprec._ops import recording
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import print_header, print_row
 
 ROUNDS = 500_000
 SIDE = 1024

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 import mixprec
-from mixprec._backends import current_backend
-from mixprec._cli.info import cpu_name
+from mixprec._core.backends import current_backend
+from mixprec._tools.commands.info import cpu_name
 
 
 def each_thread_count(options: argparse.Namespace) -> Iterator[int]:

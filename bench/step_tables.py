@@ -13,8 +13,8 @@ from torch import nn
 from bench.linear_calls import convert
 from bench.model_calls import ENCODER, quiet_transformers
 from bench.setup import each_thread_count
-from mixprec._cli import timing
-from mixprec._cli.markdown import format_speedup, print_header, print_row
+from mixprec._tools.commands import timing
+from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 Batch = dict[str, torch.Tensor]
 

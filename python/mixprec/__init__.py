@@ -3,22 +3,25 @@
 from importlib import metadata as _metadata
 
 # The extension shares torch's OpenMP pool only if torch is loaded first.
-from . import _torch_version  # noqa: F401
+from mixprec._torch import version as _torch_version  # noqa: F401
 
 # isort: split
-from . import distributed, nn
-from ._accelerate import accelerate
-from ._autocast import autocast, exact
-from ._backends import backends, set_backend
-from ._checkpoints import load_checkpoint, save_checkpoint
-from ._convert import convert, revert
-from ._executor import Executor
-from ._optim import GradScaler, master_weights, master_weights_callback
-from ._pretrained import from_pretrained
-from ._quantization import Calibration, calibrate, quantize
-from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
-from ._report import report
-from ._scale_updates import update_scales
+from mixprec import distributed, nn
+from mixprec._accelerate import accelerate
+from mixprec._autocast import autocast, exact
+from mixprec._core import aliases as _aliases
+from mixprec._core.backends import backends, set_backend
+from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._hf.pretrained import from_pretrained
+from mixprec._optim import GradScaler, master_weights, master_weights_callback
+from mixprec._quantization import Calibration, calibrate, quantize
+from mixprec._tools.checkpoints import load_checkpoint, save_checkpoint
+from mixprec._tools.executor import Executor
+from mixprec._tools.report import report
+from mixprec.nn._convert import convert, revert
+from mixprec.nn._scale_updates import update_scales
+
+_aliases.install()
 
 try:
     __version__ = _metadata.version("mixprec")
@@ -57,10 +60,10 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """These import an optional package, which takes seconds. So ``import *`` leaves them out."""
     if name == "QuantizationConfig":
-        from ._pretrained.request import check_packages
+        from mixprec._hf.pretrained.request import check_packages
 
         check_packages()
-        from ._pretrained.quantizer import QuantizationConfig
+        from mixprec._hf.pretrained.quantizer import QuantizationConfig
 
         return QuantizationConfig
     raise AttributeError(f"module 'mixprec' has no attribute {name!r}")

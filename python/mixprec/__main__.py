@@ -2,7 +2,7 @@
 
 import argparse
 
-from mixprec._cli import bench, include_dir, info, run, selftest
+from mixprec._tools.commands import bench, include_dir, info, run, selftest
 
 
 def main() -> int:

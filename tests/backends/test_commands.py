@@ -5,7 +5,7 @@ import re
 import pytest
 
 import mixprec
-from mixprec._cli import backend_checks
+from mixprec._tools.commands import backend_checks
 from support.process import python_output, run_python
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import mixprec
-from mixprec._backends import current_backend
+from mixprec._core.backends import current_backend
 from support.interrupts import interrupted
 from support.plugins import evaluate
 from support.process import ROOT, python_output
@@ -30,7 +30,7 @@ def test_loading_again_finishes_the_job(variants):
     program = f"""
         import sys
         sys.path.append({str(ROOT / "tests")!r})
-        from mixprec._plugins import load_plugins
+        from mixprec._core.plugins import load_plugins
         from support.interrupts import interrupted
         load = lambda _: load_plugins({folder!r})
         result = [vars(load(None)) for _ in interrupted(lambda: None, load)]
@@ -52,7 +52,7 @@ def test_an_import_that_failed_after_loading_plugins_can_be_repeated(variants):
         except ValueError:
             os.environ["MIXPREC_BACKEND"] = "table.none"
         warnings.simplefilter("error", RuntimeWarning)
-        from mixprec._backends import current_backend, plugins
+        from mixprec._core.backends import current_backend, plugins
         print(*plugins.files, *current_backend())
     """
     settings = {"MIXPREC_PLUGIN_PATH": str(variants("table.none")), "MIXPREC_BACKEND": "abacus"}

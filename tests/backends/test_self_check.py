@@ -61,7 +61,7 @@ def test_the_warning_can_be_made_an_error(variants):
 
 
 def test_info_shows_a_step_down(variants):
-    imports = "from mixprec import _C; from mixprec._cli import info"
+    imports = "from mixprec import _C; from mixprec._tools.commands import info"
     output = python_output("-c", f"{imports}; {rank_first(variants(BROKEN))}; info.run(None)")
     assert f"Backend:  {BEST} (the fastest one that works here" in output
     assert f"{BROKEN} failed its self-check: gemm_f32: " in output

@@ -12,8 +12,8 @@ import torch
 
 import mixprec
 from checkpoints.runs import assert_same, draw, new_model, new_run, seed_all, state_of, train
-from mixprec._atomic_files import write_atomically
-from mixprec._checkpoints import container
+from mixprec._core.atomic_files import write_atomically
+from mixprec._tools.checkpoints import container
 
 
 @pytest.fixture

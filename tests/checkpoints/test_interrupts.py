@@ -31,7 +31,7 @@ def state_of(run):
 @pytest.mark.parametrize(
     ("kind", "error", "within"),
     [
-        ("delayed", MemoryError, ("_checkpoints/load", "_checkpoints/objects", "nn", "_history")),
+        ("delayed", MemoryError, ("_tools/checkpoints/load", "_tools/checkpoints/objects", "nn")),
         ("quantized", KeyboardInterrupt, ("nn/_quantized_layer", "nn/_loading")),
         ("masters", KeyboardInterrupt, ("_optim",)),
     ],
@@ -64,6 +64,8 @@ def test_a_save_leaves_the_old_file_or_the_new_one(tmp_path):
     def save(_):
         mixprec.save_checkpoint(path, {"step": 2})
 
-    for _ in interrupted_per_line(lambda: path.write_bytes(old), save, within=("_atomic_files",)):
+    for _ in interrupted_per_line(
+        lambda: path.write_bytes(old), save, within=("_core/atomic_files",)
+    ):
         assert path.read_bytes() in (old, new)
         assert list(tmp_path.iterdir()) == [path]

@@ -1,6 +1,6 @@
 import pytest
 
-from mixprec import _toggles
+from mixprec.compat.ipex import _toggles
 
 
 @pytest.fixture

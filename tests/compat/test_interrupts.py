@@ -11,10 +11,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import mixprec
-from mixprec import _toggles
-from mixprec._dry_run import dry_run
-from mixprec._folding import fold_batch_norms
+from mixprec._tools.dry_run import dry_run
 from mixprec.compat import ipex, paddle
+from mixprec.compat.ipex import _toggles
+from mixprec.compat.ipex._folding import fold_batch_norms
 from mixprec.compat.ipex.quantization import fp8
 from support.interrupts import fingerprint, interrupted_per_line
 
@@ -87,7 +87,7 @@ def test_paddles_decorate(master_weight):
     decorate(done := make())
     before, expected = states(make()), trained(make())
     for pair in interrupted_per_line(
-        make, decorate, within=("compat", "_commits", "_optim/attach")
+        make, decorate, within=("compat", "_core/commits", "_optim/attach")
     ):
         assert_one_of(states(pair), before, states(done))
         assert_one_of(trained(pair), expected)

@@ -49,10 +49,15 @@ def state_of(executor, scaler=None):
     ("kind", "iterations", "error", "within"),
     [
         ("replicas", 1, KeyboardInterrupt, ("",)),
-        ("inference", 1, MemoryError, ("_executor/executor", "_executor/snapshot")),
-        ("scaled", 2, MemoryError, ("_executor/update", "_optim", "_commits")),
-        ("masters", 1, KeyboardInterrupt, ("_optim", "_commits")),
-        ("delayed", 1, KeyboardInterrupt, ("_executor/update", "_scale_updates", "_ops/history")),
+        ("inference", 1, MemoryError, ("_tools/executor/executor", "_tools/executor/snapshot")),
+        ("scaled", 2, MemoryError, ("_tools/executor/update", "_optim", "_core/commits")),
+        ("masters", 1, KeyboardInterrupt, ("_optim", "_core/commits")),
+        (
+            "delayed",
+            1,
+            KeyboardInterrupt,
+            ("_tools/executor/update", "nn/_scale_updates", "_ops/history"),
+        ),
     ],
 )
 def test_a_call(kind, iterations, error, within):
@@ -129,7 +134,7 @@ def test_a_poptorch_call_leaves_the_models_mode_and_torchs_settings():
         train.eval()
         return train
 
-    within = "compat", "_commits", "_executor/losses"
+    within = "compat", "_core/commits", "_tools/executor/losses"
     for train in interrupted_per_line(make, lambda train: train(X), within=within):
         assert not any(layer.training for layer in train.modules())
         assert not torch.overrides.has_torch_function([X])

@@ -6,8 +6,8 @@ import torch
 
 import mixprec
 from fuzz.mutations import accepts, mutated_json_file
-from mixprec import _toggles
 from mixprec.compat import ipex
+from mixprec.compat.ipex import _toggles
 from support.ipex_scales import DATA, LAYOUTS, X, recorded_model
 from support.quantized import snapshot
 

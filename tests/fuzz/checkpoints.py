@@ -13,8 +13,8 @@ import mixprec
 from checkpoints.runs import assert_same, new_run, state_of, train
 from fuzz import mutations
 from fuzz.mutations import accepts, mutated_bytes, mutated_json, mutated_json_file
-from mixprec._checkpoints import container
-from mixprec._checkpoints.random_state import GENERATORS
+from mixprec._tools.checkpoints import container
+from mixprec._tools.checkpoints.random_state import GENERATORS
 from pretrained.checkpoints import edit_json, edit_tensors, llama, shard
 from support.quantized import mlp, quantized_copy, snapshot, tied_model, tiny_gpt2, tokens
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 import mixprec
 from mixprec import _C
-from mixprec._ops import Numerics, convolution
+from mixprec._core.numerics import Numerics
+from mixprec._ops import convolution
 from support.bilinear import FORMATS, check_passes, passes
 from support.contract import assert_product, is_block_integer, relative_error
 from support.linear import small_integers

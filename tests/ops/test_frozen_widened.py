@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mixprec
 from mixprec import _C
+from mixprec._core.state import recording
 from mixprec._ops.frozen import (
     DYNAMIC,
     GROUPED,
@@ -22,7 +23,6 @@ from mixprec._ops.frozen import (
     quantize_weight,
     widened,
 )
-from mixprec._ops.state import recording
 from support.contract import assert_product, is_block_integer, relative_error
 from support.rounding import (
     E4M3,

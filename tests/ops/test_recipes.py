@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import mixprec
-from mixprec._ops import Numerics, convolution, linear
-from mixprec._recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._core.numerics import Numerics
+from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._ops import convolution, linear
 from support.bilinear import passes
 from support.contract import assert_product, is_block_integer, relative_error
 from support.rounding import E4M3, E5M2, finite_amax, rounded

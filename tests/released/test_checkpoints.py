@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import mixprec
-from mixprec import _toggles
 from mixprec.compat import ipex
+from mixprec.compat.ipex import _toggles
 from released.write import MODELS, images
 from released.write_checkpoints import QUANTIZED, Regression, compressed_run, executor_run
 from support.interrupts import fingerprint

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mixprec._commits import ctrl_c_postponed
+from mixprec._core.commits import ctrl_c_postponed
 
 
 @pytest.fixture(autouse=True)

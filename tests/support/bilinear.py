@@ -3,7 +3,7 @@
 import torch
 
 import mixprec
-from mixprec._ops import Numerics
+from mixprec._core.numerics import Numerics
 from support.contract import FP32_ROUNDOFF, WHOLE_TOLERANCE, is_block_integer
 from support.rounding import E4M3, E5M2, rounded
 

@@ -1,5 +1,6 @@
 """Raising an exception at each line of mixprec that a call runs, one line at a time."""
 
+import glob
 import itertools
 import linecache
 import os
@@ -61,6 +62,8 @@ def interrupted_per_line(make, call, error=KeyboardInterrupt, within=("",)):
     It keeps to the files whose paths in mixprec start as in `within`. It spares the exits of
     `with` blocks, since torch's modes would stay on for all later tests.
     """
+    for start in [within] if isinstance(within, str) else within:
+        assert glob.glob(f"{_PACKAGE}{start}*"), f"mixprec has no {start}"
     visits, lines, entered = {}, itertools.count(), set()
 
     def note(frame, event, _):

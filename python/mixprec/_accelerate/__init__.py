@@ -1,5 +1,5 @@
 """Process-wide replacements for stock's 16-bit CPU kernels."""
 
-from .switch import Acceleration, accelerate
+from mixprec._accelerate.switch import Acceleration, accelerate
 
 __all__ = ["Acceleration", "accelerate"]

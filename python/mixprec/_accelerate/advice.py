@@ -5,9 +5,9 @@ import warnings
 import torch
 from torch.optim import Optimizer
 
-from .._ops.untraced import constant_when_compiled
-from .native import stock_is_slow
-from .routes import accelerated
+from mixprec._accelerate.native import stock_is_slow
+from mixprec._accelerate.routes import accelerated
+from mixprec._torch.dynamo import constant_when_compiled
 
 # A dtype leaves once stock proves fast in it, or it has had its warning.
 unchecked = {torch.bfloat16, torch.float16}

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.conv_geometry import ConvGeometry, conv_geometry
-from .._ops.convolution import CONV
-from .._ops.numerics import BF16, FP16, Settings, with_thread_exact
-from .routes import Route
+from mixprec._accelerate.routes import Route
+from mixprec._core.numerics import BF16, FP16, Settings, with_thread_exact
+from mixprec._ops.conv_geometry import ConvGeometry, conv_geometry
+from mixprec._ops.convolution import CONV
 
 
 def _settings(dtype: torch.dtype) -> Settings:

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from .. import _C
-from .._ops.untraced import cached_constant
+from mixprec import _C
+from mixprec._torch.dynamo import cached_constant
 
 # The limits on oneDNN that leave it AVX-512 but no bf16 instructions.
 _NO_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from . import convolution, products, widened
-from .routes import Route, accelerated, float32_routes
+from mixprec._accelerate import convolution, products, widened
+from mixprec._accelerate.routes import Route, accelerated, float32_routes
 
 ROUTES = products.ROUTES | convolution.ROUTES | widened.ROUTES
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from .._C import matmul
-from .._ops.autograd import is_lazy
-from .._ops.numerics import DTYPES
-from .._ops.state import ALWAYS_EXACT, thread_state
-from .routes import Route
+from mixprec._accelerate.routes import Route
+from mixprec._C import matmul
+from mixprec._core.numerics import DTYPES
+from mixprec._core.state import ALWAYS_EXACT, thread_state
+from mixprec._ops.autograd import is_lazy
 
 _FORMATS = {dtype: index for index, dtype in enumerate(DTYPES)}
 # float32 operands come here only to be rounded.

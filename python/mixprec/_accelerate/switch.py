@@ -4,10 +4,10 @@ import threading
 
 import torch
 
-from .._value_checks import check_flag
-from . import overrides
-from .native import stock_is_native
-from .routes import Route, accelerated, float32_routes
+from mixprec._accelerate import overrides
+from mixprec._accelerate.native import stock_is_native
+from mixprec._accelerate.routes import Route, accelerated, float32_routes
+from mixprec._core.checks import check_flag
 
 _DTYPES = (torch.bfloat16, torch.float16)
 

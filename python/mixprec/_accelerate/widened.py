@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .routes import Route
+from mixprec._accelerate.routes import Route
 
 _aten = torch.ops.aten
 

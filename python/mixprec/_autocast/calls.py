@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from .._ops import Numerics
-from .._ops.untraced import never_compiled_alone
-from .casts import call_in, cast_and_call
-from .lists import ATTENTION_LAYER, name_of
-from .operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
-from .products import HANDLERS, KEYWORDS
-from .regions import NO_OVERRIDES, NOT_IN_BACKWARD, Overrides, Setting, regions
+from mixprec._autocast.casts import call_in, cast_and_call
+from mixprec._autocast.lists import ATTENTION_LAYER, name_of
+from mixprec._autocast.operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
+from mixprec._autocast.products import HANDLERS, KEYWORDS
+from mixprec._autocast.regions import NO_OVERRIDES, NOT_IN_BACKWARD, Overrides, Setting, regions
+from mixprec._core.numerics import Numerics
+from mixprec._torch.dynamo import never_compiled_alone
 
 # The products whose operands torch.autocast does not cast.
 _NEVER_AUTOCAST = ("mv", "addmv", "dot")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._ops.numerics import FLOAT_DTYPES
-from .operands import floats_in, is_ordinary
+from mixprec._autocast.operands import floats_in, is_ordinary
+from mixprec._core.numerics import FLOAT_DTYPES
 
 # These update running statistics in place.
 _STATEFUL = ("batch_norm", "instance_norm")

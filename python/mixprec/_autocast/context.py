@@ -11,15 +11,15 @@ from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 from torch.utils._contextlib import context_decorator
 
-from .._accelerate.advice import usage
-from .._arguments import Precision, parse_numerics
-from .._ops.untraced import never_compiled_alone
-from .._recipes import DelayedScaling, Recipe
-from .._value_checks import check_flag
-from .calls import FunctionalCalls, is_watching
-from .lists import Operators, parse_lists
-from .regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
-from .replay import Snapshot, check_replay, replay_in_backward
+from mixprec._accelerate.advice import usage
+from mixprec._autocast.calls import FunctionalCalls, is_watching
+from mixprec._autocast.lists import Operators, parse_lists
+from mixprec._autocast.regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
+from mixprec._autocast.replay import Snapshot, check_replay, replay_in_backward
+from mixprec._core.checks import check_flag
+from mixprec._core.numerics import Precision, parse_numerics
+from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._torch.dynamo import never_compiled_alone
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import Numerics, matmul
-from .regions import output_dtype
+from mixprec._autocast.regions import output_dtype
+from mixprec._core.numerics import Numerics
+from mixprec._ops import matmul
 
 
 def _spell_out(equation: str, operands: list[Tensor]) -> tuple[list[str], str] | None:

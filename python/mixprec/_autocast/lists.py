@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .._accelerate.native import stock_is_native
-from .._ops.untraced import constant_when_compiled
+from mixprec._accelerate.native import stock_is_native
+from mixprec._torch.dynamo import constant_when_compiled
 
 Operators = Collection[str | Callable[..., Any]]
 

@@ -9,9 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
-from .._ops.autograd import is_lazy
-from .._ops.checks import PLAIN_TYPES, is_dense
-from .._ops.numerics import FLOAT_DTYPES
+from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._ops.autograd import is_lazy
+from mixprec._ops.checks import PLAIN_TYPES, is_dense
 
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
 _PLAIN_OPTIONS = (type(None), bool, int, float, str)

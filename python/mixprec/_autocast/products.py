@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _ops
-from .._ops import Numerics
-from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
-from .._ops.checks import broadcasts_to
-from .contractions import einsum, tensordot
-from .regions import output_dtype
+from mixprec import _ops
+from mixprec._autocast.contractions import einsum, tensordot
+from mixprec._autocast.regions import output_dtype
+from mixprec._core.numerics import Numerics
+from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from mixprec._ops.checks import broadcasts_to
 
 _Result = Tensor | None
 _16_BIT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

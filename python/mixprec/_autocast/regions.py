@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, float32, get_autocast_dtype, is_autocast_enabled
 
-from .._accelerate.advice import warn_if_slow
-from .._ops import Numerics
+from mixprec._accelerate.advice import warn_if_slow
+from mixprec._core.numerics import Numerics
 
 NOT_IN_BACKWARD = -1
 

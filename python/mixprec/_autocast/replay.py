@@ -17,11 +17,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
 from torch.overrides import _pop_mode, _push_mode
 
-from .. import _ops
-from .._ops import thread_state
-from .._ops.untraced import constant_when_compiled, never_compiled_alone
-from .calls import FunctionalCalls, calls_in_force, is_watching
-from .regions import NO_OVERRIDES, Overrides, Region, regions
+from mixprec import _ops
+from mixprec._autocast.calls import FunctionalCalls, calls_in_force, is_watching
+from mixprec._autocast.regions import NO_OVERRIDES, Overrides, Region, regions
+from mixprec._ops import thread_state
+from mixprec._torch.dynamo import constant_when_compiled, never_compiled_alone
 
 # The innermost region, what functional calls follow, and the `exact` flag.
 _State = tuple[Region | None, Overrides, bool]

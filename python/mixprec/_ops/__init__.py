@@ -1,15 +1,13 @@
 """The operators ``torch.ops.mp.*``, and what the layers build on."""
 
+from mixprec._core.state import Product, exact, recording, thread_state
 from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
 from mixprec._ops.history import new_history, observe, roll_history
 from mixprec._ops.linear import linear
 from mixprec._ops.matmul import matmul
-from mixprec._ops.numerics import Numerics
-from mixprec._ops.state import Product, exact, recording, thread_state
 
 __all__ = [
-    "Numerics",
     "Product",
     "casts",
     "convolution",

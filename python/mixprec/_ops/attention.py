@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixprec._core.numerics import BF16, Numerics
 from mixprec._ops.matmul import matmul
-from mixprec._ops.numerics import BF16, Numerics
 
 # Scores per head from which torch's fused kernel wins, as it never stores them.
 FUSED_FROM_SCORES = 512 * 512

@@ -9,11 +9,11 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
+from mixprec._core.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
 from mixprec._ops.bilinear import Bilinear, Call, Scales
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.library import define_composite
-from mixprec._ops.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
-from mixprec._ops.untraced import never_compiled_alone
+from mixprec._torch.dynamo import never_compiled_alone
 
 # Input, weight, bias, input scale, weight scale and amax history.
 Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]

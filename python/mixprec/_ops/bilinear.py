@@ -11,13 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixprec._core.numerics import FP8_DTYPES, Settings, copy_dtype, with_thread_exact
 from mixprec._ops.library import define_kernel
-from mixprec._ops.numerics import (
-    FP8_DTYPES,
-    Settings,
-    copy_dtype,
-    with_thread_exact,
-)
 
 Geometry = Sequence[int]
 Scales = tuple[float, float]  # of input and weight

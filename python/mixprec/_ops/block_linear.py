@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.bilinear import Call, Geometry, Scales
-from mixprec._ops.linear_kernels import LinearKernels, dense, is_transposed
-from mixprec._ops.numerics import (
+from mixprec._core.numerics import (
     BF16_WEIGHT_GRADIENT,
     DTYPES,
     EXACT,
@@ -27,6 +25,8 @@ from mixprec._ops.numerics import (
     Settings,
     copy_dtype,
 )
+from mixprec._ops.bilinear import Call, Geometry, Scales
+from mixprec._ops.linear_kernels import LinearKernels, dense, is_transposed
 from mixprec._ops.products import Operand, multiply
 
 _WHOLE = 1 << 40

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.numerics import DTYPES, FLOAT_DTYPES
 from mixprec._ops.checks import check_dtype, check_tensor, prepare_scale
 from mixprec._ops.library import define_composite, define_kernel
-from mixprec._ops.numerics import DTYPES, FLOAT_DTYPES
 
 
 def _cast_shapes(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.bilinear import Bilinear, Geometry, Scales
-from mixprec._ops.numerics import (
+from mixprec._core.numerics import (
     BF16_WEIGHT_GRADIENT,
     DTYPES,
     EXACT,
@@ -18,6 +17,7 @@ from mixprec._ops.numerics import (
     copy_dtype,
     with_records,
 )
+from mixprec._ops.bilinear import Bilinear, Geometry, Scales
 from mixprec._ops.products import Operand
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
 from mixprec._ops.autograd import is_recorded, make_traceable, record, run
 from mixprec._ops.bilinear import Call, Geometry, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
@@ -20,7 +21,6 @@ from mixprec._ops.conv_geometry import (
 )
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import as_rows, column_sums
-from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
 from mixprec._ops.products import Operand
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mixprec._core.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
+from mixprec._core.recipes import BlockScaling
 from mixprec._ops.autograd import (
     apply,
     apply_plain,
@@ -17,8 +19,6 @@ from mixprec._ops.block_linear import BlockLinearKernels
 from mixprec._ops.checks import broadcasts_to, check_same_device, check_tensor, prepare_scale
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import LinearKernels
-from mixprec._ops.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
-from mixprec._recipes import BlockScaling
 
 _LINEAR = make_traceable(LinearKernels("linear"))
 _BLOCK_LINEAR = make_traceable(BlockLinearKernels("block_linear"))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.numerics import Settings
 from mixprec._ops.bilinear import Bilinear, Geometry, Scales
 from mixprec._ops.library import define_kernel
-from mixprec._ops.numerics import Settings
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mixprec._core.numerics import BF16, FP16, Numerics, fp8_numerics
+from mixprec._core.recipes import BlockScaling
 from mixprec._ops.autograd import make_traceable, run_with_options
 from mixprec._ops.bilinear import Call, Geometry, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.composed import Composed
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear import linear
-from mixprec._ops.numerics import BF16, FP16, Numerics, fp8_numerics
 from mixprec._ops.products import Operand, multiply
-from mixprec._recipes import BlockScaling
 
 
 def _batch_of(a: Tensor, b: Tensor) -> torch.Size:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 
-from .links import Link, give_master, in_fp32, link_of, master_of, version_of
-from .masters import Master
+from mixprec._optim.links import Link, give_master, in_fp32, link_of, master_of, version_of
+from mixprec._optim.masters import Master
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._accelerate.advice import warn_after_steps
-from .._arguments import Precision, check_model
-from .._commits import commit, finish
-from .._ops.checks import PLAIN_TYPES
-from .._selection import Patterns, select
-from .._value_checks import check_flag
-from .checkpoints import masters_of, save_in_fp32
-from .masters import DATA, Storage, new_master, stored
-from .optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
-from .saving import label_as_fp32
-from .wrappers import (
+from mixprec._accelerate.advice import warn_after_steps
+from mixprec._core.checks import check_flag, check_model
+from mixprec._core.commits import commit, finish
+from mixprec._core.numerics import Precision
+from mixprec._core.selection import Patterns, select
+from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._optim.checkpoints import masters_of, save_in_fp32
+from mixprec._optim.masters import DATA, Storage, new_master, stored
+from mixprec._optim.optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
+from mixprec._optim.saving import label_as_fp32
+from mixprec._optim.wrappers import (
     follow_later_wrappers,
     prepare_renewal,
     refuse_later_sharding,

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch.nn import Module
 
-from .._accelerate import accelerate
-from .._selection import Patterns
-from .attach import check_options, master_weights
-from .optimizer import MasterOptimizer
+from mixprec._accelerate import accelerate
+from mixprec._core.selection import Patterns
+from mixprec._optim.attach import check_options, master_weights
+from mixprec._optim.optimizer import MasterOptimizer
 
 Library = Literal["transformers", "lightning", "pytorch_lightning"]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .masters import Master
-from .tensors import connect, entry_for
+from mixprec._optim.masters import Master
+from mixprec._optim.tensors import connect, entry_for
 
 # The key and the tensor that each master last gave, so that tied weights stay tied when saved.
 _last_saved: weakref.WeakKeyDictionary[Master, tuple[str, weakref.ref[Tensor]]]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-
-from .._commits import Action, commit
-from .masters import Master, SplitMaster, allocate_like, is_dense
+from mixprec._core.commits import Action, commit
+from mixprec._optim.masters import Master, SplitMaster, allocate_like, is_dense
 
 Options = dict[str, Any]
 

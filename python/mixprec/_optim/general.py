@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._commits import Action, commit
-from .fused import Job
-from .masters import stored
+from mixprec._core.commits import Action, commit
+from mixprec._optim.fused import Job
+from mixprec._optim.masters import stored
 
 
 class Substitution:

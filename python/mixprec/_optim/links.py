@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .masters import Master, Storage, stored
+from mixprec._optim.masters import Master, Storage, stored
 
 
 @dataclass(eq=False)

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from mixprec import _C
-
-from .._commits import Action, commit, finish
-from .rounding import join, round_stochastically, split
+from mixprec._core.commits import Action, commit, finish
+from mixprec._optim.rounding import join, round_stochastically, split
 
 HAS_GRAD_DTYPE = hasattr(Tensor, "grad_dtype")
 DATA: Any = Tensor.data  # torch's own descriptor, which tensors with a master override

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._commits import Action, commit, finish
-from . import fused, general
-from .masters import Master, is_distributed, unhandled
-from .rounding import noise_for
-from .tensors import connect
-from .wrappers import follow_later_wrappers, refuse_sharded
+from mixprec._core.commits import Action, commit, finish
+from mixprec._optim import fused, general
+from mixprec._optim.masters import Master, is_distributed, unhandled
+from mixprec._optim.rounding import noise_for
+from mixprec._optim.tensors import connect
+from mixprec._optim.wrappers import follow_later_wrappers, refuse_sharded
 
 # Not part of a Plan, which is pickled with its optimizer.
 models_of: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[torch.nn.Module]]

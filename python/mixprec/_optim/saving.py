@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .checkpoints import masters_of
+from mixprec._optim.checkpoints import masters_of
 
 
 def label_as_fp32(model: Module) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from .._commits import commit
-from .._value_checks import check_between, check_count
-from .masters import widen_gradient
-from .optimizer import MasterOptimizer, masters_in
+from mixprec._core.checks import check_between, check_count
+from mixprec._core.commits import commit
+from mixprec._optim.masters import widen_gradient
+from mixprec._optim.optimizer import MasterOptimizer, masters_in
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
 # A key during a step. It holds the count of earlier steps, or None once this one is taken.

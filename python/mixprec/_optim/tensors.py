@@ -11,11 +11,19 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from .._commits import commit, finish
-from .._ops.checks import PLAIN_TYPES
-from . import arithmetic
-from .links import Link, as_saved, give_master, link_of, link_to, master_of, version_of
-from .masters import DATA, Master, stored, unhandled
+from mixprec._core.commits import commit, finish
+from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._optim import arithmetic
+from mixprec._optim.links import (
+    Link,
+    as_saved,
+    give_master,
+    link_of,
+    link_to,
+    master_of,
+    version_of,
+)
+from mixprec._optim.masters import DATA, Master, stored, unhandled
 
 _NO_HANDLER = Parameter.__torch_function__
 

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._commits import Action
-from .._sharding import is_managed
-from .checkpoints import masters_of
-from .masters import Storage, is_distributed
+from mixprec._core.commits import Action
+from mixprec._optim.checkpoints import masters_of
+from mixprec._optim.masters import Storage, is_distributed
+from mixprec._torch.fsdp import is_managed
 
 _with_masters: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 # Wrappers that await new buckets, with their communication hooks and their static_graph.

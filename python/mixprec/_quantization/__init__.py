@@ -1,7 +1,7 @@
 """Frozen 8-bit weights, and the calibration of static input scales."""
 
-from .calibrate import calibrate
-from .calibration import Calibration
-from .quantize import quantize
+from mixprec._quantization.calibrate import calibrate
+from mixprec._quantization.calibration import Calibration
+from mixprec._quantization.quantize import quantize
 
 __all__ = ["Calibration", "calibrate", "quantize"]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import check_model
-from .._bypasses import never_called
-from .._selection import Patterns, select
-from ..nn._layer import unwatched
-from .calibration import Calibration
-from .observers import MinMax, MovingAverage, Percentile
-from .static import takes_scale, weight_shape
+from mixprec._core.checks import check_model
+from mixprec._core.selection import Patterns, select
+from mixprec._quantization.calibration import Calibration
+from mixprec._quantization.observers import MinMax, MovingAverage, Percentile
+from mixprec._quantization.static import takes_scale, weight_shape
+from mixprec.nn._bypasses import never_called
+from mixprec.nn._layer import unwatched
 
 
 @contextlib.contextmanager

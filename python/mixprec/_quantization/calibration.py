@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .._atomic_files import write_atomically
-from .ipex_files import parse_table, resembles_table
-from .ipex_table import Entry
-from .json_files import read_json
-from .ranges import LARGEST, Range, Step, covering, is_shape
+from mixprec._core.atomic_files import write_atomically
+from mixprec._quantization.ipex_files import parse_table, resembles_table
+from mixprec._quantization.ipex_table import Entry
+from mixprec._quantization.json_files import read_json
+from mixprec._quantization.ranges import LARGEST, Range, Step, covering, is_shape
 
 FORMAT = "mixprec-calibration"
 VERSION = 1

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from .._atomic_files import write_atomically
-from .ipex_table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
-from .json_files import read_json
-from .ranges import Step, is_shape
+from mixprec._core.atomic_files import write_atomically
+from mixprec._quantization.ipex_table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
+from mixprec._quantization.json_files import read_json
+from mixprec._quantization.ranges import Step, is_shape
 
 _KINDS = {
     LINEAR: re.compile(r"linear(fuse\w+|_\w+)?", re.IGNORECASE),

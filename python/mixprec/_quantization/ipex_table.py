@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .observers import MinMax, MovingAverage
-from .ranges import Step
+from mixprec._quantization.observers import MinMax, MovingAverage
+from mixprec._quantization.ranges import Step
 
 LINEAR, CONVOLUTION = "Linear", "Convolution"
 OBSERVERS = {"min_max": MinMax, "moving_averager_min_max": MovingAverage}  # As IPEX spells it.

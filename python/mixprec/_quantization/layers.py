@@ -9,20 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bypasses import never_called, update_fast_paths
-from .._convert import obstacle
-from .._coverage import adapters
-from .._hf_label import update_labels
-from .._ops.frozen import Scheme
-from .._sharding import is_managed
-from ..nn._classes import change_class, class_after_quantize, class_after_revert, is_quantizable
-from ..nn._frozen_weight import frozen_parameter
-from ..nn._layer import ConvertedLayer
-from ..nn._loading import guard_loading
-from ..nn._quantized_attention import projection_names
-from ..nn._quantized_layer import QuantizedLayer
-from ..nn._reverting import note_child, watch_adapters
-from ..nn._stored import Stored, store, store_tied_head
+from mixprec._hf.label import update_labels
+from mixprec._ops.frozen import Scheme
+from mixprec._torch.fsdp import is_managed
+from mixprec.nn._bypasses import never_called, update_fast_paths
+from mixprec.nn._classes import (
+    change_class,
+    class_after_quantize,
+    class_after_revert,
+    is_quantizable,
+)
+from mixprec.nn._convert import obstacle
+from mixprec.nn._coverage import adapters
+from mixprec.nn._frozen_weight import frozen_parameter
+from mixprec.nn._layer import ConvertedLayer
+from mixprec.nn._loading import guard_loading
+from mixprec.nn._quantized_attention import projection_names
+from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._reverting import note_child, watch_adapters
+from mixprec.nn._stored import Stored, store, store_tied_head
 
 
 def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .ranges import Range
+from mixprec._quantization.ranges import Range
 
 
 class MinMax:

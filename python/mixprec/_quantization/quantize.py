@@ -7,15 +7,13 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .._arguments import Precision, check_model
-from .._coverage import warn_if_much_is_left
-from .._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from .._rollback import change_modules
-from .._selection import Patterns, scope
-from ..nn._classes import is_quantizable
-from ..nn._quantized_layer import QuantizedLayer
-from .calibration import Calibration
-from .layers import (
+from mixprec._core.checks import check_model
+from mixprec._core.numerics import Precision
+from mixprec._core.rollback import change_modules
+from mixprec._core.selection import Patterns, scope
+from mixprec._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from mixprec._quantization.calibration import Calibration
+from mixprec._quantization.layers import (
     finish,
     has_quantized_form,
     install,
@@ -24,7 +22,10 @@ from .layers import (
     round_weight,
     weight_names,
 )
-from .static import static_schemes
+from mixprec._quantization.static import static_schemes
+from mixprec.nn._classes import is_quantizable
+from mixprec.nn._coverage import warn_if_much_is_left
+from mixprec.nn._quantized_layer import QuantizedLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # By a parameter's id, each module that holds it and the name under which it does.

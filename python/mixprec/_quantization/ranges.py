@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
-from .._ops.frozen import SIGNED, STATIC, Scheme
+from mixprec._ops.frozen import SIGNED, STATIC, Scheme
 
 LARGEST = torch.finfo(torch.float32).max
 _LEAST_SCALE = torch.finfo(torch.float32).tiny

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import nn
 
-from .._ops.frozen import GROUPED, Scheme
-from ..nn._classes import class_after_revert, is_quantizable, wraps_stock
-from .calibration import Calibration
+from mixprec._ops.frozen import GROUPED, Scheme
+from mixprec._quantization.calibration import Calibration
+from mixprec.nn._classes import class_after_revert, is_quantizable, wraps_stock
 
 _IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
 _WRAPPED = "dynamic, since its own forward may change the input that a calibration sees"

@@ -12,9 +12,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from .. import _history
-from .._arguments import check_model
-from ._groups import Group, size_of
+from mixprec._core.checks import check_model
+from mixprec.distributed._groups import Group, size_of
+from mixprec.nn import _history
 
 # A message has a row for each history that the model could hold, and a last one for the model.
 # A value that should agree travels with its negative, so that a maximum also gives the minimum.

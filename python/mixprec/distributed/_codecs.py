@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-
-from .._ops.numerics import DTYPES
+from mixprec._core.numerics import DTYPES
 
 # A shard's length is a multiple of this.
 ALIGNMENT = 32

@@ -10,10 +10,10 @@ from torch.amp import GradScaler
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from .._arguments import Precision
-from ._codecs import ScaledFp8, SixteenBits
-from ._exchange import average, new_shards
-from ._residuals import Residuals
+from mixprec._core.numerics import Precision
+from mixprec.distributed._codecs import ScaledFp8, SixteenBits
+from mixprec.distributed._exchange import average, new_shards
+from mixprec.distributed._residuals import Residuals
 
 _IS_FP8 = {"bf16": False, torch.bfloat16: False, "fp8": True, torch.float8_e4m3fn: True}
 

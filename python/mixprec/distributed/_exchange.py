@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from ._codecs import ALIGNMENT, Codec
-from ._groups import Group
+from mixprec.distributed._codecs import ALIGNMENT, Codec
+from mixprec.distributed._groups import Group
 
 
 def new_shards(count: int, ranks: int) -> Tensor:

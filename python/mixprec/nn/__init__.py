@@ -1,8 +1,15 @@
 """Subclasses of the stock layers that multiply in low precision."""
 
-from ._attention import MultiheadAttention
-from ._convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from ._linear import Linear
+from mixprec.nn._attention import MultiheadAttention
+from mixprec.nn._convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from mixprec.nn._linear import Linear
 
 __all__ = [
     "Conv1d",

@@ -8,16 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _history
-from .._arguments import Precision
-from .._autocast.lists import ATTENTION_LAYER
-from .._autocast.regions import Setting, output_dtype
-from .._ops import Numerics, linear
-from .._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
-from .._recipes import DelayedScaling, Recipe
-from ._attention_call import AttentionCall, additive_mask, find_fault, sizes
-from ._layer import ConvertedLayer, OwnLayer, check_parameter_dtype, needs_stock, note_calibration
-from ._linear import fp32_linear
+from mixprec._autocast.lists import ATTENTION_LAYER
+from mixprec._autocast.regions import Setting, output_dtype
+from mixprec._core.numerics import Numerics, Precision
+from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._ops import linear
+from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from mixprec.nn import _history
+from mixprec.nn._attention_call import AttentionCall, additive_mask, find_fault, sizes
+from mixprec.nn._layer import (
+    ConvertedLayer,
+    OwnLayer,
+    check_parameter_dtype,
+    needs_stock,
+    note_calibration,
+)
+from mixprec.nn._linear import fp32_linear
 
 AttentionResult = tuple[Tensor, Tensor | None]
 
@@ -153,7 +159,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         precision: Precision = "bf16",
         recipe: Recipe | None = None,
     ) -> None:
-        from ._classes import class_after_convert  # That module lists this class.
+        from mixprec.nn._classes import class_after_convert  # That module lists this class.
 
         check_parameter_dtype(dtype)
         options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)

@@ -9,13 +9,13 @@ import torch
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from .._sharding import sharding_mixin
-from . import _convolution, _quantized
-from ._attention import MultiheadAttention
-from ._layer import ConvertedLayer, OwnLayer
-from ._linear import Linear, TransposedLinear
-from ._quantized_attention import QuantizedMultiheadAttention
-from ._respelled import Respelled, spelling_of
+from mixprec._torch.fsdp import sharding_mixin
+from mixprec.nn import _convolution, _quantized
+from mixprec.nn._attention import MultiheadAttention
+from mixprec.nn._layer import ConvertedLayer, OwnLayer
+from mixprec.nn._linear import Linear, TransposedLinear
+from mixprec.nn._quantized_attention import QuantizedMultiheadAttention
+from mixprec.nn._respelled import Respelled, spelling_of
 
 # Keyed by name, so that transformers need not be imported.
 _CONVERTED: dict[str, type[ConvertedLayer]] = {

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._arguments import Precision
-from .._ops import Numerics, convolution
-from .._recipes import BlockScaling, Recipe
-from ._layer import ConvertedLayer, check_parameter_dtype, widened
+from mixprec._core.numerics import Numerics, Precision
+from mixprec._core.recipes import BlockScaling, Recipe
+from mixprec._ops import convolution
+from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
 
 _Size = int | Sequence[int]
 

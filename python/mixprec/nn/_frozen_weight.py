@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._commits import finish
-from ._decoded import Decoded, StandIn, WeightView, decode
-from ._stored import Stored
+from mixprec._core.commits import finish
+from mixprec.nn._decoded import Decoded, StandIn, WeightView, decode
+from mixprec.nn._stored import Stored
 
 _aten = torch.ops.aten
 

@@ -11,10 +11,8 @@ from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
-from .. import _history
-from .._arguments import Precision, parse_numerics
-from .._autocast.calls import FunctionalCalls
-from .._autocast.regions import (
+from mixprec._autocast.calls import FunctionalCalls
+from mixprec._autocast.regions import (
     NO_OVERRIDES,
     NOT_IN_BACKWARD,
     Overrides,
@@ -22,11 +20,13 @@ from .._autocast.regions import (
     output_dtype,
     regions,
 )
-from .._autocast.replay import replay_in_backward
-from .._ops import Numerics, observe, roll_history
-from .._ops.autograd import is_recorded
-from .._recipes import DelayedScaling, Recipe
-from .._scale_updates import follow_optimizer_steps
+from mixprec._autocast.replay import replay_in_backward
+from mixprec._core.numerics import Numerics, Precision, parse_numerics
+from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._ops import observe, roll_history
+from mixprec._ops.autograd import is_recorded
+from mixprec.nn import _history
+from mixprec.nn._scale_updates import follow_optimizer_steps
 
 PARAMETER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

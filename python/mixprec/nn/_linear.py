@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import Precision
-from .._ops import Numerics, linear
-from .._recipes import Recipe
-from ._layer import ConvertedLayer, check_parameter_dtype, widened
+from mixprec._core.numerics import Numerics, Precision
+from mixprec._core.recipes import Recipe
+from mixprec._ops import linear
+from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
 
 
 class Linear(ConvertedLayer, torch.nn.Linear):

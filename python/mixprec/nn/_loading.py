@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _history
-from .._ops.checks import holds_dense_data
-from .._ops.numerics import FLOAT_DTYPES
-from .._rollback import change_modules
-from ._classes import class_after_revert, overridden_method
-from ._frozen_weight import FrozenWeight
-from ._quantized_layer import QuantizedLayer
-from ._quantized_state import FORMAT, FORMAT_MARK, FORMATS
-from ._reverting import make_stock
-from ._stored import Stored
+from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._core.rollback import change_modules
+from mixprec._ops.checks import holds_dense_data
+from mixprec.nn import _history
+from mixprec.nn._classes import class_after_revert, overridden_method
+from mixprec.nn._frozen_weight import FrozenWeight
+from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._quantized_state import FORMAT, FORMAT_MARK, FORMATS
+from mixprec.nn._reverting import make_stock
+from mixprec.nn._stored import Stored
 
 
 def guard_loading(model: nn.Module) -> None:

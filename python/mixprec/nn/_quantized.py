@@ -7,12 +7,12 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
-from .._autocast.regions import output_dtype
-from .._ops.frozen import Scheme, frozen_convolution, frozen_linear
-from ._convolution import padded_for, transposed_geometry
-from ._linear import map_rows
-from ._quantized_layer import QuantizedLayer
-from ._stored import Stored
+from mixprec._autocast.regions import output_dtype
+from mixprec._ops.frozen import Scheme, frozen_convolution, frozen_linear
+from mixprec.nn._convolution import padded_for, transposed_geometry
+from mixprec.nn._linear import map_rows
+from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._stored import Stored
 
 
 def multiply_rows(

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autocast.regions import Setting, output_dtype
-from ._attention import FP32, AttentionResult, AttentionSteps
-from ._attention_call import AttentionCall
-from ._quantized import multiply_rows
-from ._quantized_layer import QuantizedLayer
+from mixprec._autocast.regions import Setting, output_dtype
+from mixprec.nn._attention import FP32, AttentionResult, AttentionSteps
+from mixprec.nn._attention_call import AttentionCall
+from mixprec.nn._quantized import multiply_rows
+from mixprec.nn._quantized_layer import QuantizedLayer
 
 
 def projection_names(layer: torch.nn.MultiheadAttention) -> list[str]:

@@ -12,12 +12,12 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._commits import finish
-from .._ops.frozen import GROUPED, STATIC, Scheme
-from . import _quantized_state as state
-from ._frozen_weight import FrozenWeight, frozen_parameter
-from ._layer import OwnLayer, needs_stock, unwatched, with_prefixes
-from ._stored import Stored
+from mixprec._core.commits import finish
+from mixprec._ops.frozen import GROUPED, STATIC, Scheme
+from mixprec.nn import _quantized_state as state
+from mixprec.nn._frozen_weight import FrozenWeight, frozen_parameter
+from mixprec.nn._layer import OwnLayer, needs_stock, unwatched, with_prefixes
+from mixprec.nn._stored import Stored
 
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
 # A float parameter that was assigned -> the frozen one that took its place.
@@ -50,7 +50,7 @@ class QuantizedLayer(OwnLayer):
     _mp_compute: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        from ._reverting import watch_adapters  # That module needs this class.
+        from mixprec.nn._reverting import watch_adapters  # That module needs this class.
 
         watch_adapters()
         return super().__new__(cls)

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.checks import holds_dense_data
-from .._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from ._stored import Stored
+from mixprec._ops.checks import holds_dense_data
+from mixprec._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from mixprec.nn._stored import Stored
 
 FORMAT_MARK = "_format_v"
 # int32: activations, zero point, rows and columns of a block.

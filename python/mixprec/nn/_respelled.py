@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ._layer import PARAMETER_DTYPES, OwnLayer
+from mixprec.nn._layer import PARAMETER_DTYPES, OwnLayer
 
 _METHODS = ("forward", "_conv_forward")
 _GEOMETRY = """kernel_size stride padding dilation groups padding_mode output_padding transposed

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._commits import finish
-from .._ops.frozen import dequantize_weight, quantize_weight
+from mixprec._core.commits import finish
+from mixprec._ops.frozen import dequantize_weight, quantize_weight
 
 ALL_ROWS = slice(None)
 _TENSOR_FIELDS = ("codes", "scales", "column_scales", "column_means")

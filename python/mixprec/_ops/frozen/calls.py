@@ -8,6 +8,7 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.autograd import forward_ad
 
 from mixprec._C import int8_linear
+from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._ops.autograd import is_plain, is_recorded
 from mixprec._ops.checks import check_same_device, check_tensor
 from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_options, geometry_for_options
@@ -16,7 +17,6 @@ from mixprec._ops.frozen import integer, widened
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight
 from mixprec._ops.library import define_composite, define_kernel
-from mixprec._ops.numerics import FLOAT_DTYPES
 
 # A call is (input, codes, scales, bias, the scheme's fields, options, output dtype). `options` are
 # a convolution's, and empty for a Linear.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._ops.autograd import is_plain
-from mixprec._ops.numerics import FLOAT_DTYPES
 
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 

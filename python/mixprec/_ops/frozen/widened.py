@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.state import ALWAYS_EXACT, thread_state
 from mixprec._ops.conv_geometry import ConvGeometry
 from mixprec._ops.convolution import CONV
 from mixprec._ops.frozen.scheme import Scheme
-from mixprec._ops.state import ALWAYS_EXACT, thread_state
 
 
 def linear(

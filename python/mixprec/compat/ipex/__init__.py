@@ -1,15 +1,15 @@
 """Stands in for ``intel_extension_for_pytorch``."""
 
-from . import amp, conf, core, jit, quantization
-from ._modes import (
+from mixprec.compat.ipex import amp, conf, core, jit, quantization
+from mixprec.compat.ipex._modes import (
     AutoMixPrecision,
     enable_auto_mix_precision,
     enable_auto_optimization,
     get_auto_mix_precision,
 )
-from ._optimize import optimize
-from .conf import AmpConf
-from .core import *  # noqa: F403
+from mixprec.compat.ipex._optimize import optimize
+from mixprec.compat.ipex.conf import AmpConf
+from mixprec.compat.ipex.core import *  # noqa: F403
 
 DEVICE = "cpu"
 enable_auto_mixed_precision = enable_auto_mix_precision

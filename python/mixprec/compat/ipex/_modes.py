@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from mixprec import _toggles
-
-from .conf import INT8_DTYPES, AmpConf
+from mixprec.compat.ipex import _toggles
+from mixprec.compat.ipex.conf import INT8_DTYPES, AmpConf
 
 _RUNNING_MODES = ("inference", "training", "calibration")
 

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 
 import mixprec
-from mixprec._arguments import check_model
-from mixprec._convert import is_supported
-from mixprec._folding import fold_batch_norms, remove_dropouts
+from mixprec._core.checks import check_model
 from mixprec._optim.attach import (
     check_optimizer,
     narrow_for_inference,
     widen_gradients_for_stock_scaler,
 )
-
-from ._copies import copy_together
+from mixprec.compat.ipex._copies import copy_together
+from mixprec.compat.ipex._folding import fold_batch_norms, remove_dropouts
+from mixprec.nn._convert import is_supported
 
 
 def optimize(

@@ -3,9 +3,8 @@
 import torch
 
 import mixprec
-
-from ._modes import AutoMixPrecision
-from .conf import INT8_DTYPES, AmpConf
+from mixprec.compat.ipex._modes import AutoMixPrecision
+from mixprec.compat.ipex.conf import INT8_DTYPES, AmpConf
 
 __all__ = ["autocast", "calibrate"]
 

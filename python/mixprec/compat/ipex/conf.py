@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from mixprec import Calibration, _toggles
+from mixprec import Calibration
+from mixprec.compat.ipex import _toggles
 
 __all__ = ["AmpConf"]
 

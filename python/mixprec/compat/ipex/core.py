@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mixprec import _toggles
+from mixprec.compat.ipex import _toggles
 
 __all__ = [
     "add_indicators",

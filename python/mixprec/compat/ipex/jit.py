@@ -6,8 +6,8 @@ from typing import Any
 from torch.jit import script as _stock_script
 from torch.jit import trace as _stock_trace
 
-from mixprec import _toggles
-from mixprec._folding import fold_scripted_batch_norms
+from mixprec.compat.ipex import _toggles
+from mixprec.compat.ipex._folding import fold_scripted_batch_norms
 
 __all__ = ["script", "trace"]
 

@@ -8,12 +8,11 @@ import torch
 from torch.nn import Module
 
 import mixprec
-from mixprec._arguments import check_model
-from mixprec._commits import finish
+from mixprec._core.checks import check_model
+from mixprec._core.commits import finish
 from mixprec._optim.attach import check_optimizer, narrow_for_inference
-
-from ._operators import PROMOTING, translate
-from ._scaler import GradScaler
+from mixprec.compat.paddle._operators import PROMOTING, translate
+from mixprec.compat.paddle._scaler import GradScaler
 
 __all__ = ["GradScaler", "amp_guard", "auto_cast", "decorate"]
 

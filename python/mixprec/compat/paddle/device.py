@@ -1,7 +1,7 @@
 """``paddle.device``: a device is one of mixprec's backends or plug-ins."""
 
 import mixprec
-from mixprec._backends import current_backend
+from mixprec._core.backends import current_backend
 
 __all__ = ["get_device", "set_device"]
 

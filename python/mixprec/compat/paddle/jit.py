@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .static import BuildStrategy
+from mixprec.compat.paddle.static import BuildStrategy
 
 __all__ = ["to_static"]
 

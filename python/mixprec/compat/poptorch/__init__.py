@@ -1,8 +1,14 @@
 """PopTorch's names for ``mixprec.Executor``: ``import mixprec.compat.poptorch as poptorch``."""
 
-from ._loader import DataLoader, DataLoaderMode
-from ._models import Error, PoplarExecutor, identity_loss, inferenceModel, trainingModel
-from ._options import AnchorMode, Options, OutputMode, ReductionType
+from mixprec.compat.poptorch._loader import DataLoader, DataLoaderMode
+from mixprec.compat.poptorch._models import (
+    Error,
+    PoplarExecutor,
+    identity_loss,
+    inferenceModel,
+    trainingModel,
+)
+from mixprec.compat.poptorch._options import AnchorMode, Options, OutputMode, ReductionType
 
 __all__ = [
     "AnchorMode",

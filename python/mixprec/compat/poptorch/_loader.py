@@ -6,10 +6,15 @@ from typing import Any
 
 from torch.utils import data
 
-from mixprec._executor import SharedLoader
-
-from ._batches import FlatGroups, MicroBatches, collate_apart, collate_if_whole, pooled
-from ._options import Options, check_options, freeze
+from mixprec._tools.executor import SharedLoader
+from mixprec.compat.poptorch._batches import (
+    FlatGroups,
+    MicroBatches,
+    collate_apart,
+    collate_if_whole,
+    pooled,
+)
+from mixprec.compat.poptorch._options import Options, check_options, freeze
 
 
 class DataLoaderMode(enum.IntEnum):

@@ -10,13 +10,18 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 import mixprec
-from mixprec._arguments import check_model
-from mixprec._executor import BatchError, ExecutorError, MarkedLoss, mark_loss
-from mixprec._executor.replica_buffers import ReplicaBuffers
+from mixprec._core.checks import check_model
 from mixprec._optim.optimizer import masters_in
-
-from ._modes import Mode
-from ._options import Options, OutputMode, ReductionType, check_options, freeze
+from mixprec._tools.executor import BatchError, ExecutorError, MarkedLoss, mark_loss
+from mixprec._tools.executor.replica_buffers import ReplicaBuffers
+from mixprec.compat.poptorch._modes import Mode
+from mixprec.compat.poptorch._options import (
+    Options,
+    OutputMode,
+    ReductionType,
+    check_options,
+    freeze,
+)
 
 _OUTPUTS = {
     OutputMode.Final: "final",

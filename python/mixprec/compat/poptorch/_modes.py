@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torch.nn import Module
 
-from mixprec._commits import afterwards
+from mixprec._core.commits import afterwards
 
 _Flags = dict[Module, bool]
 

@@ -1,5 +1,5 @@
 """Stands in for ``intel_extension_for_pytorch.quantization``."""
 
-from . import fp8
+from mixprec.compat.ipex.quantization import fp8
 
 __all__ = ["fp8"]

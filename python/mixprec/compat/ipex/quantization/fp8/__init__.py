@@ -1,8 +1,8 @@
 """Stands in for ``intel_extension_for_pytorch.quantization.fp8``."""
 
-from ._checkpoints import load_checkpoint
-from ._layers import FP8Linear, prepare_fp8
-from ._regions import DelayedScaling, Format, fp8_autocast
+from mixprec.compat.ipex.quantization.fp8._checkpoints import load_checkpoint
+from mixprec.compat.ipex.quantization.fp8._layers import FP8Linear, prepare_fp8
+from mixprec.compat.ipex.quantization.fp8._regions import DelayedScaling, Format, fp8_autocast
 
 __all__ = [
     "DelayedScaling",

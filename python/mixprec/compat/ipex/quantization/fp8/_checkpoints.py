@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.serialization import get_safe_globals, safe_globals
 from torch.types import FileLike
 
-from mixprec import _history
-from mixprec._commits import afterwards
-from mixprec._recipes import MAX_HISTORY_LENGTH
+from mixprec._core.commits import afterwards
+from mixprec._core.recipes import MAX_HISTORY_LENGTH
+from mixprec.nn import _history
 
 _EXTRA_STATE = "_extra_state"
 # torch has one list of allowed classes for all threads.

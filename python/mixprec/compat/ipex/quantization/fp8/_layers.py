@@ -5,12 +5,11 @@ from typing import Any
 import torch
 
 import mixprec
-from mixprec._arguments import check_model
-from mixprec._convert import convert_for_regions
-
-from ..._copies import copy_together
-from ._checkpoints import translate_extra_state
-from ._regions import check_device
+from mixprec._core.checks import check_model
+from mixprec.compat.ipex._copies import copy_together
+from mixprec.compat.ipex.quantization.fp8._checkpoints import translate_extra_state
+from mixprec.compat.ipex.quantization.fp8._regions import check_device
+from mixprec.nn._convert import convert_for_regions
 
 
 class FP8Linear(mixprec.nn.Linear):

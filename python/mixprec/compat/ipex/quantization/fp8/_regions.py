@@ -8,7 +8,7 @@ import torch
 
 import mixprec
 from mixprec._autocast import autocast_for_layers
-from mixprec._recipes import Recipe
+from mixprec._core.recipes import Recipe
 
 
 class _Maxima(NamedTuple):

@@ -1,0 +1,1 @@
+"""What every feature stands on: precision state, recipes, checks and safe commits."""

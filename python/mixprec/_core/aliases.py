@@ -1,0 +1,45 @@
+"""Where the classes and functions that released pickles name live now."""
+
+import functools
+import pkgutil
+import sys
+from types import ModuleType
+
+# Relative to the package. A "module:name" entry takes precedence over its module's.
+MOVED = {
+    "_backends": "_core.backends",
+    "_checkpoints.load": "_tools.checkpoints.load",
+    "_checkpoints.save": "_tools.checkpoints.save",
+    "_convert": "nn._convert",
+    "_executor.errors": "_tools.executor.errors",
+    "_executor.executor": "_tools.executor.executor",
+    "_executor.gradients": "_tools.executor.gradients",
+    "_executor.losses": "_tools.executor.losses",
+    "_executor.ranks": "_tools.executor.ranks",
+    "_executor.schedule": "_tools.executor.schedule",
+    "_ops.numerics": "_core.numerics",
+    "_ops.state:exact": "_autocast:exact",
+    "_pretrained.entry": "_hf.pretrained.entry",
+    "_recipes": "_core.recipes",
+    "_report.op_log": "_tools.report.op_log",
+    "_report.report": "_tools.report.report",
+    "_report.rows": "_tools.report.rows",
+    "_scale_updates": "nn._scale_updates",
+}
+
+
+def _find(module: str, name: str) -> object:
+    place = MOVED.get(f"{module}:{name}") or (module in MOVED and f"{MOVED[module]}:{name}")
+    if not place or name.startswith("__"):  # Tools ask every module for its `__file__`.
+        raise AttributeError(f"module 'mixprec.{module}' has no attribute {name!r}")
+    return pkgutil.resolve_name(f"mixprec.{place}")
+
+
+def install() -> None:
+    """Call it last: an old module that still exists must have been imported."""
+    for old in MOVED:
+        parts = old.partition(":")[0].split(".")
+        for end in range(1, len(parts) + 1):
+            name = ".".join(["mixprec", *parts[:end]])
+            module = sys.modules.setdefault(name, ModuleType(name))
+        vars(module)["__getattr__"] = functools.partial(_find, ".".join(parts))

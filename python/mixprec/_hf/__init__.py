@@ -1,0 +1,1 @@
+"""Everything that knows transformers, peft or accelerate. Importing it imports none of them."""

@@ -1,0 +1,160 @@
+"""Where each tensor of the model comes from, settled and checked before the weights are read."""
+
+import math
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from mixprec._hf.label import UNRENAMED, is_label
+from mixprec._hf.pretrained import layouts
+from mixprec._hf.pretrained.files import CONFIG, Entry
+from mixprec._hf.pretrained.names import Rules, Source, assign, match, owner, unexpected
+from mixprec._hf.pretrained.schemes import Declarations
+from mixprec._ops.frozen import WEIGHT_DTYPES
+from mixprec._quantization.layers import has_quantized_form, weight_names
+
+# Inference reads neither, and well-known checkpoints lack them.
+_OPTIONAL = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
+
+
+class Checkpoint(NamedTuple):
+    listing: Path
+    tensors: dict[str, Entry]
+    # Whether a missing, misshapen or surplus tensor is an error. If not, transformers decides.
+    is_strict: bool
+
+
+class Step(NamedTuple):
+    """One tensor, with all its names in the model."""
+
+    names: list[str]
+    source: Source
+    rounded: layouts.Rounded | None
+    is_computed: bool = False  # by transformers, so it can be read only after that
+
+
+def plan(
+    model: PreTrainedModel, checkpoint: Checkpoint, section: Any, conversions: list[Any]
+) -> tuple[list[Step], dict[str, Entry]]:
+    """The steps, and the tensors that they leave unused. ``section`` is the quantization_config.
+
+    The largest comes first, so that its float copy is gone before the model has grown.
+    """
+    listing, tensors, is_strict = checkpoint
+    is_own = layouts.is_own_format(tensors)
+    declarations = Declarations(listing.with_name(CONFIG), None if is_label(section) else section)
+    unrenamed = section.get(UNRENAMED) if is_own and is_label(section) else None
+    saved_as = (model.config.architectures or [None])[0]
+    rules = Rules(conversions, isinstance(unrenamed, list) and saved_as in unrenamed)
+    layouts.unpack(tensors)
+    names = [*model.state_dict(), *(layouts.own_names(model) if is_own else [])]
+    sources, others = match(model, rules, tensors, names)
+    steps, absent = [], []
+    for tie in _ties(model):
+        if not sources.keys().isdisjoint(tie):
+            for names, source in _untie_unequal(model, tie, sources):
+                if not _fits(model, names, source, is_strict):
+                    layouts.take_own(names, sources)
+                elif is_own:
+                    steps.append(
+                        Step(names, source, layouts.read_own(model, names, source, sources))
+                    )
+                else:
+                    rounded = layouts.read_published(model, names, source, others, declarations)
+                    steps.append(Step(names, source, rounded))
+        elif _is_never_saved(model, tie[0]):
+            steps.append(_computed(model, checkpoint, tie, sources))
+        else:
+            absent += tie
+    if is_strict and (missing := [name for name in absent if not _is_optional(model, name)]):
+        more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
+        raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
+    others |= {part.key: part for source in sources.values() for part in source.parts}
+    steps.sort(key=lambda step: -math.prod(step.source.shape))
+    return steps, unexpected(model, rules, others, is_strict)
+
+
+def _ties(model: PreTrainedModel) -> list[list[str]]:
+    """Also makes them, which transformers does only after loading."""
+    for target, source in model.all_tied_weights_keys.items():
+        setattr(*owner(model, target), model.get_parameter_or_buffer(source))
+    ties: dict[int, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not name.endswith("_extra_state"):
+            ties.setdefault(id(tensor), []).append(name)
+    return list(ties.values())
+
+
+def _untie_unequal(
+    model: PreTrainedModel, tie: list[str], sources: dict[str, Source]
+) -> list[tuple[list[str], Source]]:
+    """As in transformers, a file that holds different values overrules the config's tie."""
+    found = {name: sources.pop(name) for name in tie if name in sources}
+    first = next(iter(found.values()))
+    apart = {name: x for name, x in found.items() if x is not first and not _equal(x, first)}
+    for name in apart:
+        assign(model, [name], torch.empty_like(model.get_parameter_or_buffer(name)))
+    for target, source in list(model.all_tied_weights_keys.items()):
+        if target in apart or source in apart:
+            del model.all_tied_weights_keys[target]
+    together = [name for name in tie if name not in apart]
+    return [(together, first), *(([name], source) for name, source in apart.items())]
+
+
+def _equal(first: Source, second: Source) -> bool:
+    # Equal codes may have different scales.
+    if first.dtype != second.dtype or first.dtype in WEIGHT_DTYPES:
+        return False
+    return torch.equal(first.read(), second.read())
+
+
+def _fits(model: PreTrainedModel, names: list[str], source: Source, is_strict: bool) -> bool:
+    wanted = model.get_parameter_or_buffer(names[0])
+    is_codes = source.dtype in WEIGHT_DTYPES
+    if source.shape != wanted.shape and not (is_codes and source.shape == (*wanted.shape, 1)):
+        if is_strict:
+            raise source.error(
+                f"has shape {list(source.shape)}, but {CONFIG} calls for {list(wanted.shape)}"
+            )
+        return False
+    if is_codes:
+        for name in names:
+            layer, attribute = owner(model, name)
+            if not has_quantized_form(layer) or attribute not in weight_names(layer):
+                raise source.error(f"is 8-bit, but {type(layer).__name__} needs a float {name!r}")
+    elif wanted.is_floating_point() and not source.dtype.is_floating_point:
+        raise source.error(f"is {source.dtype}, but the model needs floating-point values")
+    return True
+
+
+def _is_never_saved(model: PreTrainedModel, name: str) -> bool:
+    """As Marian's sinusoids are."""
+    return name in (model._keys_to_ignore_on_save or ())
+
+
+def _computed(
+    model: PreTrainedModel, checkpoint: Checkpoint, names: list[str], sources: dict[str, Source]
+) -> Step:
+    wanted = model.get_parameter_or_buffer(names[0])
+    read = partial(model.get_parameter_or_buffer, names[0])
+    entry = Entry(checkpoint.listing, names[0], wanted.dtype, tuple(wanted.shape), read)
+    source = Source([entry], entry.dtype, entry.shape, read)
+    if not any(name.startswith(names[0]) for name in sources):
+        return Step(names, source, None, True)
+    # It was quantized, and only its scales were saved.
+    dtypes = {entry.dtype for entry in checkpoint.tensors.values()} & set(WEIGHT_DTYPES)
+    source = source._replace(dtype=next(iter(dtypes - {torch.int8}), torch.int8))
+    return Step(names, source, layouts.round_again(model, names, source, sources), True)
+
+
+def _is_optional(model: PreTrainedModel, name: str) -> bool:
+    patterns = [*_OPTIONAL, *(model._keys_to_ignore_on_load_missing or ())]
+    if type(model).__name__ not in (model.config.architectures or ()):  # It brings a new head.
+        patterns.append(r"(^|\.)pooler\.")
+        if model.base_model is not model:
+            patterns.append(rf"^(?!{re.escape(model.base_model_prefix)}\.)")
+    return any(re.search(pattern, name) for pattern in patterns)

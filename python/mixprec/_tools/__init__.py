@@ -1,0 +1,1 @@
+"""Programs built on the features: the report, commands, the executor and saved checkpoints."""

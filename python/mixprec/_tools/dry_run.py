@@ -1,0 +1,66 @@
+"""Running a model without leaving a trace in it."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from mixprec._core.commits import afterwards
+from mixprec._torch.fsdp import sharding_mixin
+from mixprec.nn import _history
+
+
+@contextlib.contextmanager
+def dry_run(model: nn.Module) -> Iterator[None]:
+    """Inside, calls run eagerly without gradients, on copies of what a forward may change."""
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("model has lazy layers that a run would initialise; call it once first")
+    stack = contextlib.ExitStack()
+    with afterwards(stack.close):
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.enter_context(parametrize.cached())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(afterwards(_restorer(vars(module))))
+            if isinstance(module, sharding_mixin()):  # A pass may leave its parameters gathered.
+                stack.callback(module.reshard)
+            _lend_copies(module, stack)
+        yield
+
+
+def _restorer(attributes: dict[str, Any]) -> Callable[[], None]:
+    saved = dict(attributes)
+
+    def restore() -> None:
+        attributes.update(saved)
+        for name in attributes.keys() - saved.keys():
+            del attributes[name]
+
+    return restore
+
+
+def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
+    # Writing old values back instead would move version counters and break a pending backward.
+    def lend(slots: Any, name: str) -> None:
+        if (original := slots[name]) is not None:
+            stack.callback(slots.__setitem__, name, original)
+            slots[name] = original.clone()
+
+    for name, _ in list(module._buffers.items()):
+        lend(module._buffers, name)
+    for name in _history.held_by(module):
+        lend(vars(module), _history.attribute_for(name))
+    renormalises = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm
+    if renormalises and "weight" in module._parameters:
+        lend(module._parameters, "weight")

@@ -1,0 +1,83 @@
+"""What ``report`` says of a quantized layer."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from mixprec._ops.frozen import DYNAMIC, GROUPED, SIGNED, STATIC, UNROUNDED, Scheme
+from mixprec.nn._frozen_weight import FrozenWeight
+from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._stored import Stored
+
+# Not a common one, from which the weights themselves may have been drawn.
+_SEED = 0x8B17_5EED
+
+
+def describe(layer: QuantizedLayer) -> str:
+    """How the layer rounds its input, and why if that was not asked for."""
+    name, frozen = next(iter(layer._mp_frozen.items()))
+    stored = layer._mp_stored(name)
+    rounding = _input_rounding(frozen.scheme, stored.codes)
+    reason = layer._mp_weights_only_reason()
+    remarks = [f"weights only: {reason}"] if reason else [rounding, frozen.note]
+    if stored.column_scales is not None:
+        remarks.append("a tied embedding and head are int8 in either precision")
+    if isinstance(layer, nn.MultiheadAttention):
+        remarks.append("attention products in fp32")
+    return "; ".join(filter(None, remarks))
+
+
+def _input_rounding(scheme: Scheme, codes: Tensor) -> str:
+    is_int8 = codes.dtype == torch.int8
+    if scheme.activations == UNROUNDED:
+        return "weights only"
+    if scheme.activations == STATIC:
+        unsigned = is_int8 and scheme.zero_point != SIGNED
+        zero = f", zero point {scheme.zero_point}" if unsigned else ""
+        return f"static input scale {scheme.input_scale:.3g}{zero}"
+    if codes.dim() > 2:
+        return "an input scale for each image" + (", or for each patch" if is_int8 else "")
+    span = {DYNAMIC: "row", GROUPED: "32 values" if is_int8 else "row"}[scheme.activations]
+    return f"an input scale for each {span}"
+
+
+def float_result(layer: QuantizedLayer, *arguments: Any) -> Tensor:
+    """The stock float32 result, for weights as far from the codes as the originals were."""
+    twin = _float_twin(layer, torch.Generator().manual_seed(_SEED))
+    result = twin._mp_run_stock(*tree_map_only(Tensor, _widened, arguments))
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _float_twin(module: nn.Module, generator: torch.Generator) -> Any:
+    def widened(value: Tensor | None) -> Tensor | None:
+        if not isinstance(value, FrozenWeight):
+            return None if value is None else value.float()
+        values = _unrounded(value.stored, generator)
+        return values.t() if value.transposed else values
+
+    twin = object.__new__(type(module))
+    parameters = {name: widened(value) for name, value in module._parameters.items()}
+    children = {
+        name: x if x is None else _float_twin(x, generator) for name, x in module._modules.items()
+    }
+    vars(twin).update(vars(module), _parameters=parameters, _modules=children)
+    return twin
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _unrounded(stored: Stored, generator: torch.Generator) -> Tensor:
+    """The originals are gone, so each value is drawn from those that round to its code."""
+    codes = stored.codes.float()
+    if stored.codes.dtype == torch.int8:
+        # A channel of zeros has an arbitrary scale.
+        steps = codes.flatten(1).any(1).view(-1, *[1] * (codes.dim() - 1)).float()
+    else:
+        steps = codes.abs().log2_().floor_().exp2_().mul_(torch.finfo(stored.codes.dtype).eps)
+    codes += torch.rand(codes.shape, generator=generator).sub_(0.5).mul_(steps)
+    return dataclasses.replace(stored, codes=codes).dequantized()

@@ -1,0 +1,29 @@
+"""Finds private names, so that one which is gone disables its feature and not the import."""
+
+import pkgutil
+from typing import Any, NoReturn
+
+import torch
+
+
+def unsupported(feature: str, cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"mixprec cannot support {feature} with torch {torch.__version__}: {cause};"
+        " update mixprec, or install an earlier torch"
+    )
+
+
+def private(path: str, feature: str) -> Any:
+    """The object at ``module:name``. If there is none, a class that raises when it is called.
+
+    A class can also be derived from, and is a valid second argument of ``isinstance``.
+    """
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+
+        class Missing:
+            def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+                raise unsupported(feature, f"it has no {path.replace(':', '.')}")
+
+        return Missing

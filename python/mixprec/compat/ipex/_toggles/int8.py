@@ -1,0 +1,146 @@
+"""float32 Linear layers and convolutions in int8. Weights are rounded on every call."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixprec._accelerate import convolution as convolutions
+from mixprec._accelerate.overrides import FUSED_LAYERS
+from mixprec._accelerate.routes import Route, last_call
+from mixprec._autocast.regions import regions
+from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._ops.frozen import (
+    GROUPED,
+    Scheme,
+    frozen_convolution,
+    frozen_linear,
+    multiplies_integers,
+    quantize_weight,
+)
+from mixprec._quantization.ipex_table import CONVOLUTION, LINEAR
+from mixprec.compat.ipex._toggles.passes import entry_for
+from mixprec.compat.ipex._toggles.state import are_followed, in_backward, process, suspended
+
+NOTE = "by the int8 toggle"
+
+
+class _WithStockGradients(torch.autograd.Function):
+    """A Linear's given output, with the gradients of the unrounded layer."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, _: Any, output: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return output[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        rows = gradient.reshape(-1, len(weight))
+        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        return (
+            gradient @ weight if for_input else None,
+            rows.t() @ input.reshape(len(rows), weight.shape[1]) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            None,
+        )
+
+
+def _warn_of_float32(what: str) -> None:
+    warnings.warn(f"the int8 toggle leaves {what} in float32; try mixprec.quantize", stacklevel=1)
+
+
+def _takes(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if not input.is_cpu or not are_followed() or in_backward():
+        return False
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    if any(type(x) not in PLAIN_TYPES or x.is_nested for x in tensors):
+        _warn_of_float32("compiled graphs, nested tensors and tensor subclasses")
+        return False
+    if any(
+        not x.is_cpu or x.dtype is not torch.float32 or x.layout != torch.strided for x in tensors
+    ):
+        return False
+    return weight.numel() > 0 and (bias is None or bias.shape == weight.shape[:1])
+
+
+def _run(
+    kind: str,
+    input: Tensor,
+    weight: Tensor,
+    stock: Callable[[], Tensor],
+    multiply: Callable[[Tensor, Tensor, Scheme], Tensor],
+    groups: int = 1,
+) -> Tensor:
+    toggles = process.toggles
+    table = toggles.table
+    with suspended():
+        if toggles.calibrating:
+            output = stock()
+            if regions.observer is None:  # `report` changes no state.
+                with table.lock:
+                    if entry := entry_for(table, kind, weight, True):
+                        table.observe(entry, input, output)
+            last_call.description = "fp32", "calibrating"
+            return output
+        entry = entry_for(table, kind, weight, False) if table.entries else None
+        if entry is not None and not entry.quantized:
+            last_call.description = "fp32", f"{table.source} marks it as not quantized"
+            return stock()
+        static = entry and entry.input and entry.input.scheme(torch.int8)
+        scheme = static or Scheme(GROUPED)
+        note = NOTE if static else f"{NOTE}; dynamic, since no scale was calibrated"
+        codes, scales = quantize_weight(weight, torch.int8)
+        if not multiplies_integers(codes, scheme, False, groups):
+            note = f"{NOTE}; depthwise, so only the weight is rounded"
+        last_call.description = "int8", note
+        return multiply(codes, scales, scheme)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if not _takes(input, weight, bias) or weight.dim() != 2 or input.shape[-1:] != weight.shape[1:]:
+        return None
+
+    def multiply(codes: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
+        with torch.no_grad():
+            output = frozen_linear(input, codes, scales, bias, scheme, torch.float32)
+        if not torch.is_grad_enabled():
+            return output
+        return _WithStockGradients.apply(input, weight, bias, [output])
+
+    stock = functools.partial(torch.ops.aten.linear.default, input, weight, bias)
+    run = functools.partial(_run, LINEAR, input, weight, stock, multiply)
+    if regions.observer is None:
+        return run()
+    # This is above the dispatch mode, which would list each step of the rounding.
+    return regions.observer.watch("linear", lambda: (run(), None, None), (input, weight, bias))
+
+
+def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
+    stride, padding, dilation, transposed, _, groups = options[:6]
+    if transposed or not _takes(input, weight, bias):
+        return None
+    # An empty batch counts as a call too, so that later ones keep their places.
+    if input.numel() and convolutions.geometry(input, weight, options[:6]) is None:
+        return None
+
+    def multiply(codes: Tensor, scales: Tensor, scheme: Scheme) -> Tensor:
+        steps = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        with torch.no_grad():
+            return frozen_convolution(input, codes, scales, bias, scheme, torch.float32, **steps)
+
+    stock = functools.partial(torch.ops.aten._convolution.default, input, weight, bias, *options)
+    return _run(CONVOLUTION, input, weight, stock, multiply, groups)
+
+
+def fused_layer(*arguments: Any, **options: Any) -> None:
+    """Only TorchScript gets here, since it ignores the switch that closes the fused paths."""
+    if are_followed():
+        _warn_of_float32("scripted attention layers that take their fused path")
+
+
+ROUTES: dict[str, Route] = {"linear": linear, "_convolution": convolution}
+ROUTES.update(dict.fromkeys(FUSED_LAYERS, fused_layer))

@@ -1,0 +1,146 @@
+"""``convert`` and ``revert``: changing the class of layers in place."""
+
+import warnings
+from typing import TypeVar
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.nn import Module
+
+from mixprec._core.checks import check_model
+from mixprec._core.numerics import Precision, parse_numerics
+from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.rollback import change_modules
+from mixprec._core.selection import Patterns, scope
+from mixprec._hf.label import update_labels
+from mixprec._torch.fsdp import is_managed, is_shard
+from mixprec.nn._bypasses import never_called, update_fast_paths
+from mixprec.nn._classes import (
+    change_class,
+    class_after_convert,
+    class_after_revert,
+    is_own_forward,
+    is_supported,
+    overridden_method,
+    replaced_methods,
+    supported_base,
+    wraps_stock,
+)
+from mixprec.nn._coverage import warn_if_much_is_left
+from mixprec.nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
+from mixprec.nn._loading import guard_loading, unguard_loading
+from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._respelled import spelling_of
+from mixprec.nn._reverting import make_stock
+
+_Model = TypeVar("_Model", bound=Module)
+
+
+def convert(
+    model: _Model,
+    precision: Precision = "bf16",
+    recipe: Recipe | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> _Model:
+    """Make the model's layers multiply in ``precision``, in place, and return the model.
+
+    Modules, parameters, dtypes and hooks stay as they are. ``include`` and ``exclude`` take
+    globs over qualified names, module types or predicates; layers that they leave out keep
+    their present precision. ``report`` lists the layers that cannot be converted.
+    """
+    check_model(model)
+    numerics = parse_numerics(precision, recipe)
+    chosen = scope(model, is_supported, include, exclude)
+    layers = [layer for layer in filter(is_supported, chosen) if obstacle(layer) is None]
+    bypassed = never_called(model, converting=layers)
+    changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
+    if not changes:
+        warnings.warn(
+            "mixprec.convert found no layer to convert; print(mixprec.report(model)) says why",
+            stacklevel=2,
+        )
+
+    def change() -> None:
+        for layer, cls in changes:
+            change_class(layer, cls)
+            assert isinstance(layer, ConvertedLayer)
+            layer._mp_configure(numerics)
+        if changes and isinstance(numerics.recipe, DelayedScaling):
+            guard_loading(model)
+        update_fast_paths(model)
+
+    change_modules(model, change)
+    if changes:
+        warn_if_much_is_left(model, chosen, quantized=False)
+    return model
+
+
+def convert_for_regions(model: _Model) -> _Model:
+    """Convert the layers, but leave them stock maths outside ``autocast`` regions."""
+    for layer in convert(model).modules():
+        if isinstance(layer, ConvertedLayer):
+            layer._mp_unconfigure()
+    return model
+
+
+def revert(model: _Model) -> _Model:
+    """Make the model's layers stock again, in place, dropping any amax history.
+
+    Quantized layers get float parameters with the values of their 8-bit weights.
+    """
+    check_model(model)
+    change_modules(model, lambda: _revert(model))
+    return model
+
+
+def _revert(model: Module) -> None:
+    make_stock(model.modules())
+    update_fast_paths(model)
+    unguard_loading(model)
+    update_labels(model)
+
+
+def obstacle(layer: Module) -> str | None:
+    """Why a layer of a supported kind cannot be converted, or None if it can."""
+    if isinstance(layer, QuantizedLayer):
+        return "its weight is frozen at 8 bits"
+    if override := _override(layer):
+        return override
+    # Stock attention never calls out_proj, so calling an unusual one would change the model.
+    if isinstance(layer, torch.nn.MultiheadAttention) and (
+        not isinstance(layer.out_proj, torch.nn.Linear)
+        or _override(layer.out_proj)
+        or wraps_stock(class_after_revert(layer.out_proj))
+    ):
+        return "its out_proj is not an ordinary Linear"
+    # Reading a parametrized weight would run the parametrization, which may have state.
+    weight = layer._parameters.get("weight")
+    for tensor in layer.parameters() if weight is None else [weight]:
+        if tensor.dtype not in PARAMETER_DTYPES:
+            return f"its weight is {tensor.dtype}"
+        if tensor.device.type not in ("cpu", "meta"):
+            return f"its weight is on {tensor.device}"
+        if is_shard(tensor) and is_managed(layer):  # It is whole while the layer runs.
+            continue
+        if tensor.layout != torch.strided or _has_own_kernels(tensor):
+            return "its weight is not a plain dense tensor"
+    return None
+
+
+def _override(layer: Module) -> str | None:
+    if isinstance(layer, OwnLayer):
+        return None
+    cls = type(layer)
+    for method in replaced_methods(cls):
+        if method in vars(layer) and not is_own_forward(layer, vars(layer)[method]):
+            return f"{method} is replaced on the instance"
+    overridden = overridden_method(cls)
+    if overridden is None or wraps_stock(cls) or spelling_of(layer, supported_base(cls)):
+        return None
+    return f"{cls.__name__} overrides {overridden}"
+
+
+def _has_own_kernels(tensor: torch.Tensor) -> bool:
+    overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return overrides and not isinstance(tensor, FakeTensor)
