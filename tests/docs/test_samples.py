@@ -47,6 +47,6 @@ def test_no_sample_is_missed():
 
 
 def test_the_calibration_file_loads(tmp_path):
-    [(_, text)] = samples(ROOT / "docs/quantization.md", "json")
+    [(_, text)] = samples(ROOT / "docs/internals/formats.md", "json")
     (tmp_path / "ranges.json").write_text(text)
     assert mixprec.Calibration.load(tmp_path / "ranges.json").unvisited == ["auxiliary"]
