@@ -12,7 +12,7 @@ import torch
 import mixprec
 from bench import machine
 from bench.setup import each_thread_count
-from mixprec._ops.frozen import DYNAMIC, Scheme, frozen_linear
+from mixprec._ops.frozen import PER_ROW, Scheme, frozen_linear
 from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 from mixprec._tools.commands.timing import Call, compare, seconds_per_call
 
@@ -29,7 +29,7 @@ class BlockScaledLinear(torch.nn.Module):
         scale = layer.weight.detach().abs().amax() / 448
         self.codes = (layer.weight.detach() / scale).to(torch.float8_e4m3fn)
         self.scales = scale.repeat([math.ceil(size / BLOCK) for size in self.codes.shape])
-        self.scheme = Scheme(DYNAMIC, block_rows=BLOCK, block_cols=BLOCK)
+        self.scheme = Scheme(PER_ROW, block_rows=BLOCK, block_cols=BLOCK)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return frozen_linear(input, self.codes, self.scales, None, self.scheme, input.dtype)

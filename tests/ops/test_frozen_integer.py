@@ -9,7 +9,7 @@ from torch.nn import functional
 import mixprec
 from mixprec._ops.frozen import (
     DYNAMIC,
-    GROUPED,
+    PER_ROW,
     SIGNED,
     STATIC,
     Scheme,
@@ -20,8 +20,8 @@ from mixprec._ops.frozen import (
 from support.contract import relative_error
 
 SCHEMES = [
+    Scheme(PER_ROW),
     Scheme(DYNAMIC),
-    Scheme(GROUPED),
     *(Scheme(STATIC, 0.03, zero_point) for zero_point in (SIGNED, 0, 17, 128, 255)),
 ]
 STATIC_SCHEMES = SCHEMES[2:]
@@ -143,7 +143,7 @@ def test_static_linear_is_the_product_of_the_rounded_operands(scheme, dtype):
     assert relative_error(output, expected) < torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize(("activations", "limit"), [(GROUPED, 0.008), (DYNAMIC, 0.012)])
+@pytest.mark.parametrize(("activations", "limit"), [(DYNAMIC, 0.008), (PER_ROW, 0.012)])
 @pytest.mark.parametrize("magnitude", [1e-30, 1.0, 1e30])
 def test_dynamic_error_does_not_depend_on_the_size_of_a_row(activations, limit, magnitude):
     codes, scales, _ = random_layer(96, 1500)
@@ -162,12 +162,12 @@ def test_groups_confine_an_outlier():
     expected = input.double() @ real_weight(codes, scales).t()
     errors = [
         relative_error(frozen_linear(input, codes, scales, None, scheme, torch.float32), expected)
-        for scheme in (Scheme(GROUPED), Scheme(DYNAMIC))
+        for scheme in (Scheme(DYNAMIC), Scheme(PER_ROW))
     ]
     assert errors[0] < 0.06 < 0.2 < errors[1]
 
 
-@pytest.mark.parametrize("activations", [GROUPED, DYNAMIC])
+@pytest.mark.parametrize("activations", [DYNAMIC, PER_ROW])
 @pytest.mark.parametrize("value", [0.0, 1.0, -127.0, 3e38])
 def test_equal_values_are_held_exactly(backend, activations, value):
     layer = quantize_weight(torch.full((4, 640), 1e-4), torch.int8)
@@ -221,7 +221,7 @@ def test_convolution_is_that_of_the_rounded_operands(backend, data):
         assert relative_error(result, expected) < 1e-6
 
 
-@pytest.mark.parametrize("activations", [GROUPED, DYNAMIC])
+@pytest.mark.parametrize("activations", [DYNAMIC, PER_ROW])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     ("shape", "kernel", "limit"),

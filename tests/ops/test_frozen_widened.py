@@ -13,7 +13,7 @@ from mixprec import _C
 from mixprec._core.state import recording
 from mixprec._ops.frozen import (
     DYNAMIC,
-    GROUPED,
+    PER_ROW,
     STATIC,
     UNROUNDED,
     WEIGHT_DTYPES,
@@ -38,7 +38,7 @@ from support.rounding import (
 ROUNDINGS = [(torch.int8, UNROUNDED)] + [
     (dtype, activations)
     for dtype in (E4M3, E5M2)
-    for activations in (UNROUNDED, DYNAMIC, GROUPED, STATIC)
+    for activations in (UNROUNDED, PER_ROW, DYNAMIC, STATIC)
 ]
 BLOCKS = [(0, 0), (128, 128), (1, 32), (3, 64), (7, 5), (1, 1), (2**62, 2**62), (4, 2**40)]
 
@@ -113,7 +113,7 @@ def test_linear_and_its_gradient(backend, rows, depth, features, rounding, block
 def test_scales_follow_the_pieces_of_a_large_layer(set_threads, rows, depth, features, block):
     set_threads(3)
     codes, scales = draw_weight((features, depth), E4M3, block)
-    scheme = Scheme(DYNAMIC, block_rows=block[0], block_cols=block[1])
+    scheme = Scheme(PER_ROW, block_rows=block[0], block_cols=block[1])
     check_linear(torch.randn(rows, depth), codes, scales, torch.randn(features), scheme)
 
 
@@ -147,7 +147,7 @@ def test_non_finite_values_stay_in_their_row_or_channel(rounding, rows):
 
 
 @pytest.mark.parametrize(
-    "rounding", [ROUNDINGS[0], (E4M3, DYNAMIC), (E5M2, DYNAMIC), (E5M2, UNROUNDED)]
+    "rounding", [ROUNDINGS[0], (E4M3, PER_ROW), (E5M2, PER_ROW), (E5M2, UNROUNDED)]
 )
 @pytest.mark.parametrize("rows", [2, 96])
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_extreme_sizes_with_an_ordinary_result(rounding, rows, input_size, weigh
     check_linear(input, *weight, None, Scheme(rounding[1]))
 
 
-@pytest.mark.parametrize("rounding", [ROUNDINGS[0], (E4M3, DYNAMIC), (E5M2, DYNAMIC)])
+@pytest.mark.parametrize("rounding", [ROUNDINGS[0], (E4M3, PER_ROW), (E5M2, PER_ROW)])
 @pytest.mark.parametrize("uneven", ["channel", "row", "features"])
 def test_the_guard_sees_uneven_scales(backend, rounding, uneven):
     input, weight = torch.randn(200, 512), torch.randn(200, 512)
@@ -176,17 +176,17 @@ def test_the_guard_sees_uneven_scales(backend, rounding, uneven):
 
 def test_the_routes(backend):
     weight = quantize_weight(torch.randn(256, 512), E4M3)
-    few = check_linear(torch.randn(1, 512), *weight, None, Scheme(DYNAMIC))
+    few = check_linear(torch.randn(1, 512), *weight, None, Scheme(PER_ROW))
     # A plug-in may borrow this entry.
     assert few.kernel.startswith("few_rows_")
     assert few.kernel == f"few_rows_{backend}" or "borrows" in few.reason
     input = torch.randn(256, 512)
     with recording() as converted:
         torch.ops.mp.fp8_linear(input, torch.randn(256, 512))
-    many = check_linear(input, *weight, None, Scheme(DYNAMIC))
+    many = check_linear(input, *weight, None, Scheme(PER_ROW))
     assert (many.kernel, many.redone) == (converted[0].kernel, 0)
     with mixprec.exact():
-        assert not is_block_integer(check_linear(input, *weight, None, Scheme(DYNAMIC)))
+        assert not is_block_integer(check_linear(input, *weight, None, Scheme(PER_ROW)))
 
 
 @given(
@@ -251,7 +251,7 @@ def test_each_image_of_a_large_convolution_has_its_own_scale(set_threads, layout
     set_threads(2)
     codes, scales = quantize_weight(torch.randn(96, 64, 3, 3), E4M3)
     input = torch.randn(batch, 64, 25, 25) * torch.logspace(-3, 3, batch).view(-1, 1, 1, 1)
-    scheme = Scheme(DYNAMIC)
+    scheme = Scheme(PER_ROW)
     with recording() as products:
         images = input.contiguous(memory_format=layout)
         output = frozen_convolution(images, codes, scales, None, scheme, torch.float32)
@@ -292,8 +292,8 @@ def test_a_weight_is_rounded_with_a_scale_for_each_channel(dtype, source):
         ({"scales": torch.ones(4).half()}, "weight_scale must be float32"),
         ({"scales": torch.ones(1).expand(4)}, "weight_scale must be contiguous"),
         ({"bias": torch.ones(5)}, "bias must hold one float"),
-        ({"scheme": Scheme(DYNAMIC, block_rows=2, block_cols=4)}, "one value for each block"),
-        ({"scheme": Scheme(DYNAMIC, block_rows=2, block_cols=0)}, "sides are positive"),
+        ({"scheme": Scheme(PER_ROW, block_rows=2, block_cols=4)}, "one value for each block"),
+        ({"scheme": Scheme(PER_ROW, block_rows=2, block_cols=0)}, "sides are positive"),
         ({"scheme": Scheme(STATIC, 0.0)}, "input_scale must be finite and positive"),
         ({"scheme": Scheme(STATIC, math.nan)}, "input_scale must be finite and positive"),
         ({"scheme": Scheme(9)}, "unknown kind of activations"),
@@ -306,7 +306,7 @@ def test_a_bad_argument_is_named(change, message):
         "codes": torch.ones(4, 8).to(E4M3),
         "scales": torch.ones(4),
         "bias": None,
-        "scheme": Scheme(DYNAMIC),
+        "scheme": Scheme(PER_ROW),
         "dtype": torch.float32,
     }
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):

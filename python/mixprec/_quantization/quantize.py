@@ -11,7 +11,7 @@ from mixprec._core.checks import check_model
 from mixprec._core.numerics import Precision
 from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
-from mixprec._ops.frozen import DYNAMIC, GROUPED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from mixprec._ops.frozen import DYNAMIC, PER_ROW, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from mixprec._quantization.calibration import Calibration
 from mixprec._quantization.layers import (
     finish,
@@ -32,7 +32,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Holders = dict[int, list[tuple[nn.Module, str]]]
 
 _DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-ACTIVATIONS = {"dynamic": GROUPED, "per_row": DYNAMIC, "static": STATIC, None: UNROUNDED}
+ACTIVATIONS = {"dynamic": DYNAMIC, "per_row": PER_ROW, "static": STATIC, None: UNROUNDED}
 
 
 def quantize(
@@ -67,7 +67,7 @@ def quantize(
         warnings.warn(f"{message}: {why}" if why else message, stacklevel=2)
         return model
     rounded = [round_weight(tie, tie[0].get_parameter(name), dtype) for name, tie in weights]
-    usual = Scheme(GROUPED if mode == STATIC else mode), None
+    usual = Scheme(DYNAMIC if mode == STATIC else mode), None
 
     def change() -> None:
         for (name, tie), stored in zip(weights, rounded, strict=True):

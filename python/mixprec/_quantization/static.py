@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import nn
 
-from mixprec._ops.frozen import GROUPED, Scheme
+from mixprec._ops.frozen import DYNAMIC, Scheme
 from mixprec._quantization.calibration import Calibration
 from mixprec.nn._classes import class_after_revert, is_quantizable, wraps_stock
 
@@ -37,7 +37,7 @@ def static_schemes(
     first_names = {id(module): name for name, module in model.named_modules()}
     attention = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
     schemes: dict[int, tuple[Scheme, str | None]] = {
-        id(layer): (Scheme(GROUPED), _IN_ATTENTION)
+        id(layer): (Scheme(DYNAMIC), _IN_ATTENTION)
         for parent in attention
         for layer in (parent, parent.out_proj)
         if id(layer) not in names
@@ -47,13 +47,13 @@ def static_schemes(
         if id(layer) in schemes or not takes_scale(layer):
             continue
         if wraps_stock(class_after_revert(layer)):
-            schemes[id(layer)] = Scheme(GROUPED), _WRAPPED
+            schemes[id(layer)] = Scheme(DYNAMIC), _WRAPPED
             continue
         if id(layer) not in names:
             raise calibration.fault(first_names[id(layer)], "its scale is missing")
         entry = calibration.layers[names[id(layer)]]
         scheme = None if entry is None else entry.scheme(dtype)
-        schemes[id(layer)] = (Scheme(GROUPED), _UNVISITED) if scheme is None else (scheme, None)
+        schemes[id(layer)] = (Scheme(DYNAMIC), _UNVISITED) if scheme is None else (scheme, None)
         if scheme is None:
             unvisited.append(names[id(layer)])
     if unvisited:

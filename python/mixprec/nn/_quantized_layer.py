@@ -13,7 +13,7 @@ from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mixprec._core.commits import finish
-from mixprec._ops.frozen import GROUPED, STATIC, Scheme
+from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme
 from mixprec.nn import _quantized_state as state
 from mixprec.nn._frozen_weight import FrozenWeight, frozen_parameter
 from mixprec.nn._layer import OwnLayer, needs_stock, unwatched, with_prefixes
@@ -114,7 +114,7 @@ class QuantizedLayer(OwnLayer):
         old: Any = self._parameters.get(name)
         trainable = held[name].was_trainable if name in held else old.requires_grad
         if stored.column_scales is not None and scheme.activations == STATIC:
-            scheme, note = Scheme(GROUPED), _HEAD_IS_DYNAMIC
+            scheme, note = Scheme(DYNAMIC), _HEAD_IS_DYNAMIC
         scheme = scheme._replace(block_rows=stored.block_rows, block_cols=stored.block_cols)
         held = held | {name: Frozen(scheme, trainable, note)}
         finish(
@@ -136,7 +136,7 @@ class QuantizedLayer(OwnLayer):
             and old.codes.dtype != param.codes.dtype
             and scheme.activations == STATIC
         ):
-            scheme, note = Scheme(GROUPED), "dynamic, since its weight has another precision now"
+            scheme, note = Scheme(DYNAMIC), "dynamic, since its weight has another precision now"
         self._mp_freeze(name, param, scheme, note)
 
     def _mp_without_weights(self, stock_step: Callable[[], object]) -> None:

@@ -14,7 +14,7 @@ from mixprec._hf.pretrained.files import kept
 from mixprec._hf.pretrained.names import assign, owner
 from mixprec._hf.pretrained.plan import Step
 from mixprec._hf.pretrained.request import HALVES, Request
-from mixprec._ops.frozen import GROUPED, STATIC, WEIGHT_DTYPES, Scheme
+from mixprec._ops.frozen import DYNAMIC, STATIC, WEIGHT_DTYPES, Scheme
 from mixprec._quantization import layers
 from mixprec._quantization.quantize import whole_weights
 from mixprec._quantization.static import static_schemes, takes_scale
@@ -124,7 +124,7 @@ def _schemes(
     schemes: dict[int, tuple[Scheme, str | None]] = {}
     by_dtype: dict[torch.dtype, list[Module]] = {}
     for step in chosen.values():
-        own = step.rounded.schemes if step.rounded else [Scheme(GROUPED)] * len(step.names)
+        own = step.rounded.schemes if step.rounded else [Scheme(DYNAMIC)] * len(step.names)
         for name, scheme in zip(step.names, own, strict=True):
             layer = owner(model, name)[0]
             if request.calibration is not None:

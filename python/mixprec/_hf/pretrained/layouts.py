@@ -12,7 +12,7 @@ from torch.nn import Module
 from mixprec._hf.pretrained.files import Entry, kept
 from mixprec._hf.pretrained.names import Source, owner
 from mixprec._hf.pretrained.schemes import Declarations, Declared
-from mixprec._ops.frozen import GROUPED, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
+from mixprec._ops.frozen import DYNAMIC, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from mixprec._quantization.layers import (
     has_quantized_form,
     is_transposed,
@@ -192,7 +192,7 @@ def _input_scheme(source: Source, declared: Declared, take: Callable[..., Entry 
         if declared.inputs == "static":
             raise source.error("has static inputs, but its input_scale is missing")
         take("input_scale_ub")  # fbgemm's cap on the range of a row, which we do not clip
-        return Scheme(GROUPED)
+        return Scheme(DYNAMIC)
     value = _read_scale(scale)
     if value.numel() != 1 or value == 0:
         raise scale.error("must be one positive number")

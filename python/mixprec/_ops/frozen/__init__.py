@@ -1,12 +1,12 @@
 """Layers whose weights are frozen at 8 bits."""
 
 from mixprec._ops.frozen.calls import frozen_convolution, frozen_linear, multiplies_integers
-from mixprec._ops.frozen.scheme import DYNAMIC, GROUPED, SIGNED, STATIC, UNROUNDED, Scheme
+from mixprec._ops.frozen.scheme import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight, quantize_weight
 
 __all__ = [
     "DYNAMIC",
-    "GROUPED",
+    "PER_ROW",
     "SIGNED",
     "STATIC",
     "UNROUNDED",

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-UNROUNDED = 0  # the input keeps its dtype
-# These two give an image one scale. In int8, where that is too coarse, they round patches as rows.
-DYNAMIC = 1  # one scale for each row
-GROUPED = 2  # in int8, one scale for each 32 values of a row; otherwise as DYNAMIC
-STATIC = 3  # the given scale
+# The values of `activations=`. Checkpoints and saved graphs hold these integers.
+UNROUNDED = 0  # None: the input keeps its dtype
+PER_ROW = 1  # "per_row": one scale for each row
+DYNAMIC = 2  # "dynamic": in int8, one scale for each 32 values of a row; in fp8, as PER_ROW
+STATIC = 3  # "static": the given scale
+# In a convolution, PER_ROW and DYNAMIC give each image one scale. Where that is too coarse for
+# int8, they scale its patches as a Linear's rows.
 
 SIGNED = -1
 

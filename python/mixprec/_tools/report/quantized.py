@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from mixprec._ops.frozen import DYNAMIC, GROUPED, SIGNED, STATIC, UNROUNDED, Scheme
+from mixprec._ops.frozen import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
 from mixprec.nn._frozen_weight import FrozenWeight
 from mixprec.nn._quantized_layer import QuantizedLayer
 from mixprec.nn._stored import Stored
@@ -40,7 +40,7 @@ def _input_rounding(scheme: Scheme, codes: Tensor) -> str:
         return f"static input scale {scheme.input_scale:.3g}{zero}"
     if codes.dim() > 2:
         return "an input scale for each image" + (", or for each patch" if is_int8 else "")
-    span = {DYNAMIC: "row", GROUPED: "32 values" if is_int8 else "row"}[scheme.activations]
+    span = {PER_ROW: "row", DYNAMIC: "32 values" if is_int8 else "row"}[scheme.activations]
     return f"an input scale for each {span}"
 
 

@@ -14,7 +14,7 @@ from mixprec._accelerate.routes import Route, last_call
 from mixprec._autocast.regions import regions
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.frozen import (
-    GROUPED,
+    DYNAMIC,
     Scheme,
     frozen_convolution,
     frozen_linear,
@@ -91,7 +91,7 @@ def _run(
             last_call.description = "fp32", f"{table.source} marks it as not quantized"
             return stock()
         static = entry and entry.input and entry.input.scheme(torch.int8)
-        scheme = static or Scheme(GROUPED)
+        scheme = static or Scheme(DYNAMIC)
         note = NOTE if static else f"{NOTE}; dynamic, since no scale was calibrated"
         codes, scales = quantize_weight(weight, torch.int8)
         if not multiplies_integers(codes, scheme, False, groups):
