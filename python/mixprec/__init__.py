@@ -12,8 +12,10 @@ from mixprec._autocast import autocast, exact
 from mixprec._core import aliases as _aliases
 from mixprec._core.backends import backends, set_backend
 from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._hf import integration as _integration
+from mixprec._hf.callbacks import master_weights_callback
 from mixprec._hf.pretrained import from_pretrained
-from mixprec._optim import GradScaler, master_weights, master_weights_callback
+from mixprec._optim import GradScaler, master_weights
 from mixprec._quantization import Calibration, calibrate, quantize
 from mixprec._tools.checkpoints import load_checkpoint, save_checkpoint
 from mixprec._tools.executor import Executor
@@ -21,6 +23,7 @@ from mixprec._tools.report import report
 from mixprec.nn._convert import convert, revert
 from mixprec.nn._scale_updates import update_scales
 
+_integration.install()
 _aliases.install()
 
 try:

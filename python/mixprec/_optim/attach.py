@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mixprec._accelerate.advice import warn_after_steps
+from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import commit, finish
 from mixprec._core.numerics import Precision
@@ -18,7 +19,6 @@ from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._optim.checkpoints import masters_of, save_in_fp32
 from mixprec._optim.masters import DATA, Storage, new_master, stored
 from mixprec._optim.optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
-from mixprec._optim.saving import label_as_fp32
 from mixprec._optim.wrappers import (
     follow_later_wrappers,
     prepare_renewal,
@@ -79,7 +79,7 @@ def master_weights(
     def change() -> None:
         for module in model.modules():
             save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
-        label_as_fp32(model)
+        integration.active.after_master_weights(model)
         adopt()
         models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
         follow_later_wrappers()
