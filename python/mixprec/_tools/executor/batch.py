@@ -8,10 +8,10 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from mixprec._tools.executor.errors import BatchError
 from mixprec._tools.executor.schedule import Schedule
+from mixprec._torch import pytree
 
 _SAMPLED_VALUES = 64
 
@@ -60,7 +60,8 @@ class Batch:
 
     def _name_of(self, position: int) -> str:
         path, _ = pytree.tree_flatten_with_path(self._arguments)[0][position]
-        return ("kwargs" if pytree.keystr(path[:1]) == "[1]" else "args") + pytree.keystr(path[1:])
+        first, *rest = map(str, path)
+        return ("kwargs" if first == "[1]" else "args") + "".join(rest)
 
 
 def _fault(leaf: object, schedule: Schedule) -> str | None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from mixprec._core.commits import afterwards
 from mixprec._tools.executor.errors import ExecutorError
+from mixprec._torch import pytree
 
 _LOSS_FUNCTIONS = frozenset(
     function

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from mixprec._tools.executor.errors import ExecutorError
 from mixprec._tools.executor.schedule import Schedule
+from mixprec._torch import pytree
 
 # Outputs by their place in the result.
 Kept = dict[int, Any]
@@ -101,9 +101,9 @@ def _detached(leaf: Any) -> Any:
 
 def _combine(function: Any, parts: list[Any]) -> Any:
     columns, structures = zip(*map(pytree.tree_flatten, parts), strict=True)
-    for structure in structures[1:]:
+    for part, structure in zip(parts, structures, strict=True):
         if structure != structures[0]:
-            first, other = (s.unflatten(["..."] * s.num_leaves) for s in (structures[0], structure))
+            first, other = pytree.tree_map(lambda _: "...", (parts[0], part))
             raise ExecutorError(f"forward returned {first} for one micro-batch, then {other}")
     leaves = [function(list(column)) for column in zip(*columns, strict=True)]
     return pytree.tree_unflatten(leaves, structures[0])

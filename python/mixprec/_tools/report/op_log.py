@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mixprec._accelerate.routes import last_call
 from mixprec._autocast.regions import NO_OVERRIDES, Setting, regions
@@ -19,6 +18,7 @@ from mixprec._core.numerics import FORWARD_FORMAT, Numerics
 from mixprec._core.recipes import DelayedScaling
 from mixprec._ops import Product, recording
 from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._torch.pytree import tree_leaves
 
 CURRENT_SCALING = "current scaling: DelayedScaling keeps its state in converted layers"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from mixprec._ops.frozen import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
+from mixprec._torch.pytree import tree_map_only
 from mixprec.nn._frozen_weight import FrozenWeight
 from mixprec.nn._quantized_layer import QuantizedLayer
 from mixprec.nn._stored import Stored
