@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from mixprec._torch.lookup import private_or
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def disable(function: _Function) -> _Function:
+    """``torch.compiler.disable``, which imports Dynamo only when the function is first called."""
+    return private_or("torch:_disable_dynamo", torch.compiler.disable)(function)
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -24,7 +31,10 @@ def cached_constant(function: _Function) -> _Function:
 
 def never_compiled_alone(function: _Function) -> _Function:
     """Between graphs it runs eagerly, with all that it calls. Dynamo may still inline it."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    except (AttributeError, TypeError):
+        return disable(function)  # As safe, but a graph then breaks at each call.
     return function

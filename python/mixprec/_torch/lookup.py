@@ -13,17 +13,22 @@ def unsupported(feature: str, cause: str) -> RuntimeError:
     )
 
 
+def private_or(path: str, substitute: Any) -> Any:
+    """The object at ``module:name``, or else a substitute that is slower but still right."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return substitute
+
+
 def private(path: str, feature: str) -> Any:
     """The object at ``module:name``. If there is none, a class that raises when it is called.
 
     A class can also be derived from, and is a valid second argument of ``isinstance``.
     """
-    try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError):
 
-        class Missing:
-            def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-                raise unsupported(feature, f"it has no {path.replace(':', '.')}")
+    class Missing:
+        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+            raise unsupported(feature, f"it has no {path.replace(':', '.')}")
 
-        return Missing
+    return private_or(path, Missing)

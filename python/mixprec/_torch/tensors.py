@@ -1,0 +1,49 @@
+"""What torch knows about a tensor and has no public way to ask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixprec._torch.lookup import private
+
+# The `__torch_function__` of a class that handles nothing. Called with a function, () and the
+# arguments, it runs the function with the handlers of all subclasses off.
+NO_HANDLER: Any = torch.nn.Parameter.__torch_function__
+# The same as a context manager, for code that Dynamo traces. Elsewhere, Ctrl-C could leave it open.
+handlers_off = private("torch._C:DisableTorchFunctionSubclass", "compiling with master weights")
+
+_is_legacy_batched = private("torch._C._functorch:is_legacy_batchedtensor", "gradients")
+_suggest_memory_format = private("torch._prims_common:suggest_memory_format", "convolutions")
+
+
+def without_handlers(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls the function with the ``__torch_function__`` of all subclasses off."""
+    return NO_HANDLER(function, (), args)
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with each change in place. A tensor made in inference mode has none."""
+    return tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory is not its values, though its class and layout do not say so."""
+    return tensor.is_neg() or tensor._is_zerotensor() or _is_legacy_batched(tensor)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether stock's convolution would take it for channels last. It need not be dense."""
+    # The first test spares most tensors the slow second one.
+    strides = tensor.stride()
+    return strides[1] <= strides[-1] and _suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def ragged_dim(jagged: Any) -> int:
+    """The dimension along which the parts of a jagged nested tensor differ in length."""
+    return jagged._ragged_idx

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from mixprec._torch import tensors
+
+
+class Refusing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        raise LookupError("handled")
+
+
+def test_handlers_are_off_only_inside():
+    x = torch.ones(2).as_subclass(Refusing)
+    assert tensors.without_handlers(lambda y: y.sum().item(), x) == 2
+    assert tensors.NO_HANDLER(torch.sum, (), (x,)) == 2
+    with tensors.handlers_off():
+        assert x.sum() == 2
+    with pytest.raises(LookupError):
+        x.sum()
+
+
+def test_a_change_through_a_view_raises_the_version():
+    x = torch.ones(2)
+    before = tensors.version(x)
+    x[0].zero_()
+    assert tensors.version(x) > before
+    assert tensors.is_view(x[0]) and not tensors.is_view(x)
+
+
+def test_lazy_tensors_are_known():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda gradient: seen.append(tensors.is_lazy(gradient)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True]
+    assert tensors.is_lazy(torch.tensor([1j]).conj().imag)
+    assert tensors.is_lazy(torch._efficientzerotensor(2))
+    assert not tensors.is_lazy(x)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_channels_last_is_what_stock_takes_it_for(layout):
+    x = torch.ones(2, 3, 4, 6).contiguous(memory_format=layout)[..., ::2]
+    output = torch.conv2d(x, torch.ones(3, 3, 2, 2))
+    assert tensors.is_channels_last(x) == (not output.is_contiguous())
+    assert tensors.is_channels_last(x) == (layout is torch.channels_last)
+
+
+def test_the_ragged_dimension_follows_a_transpose():
+    offsets = torch.tensor([0, 1, 3])
+    jagged = torch.nested.nested_tensor_from_jagged(torch.ones(3, 2, 4), offsets)
+    assert tensors.ragged_dim(jagged) == 1
+    assert tensors.ragged_dim(jagged.transpose(1, 2)) == 2
