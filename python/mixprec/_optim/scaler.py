@@ -14,9 +14,11 @@ from mixprec._core.checks import check_between, check_count
 from mixprec._core.commits import commit
 from mixprec._optim.masters import widen_gradient
 from mixprec._optim.optimizer import MasterOptimizer, masters_in
+from mixprec._torch.scaler import StepRecord, overflow_flags, scale_and_good_steps, step_records
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
-# A key during a step. It holds the count of earlier steps, or None once this one is taken.
+# A field of a StepRecord while `step` runs, by which a second call finishes an interrupted one.
+# It holds the optimizer's count of earlier steps, or None once this step has been taken.
 _UNFINISHED = "unfinished"
 
 
@@ -55,82 +57,70 @@ class GradScaler(torch.amp.GradScaler):
         self._dynamic = dynamic
 
     def scale(self, outputs: Any) -> Any:
-        if self._enabled:  # New gradients follow, so an interrupted step has been given up.
-            states = self._per_optimizer_states
-            for key in [key for key, state in states.items() if _UNFINISHED in state]:
-                del states[key]
+        if self.is_enabled():  # New gradients follow, so an interrupted step has been given up.
+            records = step_records(self)
+            for key in [key for key, fields in records.items() if _UNFINISHED in fields]:
+                del records[key]
         return super().scale(outputs)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides all of the gradients by the scale or none, and notes whether they are finite."""
-        if not self._enabled:
+        if not self.is_enabled():
             return
-        scale, _ = self._check_scale_growth_tracker("unscale_")
-        state = self._per_optimizer_states[id(optimizer)]
-        if state["stage"] is not OptState.READY:
-            super().unscale_(optimizer)  # It raises.
-        gradients, inverse = _gradients_of(optimizer), scale.double().reciprocal().float()
-        found = torch.zeros((), dtype=torch.float32)
-        # torch checks before it multiplies, which a small scale can make overflow.
-        factors = [inverse, torch.ones_like(inverse)] if inverse > 1 else [inverse]
-        unscale = torch._amp_foreach_non_finite_check_and_unscale_
-        flags = {found.device: found} if gradients else {}
-        commit(
-            *(partial(unscale, alike, found, factor) for factor in factors for alike in gradients),
-            partial(state.update, found_inf_per_device=flags, stage=OptState.UNSCALED),
-        )
+        scale, _ = scale_and_good_steps(self, "unscale_")
+        record = StepRecord(self, optimizer)
+        if record.stage is not OptState.READY:
+            super().unscale_(optimizer)  # It raises torch's error for calls out of order.
+        commit(*record.prepare_unscale(_gradients_of(optimizer), scale))
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscales the gradients if that is still to do, and steps unless one is not finite."""
-        if not self._enabled:
+        if not self.is_enabled():
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs or any(map(callable, args)):
             raise RuntimeError("a closure's gradients cannot be unscaled: step without a closure")
-        state = self._per_optimizer_states[id(optimizer)]
-        if state["stage"] is OptState.STEPPED:
+        record = StepRecord(self, optimizer)
+        if record.stage is OptState.STEPPED:
             raise RuntimeError("step() has already been called since the last update().")
         taken = optimizer._mp_plan.steps if isinstance(optimizer, MasterOptimizer) else 0
-        is_due, result = state.setdefault(_UNFINISHED, taken) == taken, None
-        if state["stage"] is OptState.READY:
+        is_due, result = record.fields.setdefault(_UNFINISHED, taken) == taken, None
+        if record.stage is OptState.READY:
             self.unscale_(optimizer)
-        # torch leaves the skipping to a fused optimizer, which creates state and runs hooks.
-        if is_due and self.get_scale() <= _LARGEST_USABLE_SCALE:
-            result, state[_UNFINISHED] = (
-                self._maybe_opt_step(optimizer, state, *args, **kwargs),
-                None,
-            )
+        # torch would leave the skipping to a fused optimizer, which creates state and runs hooks.
+        is_finite = not any(overflow_flags(record.fields))
+        if is_due and is_finite and self.get_scale() <= _LARGEST_USABLE_SCALE:
+            result, record.fields[_UNFINISHED] = optimizer.step(*args, **kwargs), None
         stage = OptState.STEPPED if self._dynamic else OptState.READY
-        commit(partial(state.update, stage=stage), partial(state.pop, _UNFINISHED))
+        commit(record.prepare_stage(stage), partial(record.fields.pop, _UNFINISHED))
         return result
 
     def minimize(self, optimizer: Optimizer, scaled_loss: Tensor | None = None) -> Any:
         """``step`` and then ``update``. It neither runs backward nor clears the gradients."""
-        if not self._enabled:
+        if not self.is_enabled():
             return self.step(optimizer)
-        state = self._per_optimizer_states[id(optimizer)]
-        resumes = state["stage"] is OptState.STEPPED and _UNFINISHED in state
+        record = StepRecord(self, optimizer)
+        resumes = record.stage is OptState.STEPPED and _UNFINISHED in record.fields
         try:
             result = None if resumes else self.step(optimizer)
             self.update()
         except BaseException:
-            if state["stage"] is OptState.STEPPED:
-                state[_UNFINISHED] = None
+            if record.stage is OptState.STEPPED:
+                record.fields[_UNFINISHED] = None
             raise
         return result
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Ends a step. An overflow in any of the optimizers counts."""
-        if not self._enabled:
+        if not self.is_enabled():
             return
         if new_scale is not None:
             check_between("new_scale", float(new_scale), 0, math.inf)
             super().update(float(new_scale))
             return
         if not self._dynamic:
-            self._per_optimizer_states.clear()
+            step_records(self).clear()
             return
-        states = self._per_optimizer_states.values()
-        flags = [flag for state in states for flag in state["found_inf_per_device"].values()]
+        flags = [x for fields in step_records(self).values() for x in overflow_flags(fields)]
         if not flags:
             raise RuntimeError("update() needs a step() with gradients since the last one")
         self._count_step(overflowed=any(flags))
@@ -141,11 +131,11 @@ class GradScaler(torch.amp.GradScaler):
             "_backoff_tracker": self._backoff_tracker,
             "dynamic": self._dynamic,
         }
-        return super().state_dict() | own if self._enabled else {}
+        return super().state_dict() | own if self.is_enabled() else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the state of torch's scaler too."""
-        if self._enabled and state_dict:
+        if self.is_enabled() and state_dict:
             needed = torch.amp.GradScaler.state_dict(self).keys()
             if missing := sorted(needed - state_dict.keys()):
                 raise ValueError(f"state_dict lacks {missing}")
@@ -155,14 +145,14 @@ class GradScaler(torch.amp.GradScaler):
         self._dynamic = state_dict.get("dynamic", self._dynamic)
 
     def _count_step(self, overflowed: bool) -> None:
-        scale, growth_tracker = self._check_scale_growth_tracker("update")
+        scale, growth_tracker = scale_and_good_steps(self, "update")
         good = 0 if overflowed else int(growth_tracker) + 1
         bad = self._backoff_tracker + 1 if overflowed else 0
         new_scale = scale
-        if good >= self._growth_interval:
-            good, new_scale = 0, scale * self._growth_factor
+        if good >= self.get_growth_interval():
+            good, new_scale = 0, scale * self.get_growth_factor()
         if bad >= self._backoff_interval:
-            bad, new_scale = 0, scale * self._backoff_factor
+            bad, new_scale = 0, scale * self.get_backoff_factor()
         if not 1 / _LARGEST_USABLE_SCALE <= new_scale.item() <= _LARGEST_USABLE_SCALE:
             warnings.warn(
                 "the loss scale has left the range of fp32, so steps are being skipped; "
@@ -174,14 +164,14 @@ class GradScaler(torch.amp.GradScaler):
             partial(scale.copy_, new_scale),
             partial(growth_tracker.fill_, good),
             partial(setattr, self, "_backoff_tracker", bad),
-            self._per_optimizer_states.clear,
+            step_records(self).clear,
         )
 
 
-def _gradients_of(optimizer: Optimizer) -> list[list[Tensor]]:
-    """Their values, in one list for each dtype."""
+def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    """Its gradients, in a form that is safe to unscale in place."""
     masters = masters_in(optimizer)
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    gradients = []
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         # In fp16, unscaling would flush the small gradients that scaling has just saved.
         if (
@@ -194,6 +184,5 @@ def _gradients_of(optimizer: Optimizer) -> list[list[Tensor]]:
             continue
         if gradient.is_sparse and gradient.dtype == torch.float16:  # Adding repeats may overflow.
             gradient = parameter.grad = gradient.coalesce()
-        values = gradient._values() if gradient.is_sparse else gradient
-        by_dtype.setdefault(values.dtype, []).append(values.detach())
-    return list(by_dtype.values())
+        gradients.append(gradient)
+    return gradients

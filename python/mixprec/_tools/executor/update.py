@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from mixprec._autocast import autocast
 from mixprec._autocast.regions import regions
 from mixprec._optim.optimizer import MasterOptimizer
+from mixprec._torch.scaler import StepRecord
 from mixprec.nn._scale_updates import roll_histories_of
 
 
@@ -34,7 +35,7 @@ class Update:
                 _, self.returned = optimizer.step(), True
             else:
                 self._scaler_state = scaler.state_dict()
-                self._overflows = scaler._per_optimizer_states[id(optimizer)]
+                self._overflows = StepRecord(scaler, optimizer)
                 _, self.returned = scaler.step(optimizer), True
 
     def has_moved_weights(self) -> bool:
@@ -48,7 +49,7 @@ class Update:
         if (scaler := self._scaler) is not None:
             if self._finishing:  # The scaler must not count this step twice.
                 scaler.load_state_dict(self._scaler_state)
-                scaler._per_optimizer_states[id(self._optimizer)] = self._overflows
+                self._overflows.restore()
             self._finishing = True
             try:
                 scaler.update()
@@ -72,7 +73,7 @@ class Update:
     def _forget_overflows(self) -> None:
         """The scaler would take the next step's gradients as unscaled already."""
         if self._scaler is not None:
-            self._scaler._per_optimizer_states.pop(id(self._optimizer), None)
+            StepRecord(self._scaler, self._optimizer).forget()
 
 
 def _is_readable(parameter: Tensor) -> bool:

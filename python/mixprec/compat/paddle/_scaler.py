@@ -1,11 +1,14 @@
 """``paddle.amp.GradScaler``."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import mixprec
+from mixprec._torch.scaler import disable_scaler, initial_scale, reset_scale
 
+_Stock = torch.amp.GradScaler
 # Paddle's keys in a state dict, and ours.
 _KEYS = {
     "scale": "scale",
@@ -19,14 +22,16 @@ _KEYS = {
 }
 
 
-def _accessors(ours: str) -> tuple[Any, Any]:
+def _accessors(
+    argument: str, read: Callable[[Any], Any], write: Callable[[Any, Any], None]
+) -> tuple[Any, Any]:
+    """Paddle's getter and setter for one argument of ``mixprec.GradScaler``."""
+
     def get(scaler: mixprec.GradScaler) -> Any:
-        return getattr(scaler, f"_{ours}")
+        return read(scaler)
 
     def put(scaler: mixprec.GradScaler, value: Any) -> None:
-        setattr(scaler, f"_{ours}", get(mixprec.GradScaler(**{ours: value})))  # That checks it.
-        if ours == "init_scale" and scaler._scale is not None:
-            scaler._scale.fill_(value)
+        write(scaler, read(mixprec.GradScaler(**{argument: value})))  # The constructor checks it.
 
     return get, put
 
@@ -52,13 +57,26 @@ class GradScaler(mixprec.GradScaler):
             backoff_interval=decr_every_n_nan_or_inf,
             dynamic=use_dynamic_loss_scaling,
         )
-        self._enabled = enable  # Only now, so that a disabled scaler has its settings too.
+        if not enable:
+            disable_scaler(self)
 
-    get_init_loss_scaling, set_init_loss_scaling = _accessors("init_scale")
-    get_incr_ratio, set_incr_ratio = _accessors("growth_factor")
-    get_decr_ratio, set_decr_ratio = _accessors("backoff_factor")
-    get_incr_every_n_steps, set_incr_every_n_steps = _accessors("growth_interval")
-    get_decr_every_n_nan_or_inf, set_decr_every_n_nan_or_inf = _accessors("backoff_interval")
+    get_init_loss_scaling, set_init_loss_scaling = _accessors(
+        "init_scale", initial_scale, reset_scale
+    )
+    get_incr_ratio, set_incr_ratio = _accessors(
+        "growth_factor", _Stock.get_growth_factor, _Stock.set_growth_factor
+    )
+    get_decr_ratio, set_decr_ratio = _accessors(
+        "backoff_factor", _Stock.get_backoff_factor, _Stock.set_backoff_factor
+    )
+    get_incr_every_n_steps, set_incr_every_n_steps = _accessors(
+        "growth_interval", _Stock.get_growth_interval, _Stock.set_growth_interval
+    )
+    get_decr_every_n_nan_or_inf, set_decr_every_n_nan_or_inf = _accessors(
+        "backoff_interval",
+        lambda scaler: scaler._backoff_interval,
+        lambda scaler, value: setattr(scaler, "_backoff_interval", value),
+    )
 
     def is_enable(self) -> bool:
         return self.is_enabled()
