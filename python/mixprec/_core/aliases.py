@@ -20,6 +20,7 @@ MOVED = {
     "_ops.numerics": "_core.numerics",
     "_ops.state:exact": "_autocast:exact",
     "_pretrained.entry": "_hf.pretrained.entry",
+    "_quantization.ipex_table": "compat.ipex._toggles.table",
     "_recipes": "_core.recipes",
     "_report.op_log": "_tools.report.op_log",
     "_report.report": "_tools.report.report",

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mixprec._core.atomic_files import write_atomically
-from mixprec._quantization.ipex_files import parse_table, resembles_table
-from mixprec._quantization.ipex_table import Entry
+from mixprec._quantization.ipex_format import CallScales, is_ipex_document, read_scales
 from mixprec._quantization.json_files import read_json
 from mixprec._quantization.ranges import LARGEST, Range, Step, covering, is_shape
 
@@ -49,7 +48,7 @@ class Calibration:
 
     @classmethod
     def _from_json(cls, document: Any, source: str) -> "Calibration":
-        if resembles_table(document):
+        if is_ipex_document(document):
             return cls._from_ipex(document, source)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'{source} is not a calibration: it lacks "format": "{FORMAT}"')
@@ -67,19 +66,19 @@ class Calibration:
 
     @classmethod
     def _from_ipex(cls, document: Any, source: str) -> "Calibration":
-        table = parse_table(document, source)
-        if not table.has_names():
+        named = [(x.layer, x) for x in read_scales(document, source) if x.layer is not None]
+        if not named:
             raise ValueError(
                 f"{source} lists calls without the names of their layers; match them to a model"
                 " with mixprec.compat.ipex.AmpConf(torch.int8, path).to_calibration(model, example)"
             )
-        return cls._from_calls([(e.layer, e) for e in table.entries if e.layer is not None], source)
+        return cls._from_calls(named, source)
 
     @classmethod
-    def _from_calls(cls, named: list[tuple[str, Entry]], source: str) -> "Calibration":
+    def _from_calls(cls, named: list[tuple[str, CallScales]], source: str) -> "Calibration":
         """A layer that is marked as not quantized gets no scale, so it has to be excluded."""
         result = cls(source=source)
-        calls: dict[str, list[Entry]] = {}
+        calls: dict[str, list[CallScales]] = {}
         for name, entry in named:
             calls.setdefault(name, []).append(entry)
         for name, entries in calls.items():

@@ -7,10 +7,10 @@ from torch import nn
 
 from mixprec._core.checks import check_model
 from mixprec._quantization.calibration import Calibration
-from mixprec._quantization.ipex_table import ScaleTable
 from mixprec._quantization.static import takes_scale
 from mixprec._tools.dry_run import dry_run
 from mixprec.compat.ipex._toggles.switch import changed
+from mixprec.compat.ipex._toggles.table import ScaleTable
 
 
 def calibration_by_running(

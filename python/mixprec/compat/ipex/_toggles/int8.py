@@ -21,7 +21,7 @@ from mixprec._ops.frozen import (
     multiplies_integers,
     quantize_weight,
 )
-from mixprec._quantization.ipex_table import CONVOLUTION, LINEAR
+from mixprec._quantization.ipex_format import CONVOLUTION, LINEAR
 from mixprec.compat.ipex._toggles.passes import entry_for
 from mixprec.compat.ipex._toggles.state import are_followed, in_backward, process, suspended
 

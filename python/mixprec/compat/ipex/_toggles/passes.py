@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from mixprec._ops.checks import PLAIN_TYPES
-from mixprec._quantization.ipex_table import Entry, ScaleTable
 from mixprec.compat.ipex._folding import class_name
+from mixprec.compat.ipex._toggles.table import Entry, ScaleTable
 
 _CALL_METHODS = ("forward", "_call_impl")
 _COMPILED = "_orig_mod."

@@ -10,7 +10,7 @@ import torch
 
 from mixprec._autocast.regions import NOT_IN_BACKWARD, regions
 from mixprec._core.commits import afterwards
-from mixprec._quantization.ipex_table import ScaleTable
+from mixprec.compat.ipex._toggles.table import ScaleTable
 
 
 class Toggles(NamedTuple):

@@ -1,17 +1,24 @@
 """The input scales of a model's Linear and convolution calls, in the order of a forward pass."""
 
+import copy
+import json
+import math
+import os
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from mixprec._core.atomic_files import write_atomically
+from mixprec._quantization.ipex_format import MIN_MAX, MOVING_AVERAGE, CallScales, read_scales
+from mixprec._quantization.json_files import read_json
 from mixprec._quantization.observers import MinMax, MovingAverage
 from mixprec._quantization.ranges import Step
 
-LINEAR, CONVOLUTION = "Linear", "Convolution"
-OBSERVERS = {"min_max": MinMax, "moving_averager_min_max": MovingAverage}  # As IPEX spells it.
+OBSERVERS = {MIN_MAX: MinMax, MOVING_AVERAGE: MovingAverage}
 
 
 def _step(observer: MinMax, unsigned: bool) -> Step | None:
@@ -23,19 +30,9 @@ def _step(observer: MinMax, unsigned: bool) -> Step | None:
 
 
 @dataclass(eq=False)
-class Entry:
-    """One call. A step of None means that calibration saw only zeros."""
+class Entry(CallScales):
+    """A call's scales, and what is noted about it while a model runs."""
 
-    kind: str
-    label: str
-    layer: str | None = None
-    input: Step | None = None
-    output: Step | None = None
-    quantized: bool = True
-    unsigned: bool = False
-    algorithm: str = "min_max"
-    # The leading sizes of the weight, as many as are known.
-    weight_shape: list[int] = field(default_factory=list)
     observers: tuple[MinMax, MinMax] | None = None
     # The names of the layer that used it last.
     met: list[str] = field(default_factory=list)
@@ -44,14 +41,6 @@ class Entry:
         return (
             kind == self.kind and list(weight.shape[: len(self.weight_shape)]) == self.weight_shape
         )
-
-    def __str__(self) -> str:
-        details = [self.kind]
-        if self.layer is not None:
-            details.append(f"layer {self.layer!r}")
-        if self.weight_shape:
-            details.append(f"weight sizes {self.weight_shape}")
-        return f"{self.label} ({', '.join(details)})"
 
 
 class ScaleTable:
@@ -106,3 +95,55 @@ class ScaleTable:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=threading.RLock())
+
+
+def parse_table(document: Any, source: str) -> ScaleTable:
+    document = copy.deepcopy(document)
+    entries = [Entry(**vars(call)) for call in read_scales(document, source)]
+    table = ScaleTable(entries, source, document)
+    if isinstance(document, dict):
+        table.is_in_order = sum(bool(parent["q_op_infos"]) for parent in document.values()) == 1
+    return table
+
+
+def read_table(path: str | os.PathLike[str]) -> ScaleTable:
+    return parse_table(read_json(path), os.fspath(path))
+
+
+def _multiplier(step: Step | None) -> float:
+    if step is None:
+        return math.inf
+    if not step.zero_point:
+        return min(1 / step.scale, torch.finfo(torch.float32).max)
+    return 127.5 / (step.scale * max(step.zero_point, 255 - step.zero_point))
+
+
+def _listed_call(position: int, entry: Entry) -> dict[str, Any]:
+    return {
+        "id": position,
+        "name": entry.kind,
+        **({} if entry.layer is None else {"layer": entry.layer}),
+        "algorithm": entry.algorithm,
+        "weight_granularity": "per_channel",
+        "inputs_scale": [_multiplier(entry.input)],
+        "outputs_scale": [_multiplier(entry.output)],
+        "inputs_uint8_used": [
+            entry.unsigned if entry.input is None else entry.input.zero_point == 0
+        ],
+        "outputs_uint8_used": [False],
+        "quantized": entry.quantized,
+        "weight_shape": list(entry.weight_shape),
+    }
+
+
+def table_document(table: ScaleTable) -> Any:
+    """The JSON that the table was read from, or else the list that IPEX 1.x wrote."""
+    with table.lock:
+        table.check_filled()
+        if table.document is not None:
+            return copy.deepcopy(table.document)
+        return [_listed_call(*numbered) for numbered in enumerate(table.entries)]
+
+
+def write_table(table: ScaleTable, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, json.dumps(table_document(table), indent=4) + "\n")

@@ -1,24 +1,23 @@
-"""IPEX's int8 calibration files. Entries of operators other than ours are passed over.
+"""Reading IPEX's int8 calibration files. Only Linear and convolution calls are read.
 
-- Version 1.x wrote a list of calls, with multipliers for scales. We write that too.
+- Version 1.x wrote a list of calls, with multipliers for scales.
 - A development version of 2021 wrote a list of calls, with steps and zero points.
 - Version 2.8 writes an object keyed by parent module, with steps and the layers' names.
 """
 
-import copy
-import json
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from mixprec._core.atomic_files import write_atomically
-from mixprec._quantization.ipex_table import CONVOLUTION, LINEAR, OBSERVERS, Entry, ScaleTable
-from mixprec._quantization.json_files import read_json
 from mixprec._quantization.ranges import Step, is_shape
+
+LINEAR, CONVOLUTION = "Linear", "Convolution"
+# As IPEX spells them.
+MIN_MAX, MOVING_AVERAGE = "min_max", "moving_averager_min_max"
 
 _KINDS = {
     LINEAR: re.compile(r"linear(fuse\w+|_\w+)?", re.IGNORECASE),
@@ -27,6 +26,30 @@ _KINDS = {
 # In the repr of a class or a function.
 _OPERATOR_NAME = re.compile(r"<(?:class '[\w.]*\.|(?:built-in )?(?:function|method) '?)(\w+)")
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+@dataclass(eq=False)
+class CallScales:
+    """The scales of one call. A step of None means that calibration saw only zeros."""
+
+    kind: str
+    label: str
+    layer: str | None = None
+    input: Step | None = None
+    output: Step | None = None
+    quantized: bool = True
+    unsigned: bool = False
+    algorithm: str = MIN_MAX
+    # The leading sizes of the weight, as many as are known.
+    weight_shape: list[int] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        details = [self.kind]
+        if self.layer is not None:
+            details.append(f"layer {self.layer!r}")
+        if self.weight_shape:
+            details.append(f"weight sizes {self.weight_shape}")
+        return f"{self.label} ({', '.join(details)})"
 
 
 class _Fields:
@@ -91,7 +114,7 @@ def _channels(weight_scales: Any) -> list[int]:
     return [len(weight_scales)] if is_per_channel else []
 
 
-def _read_multipliers(entry: Entry, fields: _Fields) -> None:
+def _read_multipliers(entry: CallScales, fields: _Fields) -> None:
     s = "" if "input_scale" in fields.values else "s"  # The first files had no lists.
     entry.quantized = fields.flag("quantized", True)
     entry.unsigned = fields.flag(f"input{s}_uint8_used", False)
@@ -102,7 +125,7 @@ def _read_multipliers(entry: Entry, fields: _Fields) -> None:
     entry.weight_shape = fields.get("weight_shape", "a list of sizes", is_shape, [])
 
 
-def _read_steps(entry: Entry, fields: _Fields) -> None:
+def _read_steps(entry: CallScales, fields: _Fields) -> None:
     entry.quantized = fields.flag("inputs_quantized", True)
     dtype = fields.single(
         "input_quantized_dtypes", '"int8" or "uint8"', ("int8", "uint8").__contains__
@@ -111,7 +134,7 @@ def _read_steps(entry: Entry, fields: _Fields) -> None:
     entry.weight_shape = _channels(next(iter(fields.of_type("weight_scales", list, [])), None))
 
 
-def _listed_entries(calls: list[Any], source: str) -> Iterator[Entry]:
+def _listed_entries(calls: list[Any], source: str) -> Iterator[CallScales]:
     last_id = -1
     for position, call in enumerate(calls):
         name = _Fields(call, f"{source}: entry {position}").of_type("name", str)
@@ -121,15 +144,15 @@ def _listed_entries(calls: list[Any], source: str) -> Iterator[Entry]:
             raise fields.fault(f'its "id" {id} follows {last_id}, but calls are matched by order')
         last_id = id
         if kind := _kind_of(name):
-            entry = Entry(kind, f"entry {position}")
-            known = list(OBSERVERS)
-            entry.algorithm = fields.get("algorithm", f"in {known}", known.__contains__, known[0])
+            entry = CallScales(kind, f"entry {position}")
+            known = [MIN_MAX, MOVING_AVERAGE]
+            entry.algorithm = fields.get("algorithm", f"in {known}", known.__contains__, MIN_MAX)
             has_steps = "input_scales" in call or "input_zero_points" in call
             (_read_steps if has_steps else _read_multipliers)(entry, fields)
             yield entry
 
 
-def _read_tensor_infos(entry: Entry, fields: _Fields) -> None:
+def _read_tensor_infos(entry: CallScales, fields: _Fields) -> None:
     infos = fields.get("input_tensor_infos", "a list of inputs", lambda x: x and type(x) is list)
     input = _Fields(infos[0], fields.place)
     if input.values.get("smooth_quant_scaling_factor") is not None:
@@ -144,7 +167,7 @@ def _read_tensor_infos(entry: Entry, fields: _Fields) -> None:
         entry.weight_shape = _channels(_Fields(weight, fields.place).values.get("scale"))
 
 
-def _keyed_entries(parents: dict[str, Any], source: str) -> Iterator[Entry]:
+def _keyed_entries(parents: dict[str, Any], source: str) -> Iterator[CallScales]:
     with_functions = set()
     for parent in sorted(parents):
         calls = _Fields(parents[parent], f"{source}: {parent!r}").of_type("q_op_infos", dict)
@@ -154,7 +177,7 @@ def _keyed_entries(parents: dict[str, Any], source: str) -> Iterator[Entry]:
             name = _OPERATOR_NAME.match(fields.of_type("op_type", str))
             if name is None or not (kind := _kind_of(name[1])):
                 continue
-            entry = Entry(kind, label)
+            entry = CallScales(kind, label)
             if fields.of_type("op_type_is_module", bool):
                 entry.layer = fields.of_type("fqn", str)
             else:
@@ -166,62 +189,20 @@ def _keyed_entries(parents: dict[str, Any], source: str) -> Iterator[Entry]:
             yield entry
 
 
-def resembles_table(document: Any) -> bool:
+def is_ipex_document(document: Any) -> bool:
     if isinstance(document, dict):
         return any(isinstance(x, dict) and "q_op_infos" in x for x in document.values())
     return isinstance(document, list) and any(isinstance(x, dict) and "name" in x for x in document)
 
 
-def parse_table(document: Any, source: str) -> ScaleTable:
-    if not isinstance(document, list | dict):
+def read_scales(document: Any, source: str) -> list[CallScales]:
+    """``document`` is a file's JSON, and ``source`` names it in errors."""
+    if isinstance(document, list):
+        calls = list(_listed_entries(document, source))
+    elif isinstance(document, dict):
+        calls = list(_keyed_entries(document, source))
+    else:
         raise ValueError(f"{source}: expected a JSON list or object, got {document!r:.80}")
-    document = copy.deepcopy(document)
-    read: Any = _listed_entries if isinstance(document, list) else _keyed_entries
-    table = ScaleTable(read(document, source), source, document)
-    if isinstance(document, dict):
-        table.is_in_order = sum(bool(parent["q_op_infos"]) for parent in document.values()) == 1
-    if not table.entries:
+    if not calls:
         raise ValueError(f"{source}: there is no scale of a Linear or a convolution")
-    return table
-
-
-def read_table(path: str | os.PathLike[str]) -> ScaleTable:
-    return parse_table(read_json(path), os.fspath(path))
-
-
-def _multiplier(step: Step | None) -> float:
-    if step is None:
-        return math.inf
-    if not step.zero_point:
-        return min(1 / step.scale, _FLOAT32.max)
-    return 127.5 / (step.scale * max(step.zero_point, 255 - step.zero_point))
-
-
-def _listed_call(position: int, entry: Entry) -> dict[str, Any]:
-    return {
-        "id": position,
-        "name": entry.kind,
-        **({} if entry.layer is None else {"layer": entry.layer}),
-        "algorithm": entry.algorithm,
-        "weight_granularity": "per_channel",
-        "inputs_scale": [_multiplier(entry.input)],
-        "outputs_scale": [_multiplier(entry.output)],
-        "inputs_uint8_used": [
-            entry.unsigned if entry.input is None else entry.input.zero_point == 0
-        ],
-        "outputs_uint8_used": [False],
-        "quantized": entry.quantized,
-        "weight_shape": list(entry.weight_shape),
-    }
-
-
-def table_document(table: ScaleTable) -> Any:
-    with table.lock:
-        table.check_filled()
-        if table.document is not None:
-            return copy.deepcopy(table.document)
-        return [_listed_call(*numbered) for numbered in enumerate(table.entries)]
-
-
-def write_table(table: ScaleTable, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, json.dumps(table_document(table), indent=4) + "\n")
+    return calls
