@@ -1,0 +1,20 @@
+"""This thread's stack of torch function modes."""
+
+from collections.abc import Callable
+
+from torch.overrides import TorchFunctionMode
+
+from mixprec._torch.lookup import private
+
+_FEATURE = "autocast regions"
+
+# These are torch's built-in functions themselves, which Dynamo traces.
+function_mode_count: Callable[[], int] = private("torch._C:_len_torch_function_stack", _FEATURE)
+# Index 0 is the outermost.
+function_mode_at: Callable[[int], object] = private("torch._C:_get_function_stack_at", _FEATURE)
+push_function_mode: Callable[[TorchFunctionMode], None] = private(
+    "torch._C:_push_on_torch_function_stack", _FEATURE
+)
+pop_function_mode: Callable[[], TorchFunctionMode] = private(
+    "torch._C:_pop_torch_function_stack", _FEATURE
+)
