@@ -20,7 +20,7 @@ from mixprec._quantization import Calibration, calibrate, quantize
 from mixprec._tools.checkpoints import load_checkpoint, save_checkpoint
 from mixprec._tools.executor import Executor
 from mixprec._tools.report import report
-from mixprec.nn._convert import convert, revert
+from mixprec.nn._conversion.convert import convert, revert
 from mixprec.nn._scale_updates import update_scales
 
 _integration.install()

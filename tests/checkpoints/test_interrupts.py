@@ -32,7 +32,7 @@ def state_of(run):
     ("kind", "error", "within"),
     [
         ("delayed", MemoryError, ("_tools/checkpoints/load", "_tools/checkpoints/objects", "nn")),
-        ("quantized", KeyboardInterrupt, ("nn/_quantized_layer", "nn/_loading")),
+        ("quantized", KeyboardInterrupt, ("nn/_frozen/base", "nn/_conversion/loading")),
         ("masters", KeyboardInterrupt, ("_optim",)),
     ],
 )

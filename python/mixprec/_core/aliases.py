@@ -10,7 +10,7 @@ MOVED = {
     "_backends": "_core.backends",
     "_checkpoints.load": "_tools.checkpoints.load",
     "_checkpoints.save": "_tools.checkpoints.save",
-    "_convert": "nn._convert",
+    "_convert": "nn._conversion.convert",
     "_executor.errors": "_tools.executor.errors",
     "_executor.executor": "_tools.executor.executor",
     "_executor.gradients": "_tools.executor.gradients",
@@ -26,6 +26,12 @@ MOVED = {
     "_report.report": "_tools.report.report",
     "_report.rows": "_tools.report.rows",
     "_scale_updates": "nn._scale_updates",
+    "nn._classes": "nn._conversion.classes",
+    "nn._frozen_weight": "nn._frozen.weight",
+    "nn._loading": "nn._conversion.loading",
+    "nn._quantized": "nn._frozen.layers",
+    "nn._quantized_attention": "nn._frozen.attention",
+    "nn._quantized_layer": "nn._frozen.base",
 }
 
 

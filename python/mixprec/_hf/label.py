@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._frozen.base import QuantizedLayer
 
 METHOD = "mixprec"
 # The classes that are saved under the model's own names. For others, transformers renames, joins

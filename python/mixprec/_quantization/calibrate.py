@@ -13,7 +13,7 @@ from mixprec._core.selection import Patterns, select
 from mixprec._quantization.calibration import Calibration
 from mixprec._quantization.observers import MinMax, MovingAverage, Percentile
 from mixprec._quantization.static import takes_scale, weight_shape
-from mixprec.nn._bypasses import never_called
+from mixprec.nn._conversion.bypasses import never_called
 from mixprec.nn._layer import unwatched
 
 

@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from mixprec._hf.label import update_labels
 from mixprec._ops.frozen import Scheme
 from mixprec._torch.fsdp import is_managed
-from mixprec.nn._bypasses import never_called, update_fast_paths
-from mixprec.nn._classes import (
+from mixprec.nn._conversion.bypasses import never_called, update_fast_paths
+from mixprec.nn._conversion.classes import (
     change_class,
     class_after_quantize,
     class_after_revert,
     is_quantizable,
 )
-from mixprec.nn._convert import obstacle
-from mixprec.nn._coverage import adapters
-from mixprec.nn._frozen_weight import frozen_parameter
+from mixprec.nn._conversion.convert import obstacle
+from mixprec.nn._conversion.coverage import adapters
+from mixprec.nn._conversion.loading import guard_loading
+from mixprec.nn._conversion.reverting import note_child, watch_adapters
+from mixprec.nn._frozen.attention import projection_names
+from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.stored import Stored, store, store_tied_head
+from mixprec.nn._frozen.weight import frozen_parameter
 from mixprec.nn._layer import ConvertedLayer
-from mixprec.nn._loading import guard_loading
-from mixprec.nn._quantized_attention import projection_names
-from mixprec.nn._quantized_layer import QuantizedLayer
-from mixprec.nn._reverting import note_child, watch_adapters
-from mixprec.nn._stored import Stored, store, store_tied_head
 
 
 def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:

@@ -23,9 +23,9 @@ from mixprec._quantization.layers import (
     weight_names,
 )
 from mixprec._quantization.static import static_schemes
-from mixprec.nn._classes import is_quantizable
-from mixprec.nn._coverage import warn_if_much_is_left
-from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._conversion.classes import is_quantizable
+from mixprec.nn._conversion.coverage import warn_if_much_is_left
+from mixprec.nn._frozen.base import QuantizedLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # By a parameter's id, each module that holds it and the name under which it does.

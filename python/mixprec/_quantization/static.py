@@ -8,7 +8,7 @@ from torch import nn
 
 from mixprec._ops.frozen import DYNAMIC, Scheme
 from mixprec._quantization.calibration import Calibration
-from mixprec.nn._classes import class_after_revert, is_quantizable, wraps_stock
+from mixprec.nn._conversion.classes import class_after_revert, is_quantizable, wraps_stock
 
 _IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
 _WRAPPED = "dynamic, since its own forward may change the input that a calibration sees"

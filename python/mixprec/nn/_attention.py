@@ -159,7 +159,9 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         precision: Precision = "bf16",
         recipe: Recipe | None = None,
     ) -> None:
-        from mixprec.nn._classes import class_after_convert  # That module lists this class.
+        from mixprec.nn._conversion.classes import (
+            class_after_convert,  # That module lists this class.
+        )
 
         check_parameter_dtype(dtype)
         options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)

@@ -19,8 +19,8 @@ from mixprec._quantization.layers import (
     round_weight,
     weight_names,
 )
-from mixprec.nn import _quantized_state as state
-from mixprec.nn._frozen_weight import Stored
+from mixprec.nn._frozen import state_dict as state
+from mixprec.nn._frozen.weight import Stored
 
 
 class Rounded(NamedTuple):

@@ -21,8 +21,8 @@ from mixprec._hf.pretrained.names import renamed
 from mixprec._hf.pretrained.plan import Checkpoint, plan
 from mixprec._hf.pretrained.request import HALVES, Request
 from mixprec._quantization import layers, quantize
-from mixprec.nn._convert import convert
-from mixprec.nn._coverage import warn_if_much_is_left
+from mixprec.nn._conversion.convert import convert
+from mixprec.nn._conversion.coverage import warn_if_much_is_left
 
 
 class Loader:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from mixprec._ops.frozen import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
 from mixprec._torch.pytree import tree_map_only
-from mixprec.nn._frozen_weight import FrozenWeight
-from mixprec.nn._quantized_layer import QuantizedLayer
-from mixprec.nn._stored import Stored
+from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.weight import FrozenWeight
 
 # Not a common one, from which the weights themselves may have been drawn.
 _SEED = 0x8B17_5EED

@@ -19,13 +19,13 @@ from mixprec._tools.report.op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from mixprec._tools.report.quantized import describe, float_result
 from mixprec._tools.report.rows import STOCK, Left, Op, Ops, Report, Row, distinct
 from mixprec.compat.ipex._toggles import remark_on_toggles
-from mixprec.nn._bypasses import behind_open_fast_path, never_called
-from mixprec.nn._classes import class_after_convert, is_supported, supported_base
-from mixprec.nn._convert import obstacle
-from mixprec.nn._coverage import LOOKUPS, matrices, own_parameters
-from mixprec.nn._frozen_weight import FrozenWeight
+from mixprec.nn._conversion.bypasses import behind_open_fast_path, never_called
+from mixprec.nn._conversion.classes import class_after_convert, is_supported, supported_base
+from mixprec.nn._conversion.convert import obstacle
+from mixprec.nn._conversion.coverage import LOOKUPS, matrices, own_parameters
+from mixprec.nn._frozen.base import REPLACED, QuantizedLayer
+from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer, OwnLayer, needs_stock
-from mixprec.nn._quantized_layer import REPLACED, QuantizedLayer
 
 _UNCONVERTED = "excluded, or not converted"
 _REACHED = "not converted, but its calls reach our kernels"

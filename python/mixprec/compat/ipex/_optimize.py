@@ -14,7 +14,7 @@ from mixprec._optim.attach import (
 )
 from mixprec.compat.ipex._copies import copy_together
 from mixprec.compat.ipex._folding import fold_batch_norms, remove_dropouts
-from mixprec.nn._convert import is_supported
+from mixprec.nn._conversion.convert import is_supported
 
 
 def optimize(

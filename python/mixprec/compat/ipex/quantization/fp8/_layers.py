@@ -9,7 +9,7 @@ from mixprec._core.checks import check_model
 from mixprec.compat.ipex._copies import copy_together
 from mixprec.compat.ipex.quantization.fp8._checkpoints import translate_extra_state
 from mixprec.compat.ipex.quantization.fp8._regions import check_device
-from mixprec.nn._convert import convert_for_regions
+from mixprec.nn._conversion.convert import convert_for_regions
 
 
 class FP8Linear(mixprec.nn.Linear):

@@ -8,8 +8,8 @@ from torch import Tensor
 from mixprec._autocast.regions import Setting, output_dtype
 from mixprec.nn._attention import FP32, AttentionResult, AttentionSteps
 from mixprec.nn._attention_call import AttentionCall
-from mixprec.nn._quantized import multiply_rows
-from mixprec.nn._quantized_layer import QuantizedLayer
+from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.layers import multiply_rows
 
 
 def projection_names(layer: torch.nn.MultiheadAttention) -> list[str]:

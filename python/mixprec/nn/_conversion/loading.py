@@ -10,12 +10,12 @@ from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._core.rollback import change_modules
 from mixprec._ops.checks import holds_dense_data
 from mixprec.nn import _history
-from mixprec.nn._classes import class_after_revert, overridden_method
-from mixprec.nn._frozen_weight import FrozenWeight
-from mixprec.nn._quantized_layer import QuantizedLayer
-from mixprec.nn._quantized_state import FORMAT, FORMAT_MARK, FORMATS
-from mixprec.nn._reverting import make_stock
-from mixprec.nn._stored import Stored
+from mixprec.nn._conversion.classes import class_after_revert, overridden_method
+from mixprec.nn._conversion.reverting import make_stock
+from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.state_dict import FORMAT, FORMAT_MARK, FORMATS
+from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.weight import FrozenWeight
 
 
 def guard_loading(model: nn.Module) -> None:

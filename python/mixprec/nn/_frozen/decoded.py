@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mixprec.nn._stored import ALL_ROWS, Stored
+from mixprec.nn._frozen.stored import ALL_ROWS, Stored
 
 
 def decode(stored: Stored, dtype: torch.dtype, transposed: bool) -> Tensor:

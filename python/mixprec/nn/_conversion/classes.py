@@ -10,12 +10,13 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from mixprec._torch.fsdp import sharding_mixin
-from mixprec.nn import _convolution, _quantized
+from mixprec.nn import _convolution
 from mixprec.nn._attention import MultiheadAttention
+from mixprec.nn._conversion.respelled import Respelled, spelling_of
+from mixprec.nn._frozen import layers as _quantized
+from mixprec.nn._frozen.attention import QuantizedMultiheadAttention
 from mixprec.nn._layer import ConvertedLayer, OwnLayer
 from mixprec.nn._linear import Linear, TransposedLinear
-from mixprec.nn._quantized_attention import QuantizedMultiheadAttention
-from mixprec.nn._respelled import Respelled, spelling_of
 
 # Keyed by name, so that transformers need not be imported.
 _CONVERTED: dict[str, type[ConvertedLayer]] = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from mixprec.nn._frozen_weight import FrozenWeight
+from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer
 
 _MUCH = 0.2  # of the bytes

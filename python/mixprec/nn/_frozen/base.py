@@ -14,10 +14,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from mixprec._core.commits import finish
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme
-from mixprec.nn import _quantized_state as state
-from mixprec.nn._frozen_weight import FrozenWeight, frozen_parameter
+from mixprec.nn._frozen import state_dict as state
+from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
 from mixprec.nn._layer import OwnLayer, needs_stock, unwatched, with_prefixes
-from mixprec.nn._stored import Stored
 
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
 # A float parameter that was assigned -> the frozen one that took its place.
@@ -50,7 +50,7 @@ class QuantizedLayer(OwnLayer):
     _mp_compute: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        from mixprec.nn._reverting import watch_adapters  # That module needs this class.
+        from mixprec.nn._conversion.reverting import watch_adapters  # That module needs this class.
 
         watch_adapters()
         return super().__new__(cls)

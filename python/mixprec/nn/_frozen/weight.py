@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mixprec._core.commits import finish
-from mixprec.nn._decoded import Decoded, StandIn, WeightView, decode
-from mixprec.nn._stored import Stored
+from mixprec.nn._frozen.decoded import Decoded, StandIn, WeightView, decode
+from mixprec.nn._frozen.stored import Stored
 
 _aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mixprec._ops.checks import holds_dense_data
 from mixprec._ops.frozen import SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from mixprec.nn._stored import Stored
+from mixprec.nn._frozen.stored import Stored
 
 FORMAT_MARK = "_format_v"
 # int32: activations, zero point, rows and columns of a block.

@@ -14,8 +14,8 @@ from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
 from mixprec._hf.label import update_labels
 from mixprec._torch.fsdp import is_managed, is_shard
-from mixprec.nn._bypasses import never_called, update_fast_paths
-from mixprec.nn._classes import (
+from mixprec.nn._conversion.bypasses import never_called, update_fast_paths
+from mixprec.nn._conversion.classes import (
     change_class,
     class_after_convert,
     class_after_revert,
@@ -26,12 +26,12 @@ from mixprec.nn._classes import (
     supported_base,
     wraps_stock,
 )
-from mixprec.nn._coverage import warn_if_much_is_left
+from mixprec.nn._conversion.coverage import warn_if_much_is_left
+from mixprec.nn._conversion.loading import guard_loading, unguard_loading
+from mixprec.nn._conversion.respelled import spelling_of
+from mixprec.nn._conversion.reverting import make_stock
+from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
-from mixprec.nn._loading import guard_loading, unguard_loading
-from mixprec.nn._quantized_layer import QuantizedLayer
-from mixprec.nn._respelled import spelling_of
-from mixprec.nn._reverting import make_stock
 
 _Model = TypeVar("_Model", bound=Module)
 

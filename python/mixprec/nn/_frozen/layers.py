@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from mixprec._autocast.regions import output_dtype
 from mixprec._ops.frozen import Scheme, frozen_convolution, frozen_linear
 from mixprec.nn._convolution import padded_for, transposed_geometry
+from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._linear import map_rows
-from mixprec.nn._quantized_layer import QuantizedLayer
-from mixprec.nn._stored import Stored
 
 
 def multiply_rows(

@@ -7,10 +7,10 @@ import torch
 from torch.nn import Module, ModuleDict, Parameter
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from mixprec.nn._classes import change_class, class_after_revert
-from mixprec.nn._frozen_weight import FrozenWeight
+from mixprec.nn._conversion.classes import change_class, class_after_revert
+from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer, OwnLayer
-from mixprec.nn._stored import Stored
 
 _TRAINS = "_mp_holds_adapters"
 

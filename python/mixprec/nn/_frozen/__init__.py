@@ -1,0 +1,1 @@
+"""Layers whose weights are frozen at 8 bits, and the tensor that stands for such a weight."""
