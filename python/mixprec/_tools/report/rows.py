@@ -1,12 +1,21 @@
 """What ``report`` returns, and how it prints."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from mixprec._core.recipes import Recipe
+from mixprec._core.repeats import group_repeats
+from mixprec._tools.report.layout import Notes, paragraphs, size, table
 from mixprec._tools.report.op_log import CURRENT_SCALING, NonFinite
 
 STOCK = "stock"
+_HEADINGS = ("layer", "count", "type", "precision", "size", "saved", "redone", "error", "notes")
+_WORST_SHOWN = 5
+# Each layer has its own, which would keep calibrated layers from being grouped.
+_STATIC_SCALE = re.compile(r"(?<=static input scale) [^;]*")
 
 
 @dataclass
@@ -54,8 +63,12 @@ class Ops(list[Op]):
     """Operators in the order of their first call. They print as a table."""
 
     def __repr__(self) -> str:
-        rows = [(x.name, x.precision, str(x.calls), x.kernel or "-", x.note or "") for x in self]
-        return "\n".join(_table([("op", "precision", "calls", "kernel", "note"), *rows]))
+        notes = Notes()
+        rows = [
+            (x.name, x.precision, str(x.calls), x.kernel or "-", notes.cite(x.note)) for x in self
+        ]
+        lines = table(("op", "precision", "calls", "kernel", "notes"), rows) + notes.lines()
+        return "\n".join(lines) or "no operators were measured"
 
 
 @dataclass(repr=False)
@@ -79,62 +92,94 @@ class Report:
         return {row.name: row for row in self.rows}[name]
 
     def __repr__(self) -> str:
-        lines = _table([_HEADINGS, *map(_cells, self.rows)])
-        low = sum(row.precision != STOCK for row in self.rows)
+        notes = Notes()
+        sections = [self._layers(notes), self._weights_left(notes), notes.lines()]
+        sections += [self._summary(), self._worst()]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def _layers(self, notes: Notes) -> list[str]:
+        groups = _grouped(self.rows, lambda x: (x.layer, x.precision, x.recipe, _remarks(x)))
+        return table(_HEADINGS, [_cells(name, rows, notes) for name, rows in groups])
+
+    def _weights_left(self, notes: Notes) -> list[str]:
         explained = {row.name for row in self.rows if row.precision == STOCK}
-        left = [(x.name, f"{x.bytes:,}", x.reason) for x in self.left if x.layer not in explained]
-        if left:
-            lines += _table([("weight left as it is", "bytes", "why"), *left])
+        left = [x for x in self.left if x.layer not in explained]
+        rows = [
+            (name, _count(same), size(sum(x.bytes for x in same)), notes.cite(same[0].reason))
+            for name, same in _grouped(left, lambda x: x.reason)
+        ]
+        return table(("weight left as it is", "count", "size", "notes"), rows)
+
+    def _summary(self) -> list[str]:
+        low = sum(row.precision != STOCK for row in self.rows)
         # Rounded down, so that 100% means all.
-        lines.append(
+        lines = [
             f"{low} of {len(self.rows)} layers in low precision, "
             f"with {int(100 * self.coverage)}% of the bytes of all matrix weights"
-        )
+        ]
         if unscaled := [op.name for op in self.ops if op.note == CURRENT_SCALING]:
             lines.append(f"unconverted calls of {distinct(unscaled)} use {CURRENT_SCALING}")
-        if self.first_non_finite is not None:
-            lines.append(str(self.first_non_finite))
-        return "\n".join(lines)
+        return paragraphs(lines)
+
+    def _worst(self) -> list[str]:
+        worst = [(x.name or "(model)", _error([x])) for x in _worst_first(self.rows)[:_WORST_SHOWN]]
+        lines = table(("layers with the worst error", "error"), worst)
+        # A NaN spreads to all later layers, so the last word is where it began.
+        return lines + paragraphs([str(self.first_non_finite)] if self.first_non_finite else [])
 
 
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+_Line = TypeVar("_Line", Row, Left)
 
 
-_HEADINGS = (
-    "layer",
-    "type",
-    "precision",
-    "kernel",
-    "parameter bytes",
-    "saved input bytes",
-    "error",
-    "why",
-)
+def _grouped(items: list[_Line], key: Callable[[_Line], Hashable]) -> list[tuple[str, list[_Line]]]:
+    """Only three or more make a group: two are as easy to read under their own names."""
+    groups = {id(same[0]): (name, same) for name, same in group_repeats(items, key) if same[2:]}
+    members = {id(x) for _, same in groups.values() for x in same[1:]}
+    return [groups.get(id(x), (x.name, [x])) for x in items if id(x) not in members]
 
 
-def _cells(row: Row) -> tuple[str, ...]:
-    precision = row.precision
-    if row.recipe is not None:
-        precision += f" {row.recipe.fp8_format.value} {type(row.recipe).__name__}"
-    remarks = (
-        row.skipped and f"skipped: {row.skipped}",
-        row.note,
-        row.reason,
-        f"{row.redone:.1%} redone with FMA" if row.redone else None,
-    )
+def _remarks(row: Row) -> tuple[str | None, ...]:
     return (
-        row.name or "(model)",
-        row.layer,
-        precision,
-        row.kernel or "-",
-        f"{row.parameter_bytes:,}",
-        "-" if row.saved_input_bytes is None else f"{row.saved_input_bytes:,}",
-        "-" if row.error is None else f"{row.error:.1e}",
-        "; ".join(filter(None, remarks)),
+        row.recipe and f"{row.recipe.fp8_format.value} {type(row.recipe).__name__}",
+        row.skipped and f"skipped: {row.skipped}",
+        row.note and _STATIC_SCALE.sub("", row.note),
+        row.kernel and f"kernel {row.kernel}: {row.reason}",
     )
 
 
-def distinct(values: list[str]) -> str:
+def _cells(name: str, rows: list[Row], notes: Notes) -> tuple[str, ...]:
+    first, redone = rows[0], max(row.redone or 0 for row in rows)
+    saved = [row.saved_input_bytes for row in rows if row.saved_input_bytes is not None]
+    return (
+        name or "(model)",
+        _count(rows),
+        first.layer,
+        first.precision,
+        size(sum(row.parameter_bytes for row in rows)),
+        size(sum(saved)) if saved else "-",
+        f"{redone:.1%}" if redone else "-",
+        _error(rows),
+        notes.cite(*_remarks(first)),
+    )
+
+
+def _count(group: list[_Line]) -> str:
+    return str(len(group)) if group[1:] else ""
+
+
+def _worst_first(rows: list[Row]) -> list[Row]:
+    """Those with a measured error. NaN is worse than any number."""
+
+    def badness(row: Row) -> tuple[bool, float]:
+        assert row.error is not None
+        return (True, 0) if math.isnan(row.error) else (False, row.error)
+
+    return sorted((row for row in rows if row.error is not None), key=badness, reverse=True)
+
+
+def _error(rows: list[Row]) -> str:
+    return next((f"{row.error:.1e}" for row in _worst_first(rows)), "-")
+
+
+def distinct(values: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(values))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from mixprec._core.repeats import group_repeats
 from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer
 
@@ -95,9 +96,7 @@ def warn_if_much_is_left(
 
 def _names(left: list[Matrix]) -> str:
     """The largest first. Those that differ only in a block's number are named once."""
-    groups: dict[str, list[Matrix]] = {}
-    for matrix in left:
-        groups.setdefault(re.sub(r"\b\d+\b", "*", matrix.name), []).append(matrix)
-    largest = sorted(groups.values(), key=lambda group: -sum(x.bytes for x in group))
+    groups = [group for _, group in group_repeats(left)]
+    largest = sorted(groups, key=lambda group: -sum(x.bytes for x in group))
     names = [x.name + (f" and {len(rest)} like it" if rest else "") for x, *rest in largest]
     return ", ".join(names[:_MOST_NAMES]) + (", and more" if names[_MOST_NAMES:] else "")
