@@ -18,12 +18,12 @@ Operand::Operand(const Fields& fields, const char* name)
              std::get<2>(fields)} {}
 
 Settings::Settings(const Fields& fields, py::handle history)
-    : forward_format(parse_format(fields[0])),
-      gradient_format(parse_format(fields[1])),
-      bf16_weight_gradient(fields[5] != 0),
-      exact(fields[6] != 0),
-      rule_{fields[2], fields[3] != 0, fields[4] != 0},
-      records_(fields[7] != 0),
+    : forward_format(parse_format(fields[kForwardFormat])),
+      gradient_format(parse_format(fields[kGradientFormat])),
+      bf16_weight_gradient(fields[kBf16WeightGradient] != 0),
+      exact(fields[kExact] != 0),
+      rule_{fields[kMargin], fields[kPowerOfTwo] != 0, fields[kMostRecent] != 0},
+      records_(fields[kRecords] != 0),
       history_(optional_tensor(history, "history")) {}
 
 Rounding Settings::rounding(Role role, std::optional<float> scale) const {

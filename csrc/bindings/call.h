@@ -17,12 +17,24 @@ using Scales = std::pair<float, float>;
 // Python's `Scheme` of a frozen layer: how the input is rounded, its scale and its zero point, and
 // the sides of the weight's blocks.
 using Scheme = std::tuple<int, float, int32_t, int64_t, int64_t>;
-enum Activations : uint8_t { kUnrounded, kDynamic, kGrouped, kStatic };
+enum Activations : uint8_t { kUnrounded, kPerRow, kDynamic, kStatic };
 
 // A layer's numerics, as the integers that `Numerics.settings` lists.
 class Settings {
  public:
-  using Fields = std::array<int, 8>;
+  // Saved graphs hold them in this order.
+  enum Field : uint8_t {
+    kForwardFormat,
+    kGradientFormat,
+    kMargin,
+    kPowerOfTwo,
+    kMostRecent,
+    kBf16WeightGradient,
+    kExact,
+    kRecords,
+    kFieldCount
+  };
+  using Fields = std::array<int, kFieldCount>;
 
   Settings(const Fields& fields, py::handle history);
 
@@ -43,7 +55,7 @@ class Settings {
   std::optional<Tensor> history_;
 };
 
-// A tensor with the format that it counts in, and its scale.
+// A tensor, the format that its values are rounded to, and its scale.
 struct Operand {
   using Fields = std::tuple<py::handle, int, float>;
 

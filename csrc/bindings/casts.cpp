@@ -61,8 +61,7 @@ void cast_in_blocks(py::handle source_object, py::handle target_object, py::hand
                      is_allowed(source.type) && is_allowed(target.type) && target.type != MP_F16 &&
                      !(is_fp8(source.type) && is_fp8(target.type)),
                  "match the input and the format");
-  source.require(block_rows >= 1 && block_cols >= 1 &&
-                     greater(block_rows, block_cols) < (1LL << 48) &&
+  source.require(block_rows >= 1 && block_cols >= 1 && max(block_rows, block_cols) < (1LL << 48) &&
                      (block_cols == 1 || (block_cols % 32 == 0 && !stores)),
                  "have blocks that the kernels support");
   float* scales = nullptr;

@@ -3,7 +3,7 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kMostStep = int64_t{1} << 30;
+constexpr int64_t kMaxStep = int64_t{1} << 30;
 
 void require_layout(const Tensor& tensor, int dims, bool channels_last) {
   tensor.require(tensor.dims == dims, "have as many dimensions as the weight");
@@ -28,13 +28,13 @@ ConvShape shape_of(const Tensor& input, const Tensor& weight, const Tensor& outp
     require_layout(*tensor, static_cast<int>(axes) + 2,
                    channels_last && (tensor != &weight || !weight_is_channels_first));
   }
-  weight.require(groups >= 1 && groups <= kMostStep && weight.size(0) % groups == 0 &&
+  weight.require(groups >= 1 && groups <= kMaxStep && weight.size(0) % groups == 0 &&
                      weight.size(0) == output.size(1) && weight.size(1) * groups == input.size(1) &&
                      input.size(0) == output.size(0),
                  "match the images");
   ConvShape shape{input.size(0), input.size(1), output.size(1), groups, {}, channels_last};
   const auto within = [](int64_t value, int64_t least) {
-    return value >= least && value <= kMostStep;
+    return value >= least && value <= kMaxStep;
   };
   for (size_t i = 0; i < axes; ++i) {
     const int dim = static_cast<int>(i) + 2;

@@ -13,8 +13,8 @@ namespace {
 Coding read_coding(const Context& context, const Scheme& fields) {
   const auto [activations, scale, zero_point, block_rows, block_cols] = fields;
   const mp_int8_kernel& kernel = *context.backend.gemm_i8;
-  if (activations == kDynamic || activations == kGrouped) {
-    const bool groups = activations == kGrouped;
+  if (activations == kPerRow || activations == kDynamic) {
+    const bool groups = activations == kDynamic;
     return {kernel, groups ? MP_GROUP_SCALES : MP_ROW_SCALE, 1.0F, Coding::kSigned};
   }
   if (activations != kStatic) throw py::value_error("unknown way to round the input");

@@ -40,7 +40,7 @@ int64_t integer(py::handle object) {
 
 Array about_to_be_filled(const Array& array) {
   const int64_t bytes = array.count * size_of(array.type);
-  // Smaller buffers are mostly recycled by the allocator, and then huge pages only cost.
+  // glibc recycles freed buffers of up to 32 MB, which then fault no more.
   if (bytes >= int64_t{32} << 20) prefer_huge_pages(array.data, bytes);
   return array;
 }
@@ -105,8 +105,7 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
 
   const py::tuple sizes = attribute(object, torch.shape);
   const py::tuple strides = call(object, torch.stride);
-  require(sizes.size() <= kMostDims && sizes.size() == strides.size(),
-          "have at most 64 dimensions");
+  require(sizes.size() <= kMaxDims && sizes.size() == strides.size(), "have at most 64 dimensions");
   dims = static_cast<int>(sizes.size());
   int64_t last = 0;
   for (int dim = 0; dim < dims; ++dim) {
@@ -150,7 +149,7 @@ bool Tensor::is_contiguous() const {
 
 bool Tensor::is_dense() const {
   if (is_contiguous()) return true;
-  std::array<int, kMostDims> order;
+  std::array<int, kMaxDims> order;
   std::iota(order.begin(), order.begin() + dims, 0);
   std::sort(order.begin(), order.begin() + dims,
             [&](int a, int b) { return strides_[a] < strides_[b]; });

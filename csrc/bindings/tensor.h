@@ -18,7 +18,7 @@ namespace py = pybind11;
 // A CPU tensor whose every element lies in its storage. The caller's reference keeps it alive.
 class Tensor {
  public:
-  static constexpr int kMostDims = 64;
+  static constexpr int kMaxDims = 64;
 
   // Which dtypes are taken: the float ones, or else int8 and fp8.
   enum class Kind : uint8_t { kFloat, kCodes };
@@ -52,7 +52,7 @@ class Tensor {
   [[nodiscard]] int index(int dim) const;
 
   const char* name_;
-  std::array<int64_t, kMostDims> sizes_, strides_;
+  std::array<int64_t, kMaxDims> sizes_, strides_;
 };
 
 // A new contiguous tensor, which is cheaper to describe than a given one.

@@ -30,13 +30,12 @@ FrozenWeight weight_of(const Tensor& codes, py::handle scales_object, const Sche
   if (block_rows == 0 && block_cols == 0) {
     scales.require(scales.count == rows,
                    "hold one value for each index of the weight's dimension 0");
-    return {codes.data, codes.type, rows, cols, {data, 1, greater(cols, 1), 1}};
+    return {codes.data, codes.type, rows, cols, {data, 1, max(cols, 1), 1}};
   }
   codes.require(
       codes.dims == 2 && block_rows > 0 && block_cols > 0,
       "be a matrix, with blocks whose sides are positive, to have a scale for each block");
-  BlockScales blocks{data, lesser(block_rows, greater(rows, 1)),
-                     lesser(block_cols, greater(cols, 1))};
+  BlockScales blocks{data, min(block_rows, max(rows, 1)), min(block_cols, max(cols, 1))};
   blocks.stride = ceil_div(cols, blocks.cols);
   scales.require(scales.dims == 2 && scales.size(0) == ceil_div(rows, blocks.rows) &&
                      scales.size(1) == blocks.stride,

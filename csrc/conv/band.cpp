@@ -9,8 +9,8 @@ namespace mp {
 namespace {
 
 Span clip(Span span, int64_t extent) {
-  const int64_t first = greater(span.first, 0);
-  return {first, lesser(span.first + span.count, extent) - first};
+  const int64_t first = max(span.first, 0);
+  return {first, min(span.first + span.count, extent) - first};
 }
 
 // Whole vectors, and an odd number of cache lines.
@@ -27,13 +27,13 @@ Band::Band(const mp_backend& backend, const Values& images, const Channels& chan
       depth_(walks[0].extent),
       height_(walks[1].extent),
       width_(walks[2].extent),
-      most_rows_(rows),
+      max_rows_(rows),
       lanes_(lanes),
       cols_(cols),
       // The columns outside the image are never written again.
       values_(scratch.take_zeroed<float>(offset(slices, 0, 0))) {
   if (channels.last) return;
-  const int64_t values = plane_stride(lesser(rows, height_) * width_) * lanes;
+  const int64_t values = plane_stride(min(rows, height_) * width_) * lanes;
   planes_ = scratch.take_zeroed<float>(values);
   pixels_ = scratch.take<float>(values);
 }

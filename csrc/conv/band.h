@@ -28,7 +28,7 @@ class Band {
   }
 
   [[nodiscard]] int64_t offset(int64_t slices, int64_t rows, int64_t cols) const {
-    return ((slices * most_rows_ + rows) * cols_.count + cols) * lanes_;
+    return ((slices * max_rows_ + rows) * cols_.count + cols) * lanes_;
   }
 
  private:
@@ -38,7 +38,7 @@ class Band {
   const Values& images_;
   const Channels channels_;
   const int64_t depth_, height_, width_;
-  const int64_t most_rows_, lanes_;
+  const int64_t max_rows_, lanes_;
   const Span cols_;
   int64_t first_slice_ = 0, first_row_ = 0;
   float* const values_;

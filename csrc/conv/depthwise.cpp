@@ -11,12 +11,13 @@
 namespace mp {
 namespace {
 
+// 96 KB of fp32, so that a band and its sums fit a 256 KB L2 cache.
 constexpr int64_t kBandValues = 24576;
 
 // The positions of a walk whose targets lie in a span.
 Span positions_for(const Walk& walk, Span targets) {
   const auto first_from = [&](int64_t target) {
-    return ceil_div(greater(target - walk.first_target, 0), walk.target_step);
+    return ceil_div(max(target - walk.first_target, 0), walk.target_step);
   };
   const int64_t first = first_from(targets.first);
   return {first, first_from(targets.first + targets.count) - first};
@@ -31,16 +32,15 @@ Span sources_for(const std::vector<Walks>& phases, int axis, Span targets) {
     const Span positions = positions_for(walk, targets);
     if (positions.count == 0 || walk.taps == 0) continue;
     const int64_t first = positions.first * walk.step + walk.first;
-    begin = lesser(begin, first);
-    end = greater(end,
-                  first + (positions.count - 1) * walk.step + (walk.taps - 1) * walk.spacing + 1);
+    begin = min(begin, first);
+    end = max(end, first + (positions.count - 1) * walk.step + (walk.taps - 1) * walk.spacing + 1);
   }
   return begin < end ? Span{begin, end - begin} : Span{0, 0};
 }
 
 // With channels last, narrow rows take more channels at once, so that memory is read in order.
 int64_t choose_lanes(const Channels& channels, int64_t width) {
-  return channels.last ? even_piece(channels.count, greater(64, 16384 / width), 16) : 16;
+  return channels.last ? even_piece(channels.count, max(64, 16384 / width), 16) : 16;
 }
 
 // One unit of work: some rows of one slice of the targets, for a block of channels.
@@ -61,11 +61,11 @@ class Plan {
         phases_(phases),
         cols_(sources_for(phases, 2, {0, width})) {
     const Walk& down = phases[0][1];
-    const int64_t row_values = greater(greater(cols_.count * down.step, width) * lanes, 1);
-    rows = even_piece(height, greater(kBandValues / row_values, 4), 1);
+    const int64_t row_values = max(max(cols_.count * down.step, width) * lanes, 1);
+    rows = even_piece(height, max(kBandValues / row_values, 4), 1);
     pieces_ = shape.batch * depth * ceil_div(height, rows) * blocks;
     const int64_t work = shape.batch * depth * height * width * channels.count;
-    parts = std::clamp<int64_t>(lesser(work / 8192, pieces_), 1, context.threads);
+    parts = std::clamp<int64_t>(min(work / 8192, pieces_), 1, context.threads);
   }
 
   // A band that is large enough for every piece.
@@ -73,8 +73,7 @@ class Plan {
     const auto most = [&](int axis, int64_t extent, int64_t step) {
       int64_t count = 0;
       for (int64_t first = 0; first < extent; first += step) {
-        count =
-            greater(count, sources_for(phases_, axis, {first, lesser(step, extent - first)}).count);
+        count = max(count, sources_for(phases_, axis, {first, min(step, extent - first)}).count);
       }
       return count;
     };
@@ -98,8 +97,8 @@ class Plan {
       const int64_t row = band % bands * rows;
       visit(Piece{index / (depth * bands * blocks),
                   band / bands,
-                  {row, lesser(rows, height - row)},
-                  {block * lanes, lesser(lanes, channels.count - block * lanes)}});
+                  {row, min(rows, height - row)},
+                  {block * lanes, min(lanes, channels.count - block * lanes)}});
     }
   }
 
@@ -177,7 +176,7 @@ float* interleave_filters(const Backend& backend, const Plan& plan, const Values
   for (int64_t first = 0; first < plan.channels.count; first += plan.lanes) {
     const mp_transpose_args flip{plain + first * taps,
                                  filters + first * taps,
-                                 lesser(plan.lanes, plan.channels.count - first),
+                                 min(plan.lanes, plan.channels.count - first),
                                  taps,
                                  taps,
                                  plan.lanes,
@@ -201,7 +200,7 @@ void trace(const Context& context, Entry entry) {
 bool is_depthwise(const ConvShape& shape) {
   // A band holds its padding, which must therefore not dwarf the image.
   const auto fits = [](const Axis& axis) {
-    const int64_t reach = greater((axis.kernel - 1) * axis.dilation, axis.padding);
+    const int64_t reach = max((axis.kernel - 1) * axis.dilation, axis.padding);
     return axis.in > 0 && axis.out > 0 && reach <= 2 * axis.in + 16;
   };
   return shape.groups > 2 && shape.groups == shape.in_channels &&
@@ -275,7 +274,7 @@ void depthwise_weight_gradient(const Context& context, const ConvShape& shape,
   }
   const MatrixSink filters(out, shape.taps());
   for (int64_t first = 0; first < plan.channels.count; first += plan.lanes) {
-    const Tile block{0, 0, shape.taps(), first, lesser(plan.lanes, plan.channels.count - first)};
+    const Tile block{0, 0, shape.taps(), first, min(plan.lanes, plan.channels.count - first)};
     TransposingSink(filters).store(backend, block, sums + first * shape.taps(), plan.lanes);
   }
   trace(context, Entry::depthwise_gradient);

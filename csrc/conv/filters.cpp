@@ -48,12 +48,12 @@ mp_block FlippedFilters::gather_as(const mp_backend& backend, const Window& wind
   if (channels_last_) {
     for (int64_t line = 0; line < window.depth;) {
       const int64_t filter = (window.k + line) % filters_;
-      const int64_t count = lesser(filters_ - filter, window.depth - line);
+      const int64_t count = min(filters_ - filter, window.depth - line);
       copy({line, count}, filter, (window.k + line) / filters_);
       line += count;
     }
   } else {
-    for (int64_t line = 0; line < lesser(taps, window.depth); ++line) {
+    for (int64_t line = 0; line < min(taps, window.depth); ++line) {
       copy({line, ceil_div(window.depth - line, taps), taps}, (window.k + line) / taps,
            (window.k + line) % taps);
     }

@@ -28,8 +28,8 @@ void copy_runs(Runs runs, int64_t bytes) {
       continue;
     }
     if constexpr (Piece == 16) {
-      std::memcpy(runs.to + lesser(16, last), runs.from + lesser(16, last), Piece);
-      std::memcpy(runs.to + lesser(32, last), runs.from + lesser(32, last), Piece);
+      std::memcpy(runs.to + min(16, last), runs.from + min(16, last), Piece);
+      std::memcpy(runs.to + min(32, last), runs.from + min(32, last), Piece);
     }
     std::memcpy(runs.to, runs.from, Piece);
     std::memcpy(runs.to + last, runs.from + last, Piece);

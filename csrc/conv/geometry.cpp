@@ -71,7 +71,7 @@ std::vector<Walks> backward_phases(const ConvShape& shape) {
     const Axis& axis = shape.axes[i];
     std::vector<Walks> more;
     for (Walks walks : phases) {
-      for (int64_t phase = 0; phase < lesser(axis.stride, axis.in); ++phase) {
+      for (int64_t phase = 0; phase < min(axis.stride, axis.in); ++phase) {
         walks[i] = backward_walk(axis, phase);
         more.push_back(walks);
       }

@@ -71,7 +71,7 @@ void ImageSink::store(const mp_backend& backend, const Tile& tile, const float* 
   }
   for (int64_t done = 0; done < positions;) {
     const Run run = locate(first + done, channel);
-    const int64_t length = lesser(run.length, positions - done);
+    const int64_t length = min(run.length, positions - done);
     args.sums = sums + done * (last ? args.sums_stride : 1);
     args.dst = run.address;
     (last ? args.rows : args.cols) = length;

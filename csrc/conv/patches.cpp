@@ -8,6 +8,7 @@
 namespace mp {
 namespace {
 
+// A shorter run does not fill one step of `convert` on AVX-512.
 constexpr int64_t kLongRun = 32;
 
 // Folds the outer axes into the last while neither has taps or strides, to lengthen the runs.
@@ -55,7 +56,7 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
   for (size_t axis = 0; axis < inside_.size(); ++axis) {
     const Walk& walk = walks_[axis + 1];
     const auto first_reaching = [&](int64_t index) {
-      return lesser(ceil_div(greater(index, 0), walk.step), walk.count);
+      return min(ceil_div(max(index, 0), walk.step), walk.count);
     };
     for (int64_t tap = 0; tap < walk.taps; ++tap) {
       const int64_t offset = walk.first + tap * walk.spacing;
@@ -107,7 +108,7 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
     const int64_t channel = entry % per_group;
     const int64_t col_tap = tap % width.taps;
     const int64_t longest = (joins_taps_ ? width.taps - col_tap : 1) * per_group - channel;
-    runs[run_count] = {entry - part.entries.begin, lesser(longest, part.entries.end - entry),
+    runs[run_count] = {entry - part.entries.begin, min(longest, part.entries.end - entry),
                        depth.first + tap / width.taps / height.taps * depth.spacing,
                        height.first + tap / width.taps % height.taps * height.spacing,
                        (width.first + col_tap * width.spacing) * channels_.count +
@@ -126,9 +127,9 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
           ((along.image * depth.extent + from_slice) * height.extent + from_row) * row_values;
       const auto start_of = [&](int64_t i) { return (along.col + i) * stride + run->offset; };
       const auto copy_clipped = [&](int64_t i) {
-        const int64_t skipped = greater(0, -start_of(i));
+        const int64_t skipped = max(0, -start_of(i));
         gather.copy({line + i, 1}, run->column + skipped,
-                    lesser(run->length, row_values - start_of(i)) - skipped,
+                    min(run->length, row_values - start_of(i)) - skipped,
                     row_start + start_of(i) + skipped, stride);
       };
       int64_t begin = 0;
@@ -149,10 +150,10 @@ void PatchSource::gather_channels_first(const Gather& gather, const Part& part) 
   const int64_t plane = height.count * width.count;
   for (int64_t position = part.positions.begin; position < part.positions.end;) {
     const int64_t begin = position % plane;
-    const int64_t end = lesser(plane, begin + part.positions.end - position);
+    const int64_t end = min(plane, begin + part.positions.end - position);
     const int64_t slice = position / plane % depth.count;
     const int64_t image = position / plane / depth.count;
-    for (int64_t line = 0; line < lesser(taps, entries); ++line) {
+    for (int64_t line = 0; line < min(taps, entries); ++line) {
       const int64_t tap = (part.entries.begin + line) % taps;
       const int64_t channel = part.group * channels_.per_group + (part.entries.begin + line) / taps;
       const int64_t from_slice =
@@ -205,8 +206,8 @@ void PatchSource::gather_plane(const Gather& gather, const Lines& lines, int64_t
   const Range rows = inside_[0][row_tap];
   const Range cols = inside_[1][col_tap];
   const int64_t first_row =
-      greater(rows.begin, (positions.begin - cols.end + width.count) / width.count);
-  const int64_t end_row = lesser(rows.end, ceil_div(positions.end - cols.begin, width.count));
+      max(rows.begin, (positions.begin - cols.end + width.count) / width.count);
+  const int64_t end_row = min(rows.end, ceil_div(positions.end - cols.begin, width.count));
   if (cols.begin >= cols.end || first_row >= end_row) return;
   const int64_t channel_values = walks_.product(&Walk::extent);
   source += (height.first + row_tap * height.spacing) * width.extent + width.first +
@@ -214,8 +215,8 @@ void PatchSource::gather_plane(const Gather& gather, const Lines& lines, int64_t
 
   if (joins_rows_) {
     // One run across the rows, and then zeros where it wrapped around.
-    const int64_t begin = greater(positions.begin, first_row * width.count + cols.begin);
-    const int64_t end = lesser(positions.end, (end_row - 1) * width.count + cols.end);
+    const int64_t begin = max(positions.begin, first_row * width.count + cols.begin);
+    const int64_t end = min(positions.end, (end_row - 1) * width.count + cols.end);
     gather.copy(lines, column + begin, end - begin, source + begin, channel_values);
     const int64_t gap = width.count - (cols.end - cols.begin);
     if (gap > 0) {
@@ -225,8 +226,8 @@ void PatchSource::gather_plane(const Gather& gather, const Lines& lines, int64_t
     return;
   }
   for (int64_t row = first_row; row < end_row; ++row) {
-    const int64_t begin = greater(cols.begin, positions.begin - row * width.count);
-    const int64_t end = lesser(cols.end, positions.end - row * width.count);
+    const int64_t begin = max(cols.begin, positions.begin - row * width.count);
+    const int64_t end = min(cols.end, positions.end - row * width.count);
     gather.copy(lines, column + row * width.count + begin, end - begin,
                 source + row * height.step * width.extent + begin * width.step, channel_values,
                 width.step);

@@ -12,7 +12,8 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kMostImageValues = int64_t{2} << 20;
+// A thread adds into fp32 images: 8 MB at most, and 256 KB, which suits L2, where they are small.
+constexpr int64_t kMaxImageValues = int64_t{2} << 20;
 constexpr int64_t kChunkValues = 65536;
 
 // Adds into fp32 images, channels first, that start at `first_image`. Rows are a filter's
@@ -28,8 +29,8 @@ class AddingSink : public Sink {
       entries_.push_back({shape.channels_last ? entry % shape.in_channels : entry / shape.taps(),
                           depth.first + tap / width.taps / height.taps * depth.spacing,
                           height.first + tap / width.taps % height.taps * height.spacing, col,
-                          ceil_div(greater(-col, 0), width.step),
-                          ceil_div(greater(width.extent - col, 0), width.step)});
+                          ceil_div(max(-col, 0), width.step),
+                          ceil_div(max(width.extent - col, 0), width.step)});
     }
   }
 
@@ -44,12 +45,12 @@ class AddingSink : public Sink {
         const int64_t slice = run.slice * depth.step + entry.slice;
         const int64_t row = run.row * height.step + entry.row;
         if (!depth.reaches(slice) || !height.reaches(row)) continue;
-        const int64_t begin = greater(run.col, entry.begin);
+        const int64_t begin = max(run.col, entry.begin);
         const int64_t channel = (run.image - first_image_) * shape_.in_channels + entry.channel;
         const int64_t row_start =
             ((channel * depth.extent + slice) * height.extent + row) * width.extent;
         add(sums + i * stride + run.index + begin - run.col,
-            lesser(run.col + run.count, entry.end) - begin,
+            min(run.col + run.count, entry.end) - begin,
             row_start + begin * width.step + entry.col);
       }
     });
@@ -84,7 +85,7 @@ int64_t plane_of(const ConvShape& shape) { return forward_walks(shape).product(&
 bool prefers_scatter(const ConvShape& shape) {
   return shape.groups == 1 && shape.taps() > 1 && shape.in_channels <= 16 &&
          shape.in_channels < shape.out_channels && forward_walks(shape).positions() > 0 &&
-         shape.in_channels * plane_of(shape) <= kMostImageValues;
+         shape.in_channels * plane_of(shape) <= kMaxImageValues;
 }
 
 void scatter_input_gradient(const Context& context, const ConvShape& shape, const Values& gradient,
@@ -107,10 +108,10 @@ void scatter_input_gradient(const Context& context, const ConvShape& shape, cons
 
   const int64_t image_values = shape.in_channels * plane;
   const int64_t chunk =
-      lesser(ceil_div(kChunkValues, image_values), ceil_div(shape.batch, context.threads));
+      min(ceil_div(kChunkValues, image_values), ceil_div(shape.batch, context.threads));
   parallel_for(ceil_div(shape.batch, chunk), context.threads, [&](int64_t index) {
     const int64_t first = index * chunk;
-    const int64_t count = lesser(chunk, shape.batch - first);
+    const int64_t count = min(chunk, shape.batch - first);
     Scratch scratch;
     auto* sums = scratch.take_zeroed<float>(count * image_values);
     multiply_region(backend, route, product(AddingSink(shape, sums, first)),

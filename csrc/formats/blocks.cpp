@@ -13,18 +13,18 @@ void cast_blocks(const Context& context, const Array& from, const Array& to, int
   const int64_t threads = from.count < 32768 ? 1 : context.threads;
   const int64_t height = round_up(ceil_div(rows, threads), blocks.rows);
   const int64_t down = ceil_div(rows, height);
-  const int64_t width = round_up(ceil_div(cols, threads / down), greater(blocks.cols, 32));
+  const int64_t width = round_up(ceil_div(cols, threads / down), max(blocks.cols, 32));
   parallel_for(down * ceil_div(cols, width), context.threads, [&](int64_t index) {
     const int64_t col = index / down * width;
-    const int64_t end = lesser((index % down + 1) * height, rows);
+    const int64_t end = min((index % down + 1) * height, rows);
     for (int64_t row = index % down * height; row < end; row += blocks.rows) {
       const int64_t offset = row * cols + col;
       const mp_block_cast_args args{
           advance(from.data, offset * size_of(from.type)),
           advance(to.data, offset * size_of(to.type)),
           scales == nullptr ? nullptr : scales + row / blocks.rows * cols + col,
-          lesser(blocks.rows, end - row),
-          lesser(width, cols - col),
+          min(blocks.rows, end - row),
+          min(width, cols - col),
           cols,
           blocks.cols,
           from.type,

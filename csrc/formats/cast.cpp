@@ -11,20 +11,20 @@ namespace mp {
 
 void cast(const Context& context, const Array& from, const Array& to, float divisor,
           float multiplier, float* amax) {
-  constexpr int64_t kLeastPiece = 16384;
-  constexpr int64_t kMostPieces = 256;
+  constexpr int64_t kMinPiece = 16384;  // a few microseconds of work, like waking a thread
+  constexpr int64_t kMaxPieces = 256;
   const int64_t pieces =
-      std::clamp<int64_t>(from.count / kLeastPiece, 1, lesser(context.threads, kMostPieces));
+      std::clamp<int64_t>(from.count / kMinPiece, 1, min(context.threads, kMaxPieces));
   const int64_t length = round_up(ceil_div(from.count, pieces), 64);
-  std::array<float, kMostPieces> peaks;
+  std::array<float, kMaxPieces> peaks;
   parallel_for(pieces, context.threads, [&](int64_t piece) {
-    const int64_t first = lesser(piece * length, from.count);
+    const int64_t first = min(piece * length, from.count);
     peaks[piece] = 0.0F;
     mp_convert_args args{};
     args.src = advance(from.data, first * size_of(from.type));
     args.dst = to.data == nullptr ? nullptr : advance(to.data, first * size_of(to.type));
     args.rows = 1;
-    args.cols = lesser(length, from.count - first);
+    args.cols = min(length, from.count - first);
     args.src_type = from.type;
     args.format = args.dst_type = to.type;
     args.divisor = divisor;

@@ -3,17 +3,18 @@
 #include "gemm/blocked.h"
 
 #include "formats/formats.h"
-#include "gemm/picked.h"
+#include "gemm/recompute.h"
 #include "runtime/arithmetic.h"
 #include "runtime/cpu.h"
 
 namespace mp {
 namespace {
 
+// These four bound a thread's scratch memory: 8 MB of packed A, and 4 MB of sums if K is long.
 constexpr int64_t kStripBytes = int64_t{8} << 20;
-constexpr int64_t kMostStripRows = 2048;
+constexpr int64_t kMaxStripRows = 2048;
 constexpr int64_t kLongKSide = 1024;
-constexpr int64_t kMostBlockCols = 1024;
+constexpr int64_t kMaxBlockCols = 1024;
 constexpr int64_t kRunCols = 256;  // of sums that are stored while they are in L1
 
 struct Blocking {
@@ -28,11 +29,12 @@ Blocking choose_blocking(const Route& route, const Tile& region, int64_t k, bool
   const int64_t bytes = size_of(route.feed());
   Blocking blocking{};
   blocking.depth = block_depth(route, k);
+  // Under half of L2, which the source of B and the sums pass through as well.
   const int64_t cols_in_l2 = this_cpu().l2_bytes * 3 / 8 / (blocking.depth * bytes);
-  blocking.block_cols = even_piece(region.cols, lesser(cols_in_l2, kMostBlockCols), nr);
-  const int64_t strip_rows = lesser(kStripBytes / (round_up(k, 32) * bytes), kMostStripRows);
+  blocking.block_cols = even_piece(region.cols, min(cols_in_l2, kMaxBlockCols), nr);
+  const int64_t strip_rows = min(kStripBytes / (round_up(k, 32) * bytes), kMaxStripRows);
   blocking.keeps_strip = !one_tile && region.cols > blocking.block_cols &&
-                         strip_rows >= lesser(region.rows, kLongKSide / 2);
+                         strip_rows >= min(region.rows, kLongKSide / 2);
   if (blocking.keeps_strip) {
     blocking.rows = even_piece(region.rows, strip_rows, mr);
     blocking.cols = blocking.block_cols;
@@ -73,12 +75,14 @@ class TileMultiplier {
                   scratch),
         b_(b_packer_.allocate(blocking.block_cols, blocking.block_cols, scratch)),
         value_bytes_(size_of(route.feed())),
-        run_cols_(lesser(round_up(kRunCols, kernel_.nr), blocking.block_cols)),
-        run_rows_(kernel_.mr * greater(1, kRunCols / greater(run_cols_, 32))),
+        run_cols_(min(round_up(kRunCols, kernel_.nr), blocking.block_cols)),
+        run_rows_(kernel_.mr * max(1, kRunCols / max(run_cols_, 32))),
         keeps_sums_(product.k > blocking.depth) {
     // Rows of A that are used once are packed just before, and never leave the near caches.
     const bool reuses_a = blocking.keeps_strip || blocking.cols > blocking.block_cols;
-    const int64_t near_rows = greater(product.a.transposed ? 96 : 24, 4096 / blocking.depth);
+    // 24 rows are whole panels on vector units. Transposed rows come 96 at a time, which are whole
+    // cache lines in bf16 as well.
+    const int64_t near_rows = max(product.a.transposed ? 96 : 24, 4096 / blocking.depth);
     group_rows_ = reuses_a ? blocking.rows : round_up(near_rows, run_rows_);
     const int64_t blocks = blocking.keeps_strip ? ceil_div(product.k, blocking.depth) : 1;
     a_ = scratch.take<Panels>(blocks);
@@ -94,11 +98,11 @@ class TileMultiplier {
   void run(const Tile& tile, int64_t first_k, int64_t end_k, bool strip_is_packed, Guard& guard) {
     const UnitScope scope(kernel_);
     for (int64_t k = first_k; k < end_k; k += blocking_.depth) {
-      const int64_t depth = lesser(blocking_.depth, end_k - k);
+      const int64_t depth = min(blocking_.depth, end_k - k);
       Panels& a = a_[blocking_.keeps_strip ? k / blocking_.depth : 0];
       for (int64_t col = 0; col < tile.cols; col += blocking_.block_cols) {
         const Step step{col,
-                        lesser(blocking_.block_cols, tile.cols - col),
+                        min(blocking_.block_cols, tile.cols - col),
                         k,
                         depth,
                         k == first_k,
@@ -119,7 +123,7 @@ class TileMultiplier {
   void run_block(const Tile& tile, const Step& step, Panels& a, bool packs_a, Guard& guard) {
     if (packs_a) a_packer_.begin(a, step.depth);
     for (int64_t group = 0; group < tile.rows; group += group_rows_) {
-      const int64_t rows = lesser(group_rows_, tile.rows - group);
+      const int64_t rows = min(group_rows_, tile.rows - group);
       if (packs_a) {
         a_packer_.pack({tile.batch, tile.row + group, rows, step.k, step.depth}, a, group, a.data);
       }
@@ -132,8 +136,8 @@ class TileMultiplier {
       const char* panels = a.data;
       for (int64_t row = group; row < group + rows; row += run_rows_) {
         for (int64_t col = 0; col < step.cols; col += run_cols_) {
-          const Tile run{tile.batch, row, lesser(run_rows_, group + rows - row), col,
-                         lesser(run_cols_, step.cols - col)};
+          const Tile run{tile.batch, row, min(run_rows_, group + rows - row), col,
+                         min(run_cols_, step.cols - col)};
           multiply_run(tile, step, run, a, panels, guard);
         }
         panels += run_rows_ / kernel_.mr * a.panel_bytes;
@@ -169,7 +173,7 @@ class TileMultiplier {
     args.hint_col_bytes = hint.col_bytes;
     for (int64_t row = 0; row < run.rows; row += kernel_.mr, panels += a.panel_bytes) {
       args.a = panels;
-      args.rows = lesser(kernel_.mr, run.rows - row);
+      args.rows = min(kernel_.mr, run.rows - row);
       args.c = sums + row * sums_stride_;
       if (a.stats.step != nullptr) {
         args.a_scale = a.stats.step + run.row + row;
@@ -205,7 +209,7 @@ class TileMultiplier {
 
 int64_t block_depth(const Route& route, int64_t k) {
   int64_t limit = route.kernel->depth_block;
-  if (route.unit == Unit::kBlockInteger) limit = lesser(limit, MP_INTEGER_BLOCK);
+  if (route.unit == Unit::kBlockInteger) limit = min(limit, MP_INTEGER_BLOCK);
   return even_piece(k, limit, 32);
 }
 
@@ -218,13 +222,13 @@ int64_t multiply_region(const Backend& backend, const Route& route, const Produc
   int64_t redone = 0;
   for (int64_t row = 0; row < region.rows; row += blocking.rows) {
     for (int64_t col = 0; col < region.cols; col += blocking.cols) {
-      Tile tile{region.batch, region.row + row, lesser(blocking.rows, region.rows - row),
-                region.col + col, lesser(blocking.cols, region.cols - col)};
+      Tile tile{region.batch, region.row + row, min(blocking.rows, region.rows - row),
+                region.col + col, min(blocking.cols, region.cols - col)};
       guard.begin(tile);
       multiplier.run(tile, 0, product.k, col > 0, guard);
-      const Doubts doubts = guard.doubts();
-      if (!doubts.whole) {
-        redone += redo_lines(product, tile, doubts, [&](const Product& lines, const Tile& part) {
+      const Rejected rejected = guard.rejected();
+      if (!rejected.whole) {
+        redone += redo_lines(product, tile, rejected, [&](const Product& lines, const Tile& part) {
           multiply_region(backend, fma_route(backend), lines, part);
         });
         continue;

@@ -14,8 +14,9 @@ constexpr double kTileLimit = 0x1p-22;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Redoing lines packs the whole other operand, which costs as much as this many more of them.
+// It is the partition's cost of packing one value.
 constexpr double kPackLines = 24;
-// A redone column is stored a value at a time, which costs as much as this many multiply-adds.
+// A redone column is stored a value at a time. The estimate is 16 cycles of AVX2's multiply-adds.
 constexpr double kStoreCost = 256;
 
 // Sums `term` over four chains, since one would wait for every addition.
@@ -40,7 +41,7 @@ void add_line_bounds(double* variance, const IntegerStats& own, int64_t own_rows
   const double energy =
       sum(other_rows, [&](int64_t i) { return other.step[i] == 0 ? 0.0 : other.energy[i]; });
   for (int64_t i = 0; i < own_rows; ++i) {
-    // Infinity times no noise is NaN, which fails the limits as well.
+    // A row with infinite energy gets NaN if `noise` is 0. `passes` rejects NaN too.
     variance[i] += noise_bound(own.step[i]) * energy + own.energy[i] * noise;
   }
 }
@@ -51,11 +52,11 @@ bool passes(double variance, double energy, double limit) {
 
 }  // namespace
 
-Guard::Guard(Unit unit, const Sink& out, int64_t most_rows, int64_t most_cols, Scratch& scratch)
+Guard::Guard(Unit unit, const Sink& out, int64_t max_rows, int64_t max_cols, Scratch& scratch)
     : unit_(unit), tile_limit_(out.rescales() ? kTileLimit / 4 : kTileLimit) {
   if (unit != Unit::kBlockInteger) return;
-  rows_ = {scratch.take<double>(most_rows), scratch.take<float>(most_rows)};
-  cols_ = {scratch.take<double>(most_cols), scratch.take_zeroed<float>(most_cols + 16)};
+  rows_ = {scratch.take<double>(max_rows), scratch.take<float>(max_rows)};
+  cols_ = {scratch.take<double>(max_cols), scratch.take_zeroed<float>(max_cols + 16)};
 }
 
 void Guard::begin(const Tile& tile) {
@@ -116,7 +117,7 @@ void Guard::measure(const mp_backend& backend, const Tile& part, const float* su
   backend.measure(&args);
 }
 
-Doubts Guard::doubts() const {
+Rejected Guard::rejected() const {
   if (may_flush_) return {true};
   if (unit_ != Unit::kBlockInteger) return {};
   const double energy = sum(tile_.rows, [&](int64_t i) { return rows_.energy[i]; });
@@ -139,8 +140,8 @@ Doubts Guard::doubts() const {
     }
     return found;
   };
-  Doubts doubts{false, failing(rows_, tile_.row, tile_.rows),
-                failing(cols_, tile_.col, tile_.cols)};
+  Rejected rejected{false, failing(rows_, tile_.row, tile_.rows),
+                    failing(cols_, tile_.col, tile_.cols)};
   // As a share of the cost of redoing the tile.
   const auto cost = [](const std::vector<int64_t>& lines, double each, int64_t all) {
     if (lines.empty()) return 0.0;
@@ -148,8 +149,8 @@ Doubts Guard::doubts() const {
            (static_cast<double>(all) + kPackLines);
   };
   const double share =
-      cost(doubts.rows, 1, tile_.rows) + cost(doubts.cols, 1 + kStoreCost / depth, tile_.cols);
-  return share < 1 ? doubts : Doubts{true};
+      cost(rejected.rows, 1, tile_.rows) + cost(rejected.cols, 1 + kStoreCost / depth, tile_.cols);
+  return share < 1 ? rejected : Rejected{true};
 }
 
 }  // namespace mp

@@ -17,14 +17,14 @@
 namespace mp {
 
 // What to compute again with FMA: a whole tile, or some rows and columns of the product within it.
-struct Doubts {
+struct Rejected {
   bool whole = false;
   std::vector<int64_t> rows{}, cols{};
 };
 
 class Guard {
  public:
-  Guard(Unit unit, const Sink& out, int64_t most_rows, int64_t most_cols, Scratch& scratch);
+  Guard(Unit unit, const Sink& out, int64_t max_rows, int64_t max_cols, Scratch& scratch);
 
   void begin(const Tile& tile);
 
@@ -40,7 +40,7 @@ class Guard {
   // Takes the finished sums of a part of the tile.
   void measure(const mp_backend& backend, const Tile& part, const float* sums, int64_t stride);
 
-  [[nodiscard]] Doubts doubts() const;
+  [[nodiscard]] Rejected rejected() const;
 
  private:
   struct Lines {

@@ -149,8 +149,8 @@ void TransposingSink::store(const mp_backend& backend, const Tile& tile, const f
   alignas(64) float flipped[kSide * kSide];
   for (int64_t row = 0; row < tile.rows; row += kSide) {
     for (int64_t col = 0; col < tile.cols; col += kSide) {
-      const int64_t rows = lesser(kSide, tile.rows - row);
-      const int64_t cols = lesser(kSide, tile.cols - col);
+      const int64_t rows = min(kSide, tile.rows - row);
+      const int64_t cols = min(kSide, tile.cols - col);
       const mp_transpose_args args{
           sums + row * stride + col, flipped, rows, cols, stride, kSide, 4};
       backend.transpose(&args);

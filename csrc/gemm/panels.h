@@ -27,7 +27,7 @@ struct Panels {
 class Packer {
  public:
   Packer(const Backend& backend, const Route& route, const Source& source, Side side,
-         int64_t most_rows, int64_t most_depth, Scratch& scratch);
+         int64_t max_rows, int64_t max_depth, Scratch& scratch);
 
   // Room for the statistics of `rows` rows, and the values of `packed_rows`.
   [[nodiscard]] Panels allocate(int64_t rows, int64_t packed_rows, Scratch& scratch) const;
@@ -48,7 +48,7 @@ class Packer {
   const Source& source_;
   const Route route_;
   const Side side_;
-  const int64_t width_, most_depth_;
+  const int64_t width_, max_depth_;
   void (*const pack_)(const mp_pack_args*);
   int64_t piece_rows_, piece_depth_;
   char* staging_;

@@ -16,7 +16,7 @@ struct Partition {
 };
 
 // The largest output that is split along K. Each part holds a copy of it.
-constexpr int64_t kMostSplitSide = 1024;
+constexpr int64_t kMaxSplitSide = 1024;
 
 struct Shape {
   int64_t batch, m, n, k;

@@ -52,7 +52,8 @@ class Source {
   const bool transposed;  // of the blocks that `read` returns
 };
 
-// Lines of a staged block start at whole cache lines, and long ones not in the same set.
+// Lines of a staged block start at whole cache lines. Long ones get 32 values of padding, since a
+// stride that is a power of two would map them all to the same cache sets.
 constexpr int64_t staging_stride(int64_t line_length) {
   return (line_length + 31) / 32 * 32 + (line_length > 96 ? 32 : 0);
 }
@@ -87,7 +88,7 @@ struct Product {
   const Sink& out;
   int64_t batch, m, n, k;
 
-  // The operand that the few-row path reads once.
+  // The operand that GEMV reads once.
   [[nodiscard]] const Source& wider() const { return m <= n ? b : a; }
 };
 

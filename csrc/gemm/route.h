@@ -5,11 +5,11 @@
 
 namespace mp {
 
-enum class Unit : uint8_t { kFewRows, kFma, kBlockInteger, kBf16 };
+enum class Unit : uint8_t { kGemv, kFma, kBlockInteger, kBf16 };
 
 struct Route {
   Unit unit;
-  const mp_gemm_kernel* kernel;  // null for few rows
+  const mp_gemm_kernel* kernel;  // null for GEMV
   const char* reason;
 
   // The type that the packers are fed, which is as wide as what they write.
@@ -17,9 +17,9 @@ struct Route {
 };
 
 // Up to this many rows, 8-bit weights with scales are read in place.
-constexpr int64_t kFewRowsOfCodes = 16;
+constexpr int64_t kMaxGemvRowsOfCodes = 16;
 
-inline Entry few_rows_entry(const Product& product) {
+inline Entry gemv_entry(const Product& product) {
   return product.wider().has_codes() ? Entry::few_rows_scaled : Entry::few_rows;
 }
 

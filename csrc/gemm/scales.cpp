@@ -20,7 +20,7 @@ void BlockScales::apply(const mp_backend& backend, const mp_convert_args& part, 
   for (int64_t done = 0; done < part.rows; done += args.rows) {
     args.src = advance(part.src, done * part.src_stride * size_of(part.src_type));
     args.dst = advance(part.dst, done * part.dst_stride * size_of(part.dst_type));
-    args.rows = lesser(rows - (row + done) % rows, part.rows - done);
+    args.rows = min(rows - (row + done) % rows, part.rows - done);
     args.col_scales = repeated(data + (row + done) / rows * stride, cols, col, part.cols, room);
     backend.rescale(&args);
   }
@@ -31,7 +31,7 @@ const float* repeated(const float* values, int64_t times, int64_t first, int64_t
   if (times == 1) return values + first;
   const float* value = values + first / times;
   for (int64_t done = 0, run = times - first % times; done < count; done += run, run = times) {
-    std::fill_n(room + done, lesser(run, count - done), *value++);
+    std::fill_n(room + done, min(run, count - done), *value++);
   }
   return room;
 }

@@ -6,21 +6,21 @@ namespace mp {
 namespace {
 
 bool uses(Entry entry, const Product& product, const Route& route, bool redid) {
-  const bool few_rows = route.unit == Unit::kFewRows;
+  const bool is_gemv = route.unit == Unit::kGemv;
   const bool integers = route.unit == Unit::kBlockInteger;
   switch (entry) {
     case Entry::convert:  // rounds the operands, takes their amax and widens the bias
     case Entry::epilogue:
       return true;
     case Entry::transpose:
-      if (few_rows) return product.n < product.m || product.a.transposed;
+      if (is_gemv) return product.n < product.m || product.a.transposed;
       return integers && (product.a.transposed || product.b.transposed);
     case Entry::few_rows:
     case Entry::few_rows_scaled:
-      return few_rows && entry == few_rows_entry(product);
+      return is_gemv && entry == gemv_entry(product);
     case Entry::rescale:
       if (product.out.rescales()) return true;
-      return !(few_rows && product.wider().has_codes()) &&
+      return !(is_gemv && product.wider().has_codes()) &&
              (product.a.rescales() || product.b.rescales());
     case Entry::quantize:
     case Entry::measure:
@@ -47,9 +47,9 @@ Trace trace_product(const Backend& backend, const Product& product, const Route&
   });
   std::string reason = route.reason;
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
-  const std::string few_rows_owner =
-      backend.borrows(few_rows_entry(product)) ? backend.lender : backend.name;
-  return {route.kernel != nullptr ? route.kernel->name : "few_rows_" + few_rows_owner, backend.name,
+  const std::string gemv_owner =
+      backend.borrows(gemv_entry(product)) ? backend.lender : backend.name;
+  return {route.kernel != nullptr ? route.kernel->name : "few_rows_" + gemv_owner, backend.name,
           reason, redone};
 }
 

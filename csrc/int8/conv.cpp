@@ -175,7 +175,7 @@ class PatchCodes final : public CodeSource {
       const int64_t col = source(width, run.col, tap % width.taps);
       if (!depth.reaches(slice) || !height.reaches(row) || col >= width.extent) continue;
       const int64_t skipped = col < 0 ? ceil_div(-col, width.step) : 0;
-      const int64_t count = lesser(run.count, ceil_div(width.extent - col, width.step)) - skipped;
+      const int64_t count = min(run.count, ceil_div(width.extent - col, width.step)) - skipped;
       if (count <= 0) continue;
       const Segment next{run.index + skipped,
                          run.image * images_.channels * images_.plane_stride +
@@ -220,7 +220,7 @@ void int8_convolution(const Context& context, const ConvShape& shape, const void
   }
 
   const int64_t values = shape.in_channels * input_walks(shape).positions();
-  const int64_t pass = even_piece(shape.batch, greater(1, kPassValues / greater(1, values)), 1);
+  const int64_t pass = even_piece(shape.batch, max(1, kPassValues / max(1, values)), 1);
   std::optional<CodedImages> images;
   if (coding.rule == MP_GIVEN_SCALE || !is_signal(shape)) images.emplace(shape, pass);
   const auto by_patch = [&](int64_t image) { return !images || images->is_coarse(image); };
@@ -231,7 +231,7 @@ void int8_convolution(const Context& context, const ConvShape& shape, const void
   whole.rule = MP_GIVEN_SCALE;
   bool any_by_patch = false;
   for (int64_t first = 0; first < shape.batch; first += pass) {
-    const int64_t count = lesser(pass, shape.batch - first);
+    const int64_t count = min(pass, shape.batch - first);
     if (images) images->round(context, coding, image_at(first), input_type, count);
     // Neighbours that are rounded the same way share a product.
     for (int64_t begin = 0, end = 0; begin < count; begin = end) {

@@ -11,20 +11,21 @@
 namespace mp {
 namespace {
 
+// 64 KB of fp32, which stays in the L2 cache between its transpose, rounding and tally.
 constexpr int64_t kTaskValues = 16384;
 
 }  // namespace
 
-CodedImages::CodedImages(const ConvShape& shape, int64_t most_images)
+CodedImages::CodedImages(const ConvShape& shape, int64_t max_images)
     : channels(shape.in_channels),
       plane(input_walks(shape).positions()),
       plane_stride(round_up(plane, MP_INT8_GROUP)),
       groups_(shape.groups),
       stretches_(ceil_div(plane, kStretch)),
       channels_last_(shape.channels_last),
-      codes_(new uint8_t[most_images * channels * plane_stride + 2 * kSlack]),
-      scales_(most_images),
-      coarse_(most_images) {}
+      codes_(new uint8_t[max_images * channels * plane_stride + 2 * kSlack]),
+      scales_(max_images),
+      coarse_(max_images) {}
 
 void CodedImages::choose_scales(const Context& context, const void* values, mp_dtype type,
                                 int64_t images) {
@@ -36,7 +37,7 @@ void CodedImages::choose_scales(const Context& context, const void* values, mp_d
     const mp_convert_args args{advance(values, (task / pieces * size + first) * size_of(type)),
                                nullptr,
                                1,
-                               lesser(kTaskValues, size - first),
+                               min(kTaskValues, size - first),
                                0,
                                0,
                                type,
@@ -61,9 +62,9 @@ void CodedImages::round(const Context& context, const Coding& coding, const void
   if (chooses) choose_scales(context, values, type, images);
 
   // A task takes a run of memory where it can, and otherwise a block that it can transpose.
-  const int64_t most_cols = channels_last_ ? greater(64, kTaskValues / channels) : kTaskValues;
-  const int64_t cols = even_piece(plane, most_cols, kStretch);
-  const int64_t rows = even_piece(channels, greater(1, 2 * kTaskValues / cols), 1);
+  const int64_t max_cols = channels_last_ ? max(64, kTaskValues / channels) : kTaskValues;
+  const int64_t cols = even_piece(plane, max_cols, kStretch);
+  const int64_t rows = even_piece(channels, max(1, 2 * kTaskValues / cols), 1);
   const int64_t across = ceil_div(plane, cols);
   const int64_t down = ceil_div(channels, rows);
   const int64_t pieces = across * down;
@@ -84,8 +85,8 @@ void CodedImages::round(const Context& context, const Coding& coding, const void
     args.rule = MP_GIVEN_SCALE;
     args.scale = scales_[image];
     args.dst = codes_.get() + kSlack + (image * channels + channel) * plane_stride + position;
-    args.rows = lesser(rows, channels - channel);
-    args.depth = lesser(cols, plane - position);
+    args.rows = min(rows, channels - channel);
+    args.depth = min(cols, plane - position);
     args.src_stride = plane;
     args.dst_stride = plane_stride;
     args.scales = scratch.take<float>(rows);
@@ -102,12 +103,12 @@ void CodedImages::round(const Context& context, const Coding& coding, const void
                                                  [](float scale) { return std::isnan(scale); }));
     for (int64_t row = 0, count = 0; chooses && row < args.rows; row += count) {
       const int64_t group = (channel + row) / per_group;
-      count = lesser(args.rows - row, (group + 1) * per_group - channel - row);
+      count = min(args.rows - row, (group + 1) * per_group - channel - row);
       Tally* const to = &tallies[image * per_image + (channel / rows + group) * stretches_];
       for (int64_t col = 0; col < args.depth; col += kStretch) {
         const mp_block stretch{advance(args.src, (row * args.src_stride + col) * size_of(type)),
                                count,
-                               lesser(kStretch, args.depth - col),
+                               min(kStretch, args.depth - col),
                                args.src_stride,
                                type,
                                0};

@@ -14,7 +14,7 @@ class CodedImages {
   // This many bytes before the first code and after the last may be read.
   static constexpr int64_t kSlack = 512;
 
-  CodedImages(const ConvShape& shape, int64_t most_images);
+  CodedImages(const ConvShape& shape, int64_t max_images);
 
   // Unless the coding gives a scale, each image gets its own: its amax / 127.
   void round(const Context& context, const Coding& coding, const void* values, mp_dtype type,

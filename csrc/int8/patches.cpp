@@ -38,8 +38,7 @@ class RoundedPatches final : public CodeSource {
     const int64_t span = coding_.is_grouped() ? MP_INT8_BLOCK : depth_;
     for (int64_t k = 0; k < depth_; k += span) {
       for (int64_t row = 0; row < rows; row += step) {
-        const Window window{group, first + row, lesser(step, rows - row), k,
-                            lesser(span, depth_ - k)};
+        const Window window{group, first + row, min(step, rows - row), k, min(span, depth_ - k)};
         Scratch scratch;
         RowSource(backend_, read_rows(window, scratch), coding_)
             .pack(0, 0, window.rows, part_from(to, row, k));
@@ -57,7 +56,7 @@ class RoundedPatches final : public CodeSource {
     for (int64_t k = 0; k < window.depth; k += MP_INT8_BLOCK) {
       Window part = window;
       part.k += k;
-      part.depth = lesser(MP_INT8_BLOCK, window.depth - k);
+      part.depth = min(MP_INT8_BLOCK, window.depth - k);
       const mp_block lines = patches_.read(backend_, part, type, staging);
       const mp_transpose_args args{
           lines.data,   rows + k * size_of(type), part.depth, part.rows, lines.stride, stride,
@@ -85,7 +84,7 @@ std::unique_ptr<char[]> copy_to_channels_first(const Context& context, const Con
     const int64_t position = task % pieces * kTaskPositions;
     const mp_transpose_args args{advance(input, (image + position * channels) * bytes),
                                  copy.get() + (image + position) * bytes,
-                                 lesser(kTaskPositions, plane - position),
+                                 min(kTaskPositions, plane - position),
                                  channels,
                                  channels,
                                  plane,

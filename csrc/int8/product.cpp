@@ -23,13 +23,13 @@ std::vector<int32_t> zero_offsets(const Context& context, const Coding& coding,
   const int64_t channels = layer.groups * layer.channels;
   std::vector<int32_t> offsets(ceil_div(layer.depth, kLongestSum) * channels);
   parallel_for(ceil_div(channels, MP_INT8_CHANNELS), context.threads, [&](int64_t piece) {
-    const int64_t end = lesser(channels, (piece + 1) * MP_INT8_CHANNELS);
+    const int64_t end = min(channels, (piece + 1) * MP_INT8_CHANNELS);
     for (int64_t channel = piece * MP_INT8_CHANNELS; channel < end; ++channel) {
       const int8_t* weights = layer.weights + channel * layer.depth;
       for (int64_t k = 0; k < layer.depth; k += kLongestSum) {
         offsets[k / kLongestSum * channels + channel] =
             -coding.zero *
-            std::accumulate(weights + k, weights + lesser(layer.depth, k + kLongestSum), 0);
+            std::accumulate(weights + k, weights + min(layer.depth, k + kLongestSum), 0);
       }
     }
   });
@@ -40,7 +40,7 @@ std::vector<int32_t> zero_offsets(const Context& context, const Coding& coding,
 class Worker {
  public:
   Worker(const Context& context, const Coding& coding, const Int8Layer& layer,
-         const Int8Output& output, const std::vector<int32_t>& offsets, int64_t most_rows)
+         const Int8Output& output, const std::vector<int32_t>& offsets, int64_t max_rows)
       : backend_(context.backend),
         kernel_(*backend_.gemm_i8),
         coding_(coding),
@@ -49,15 +49,15 @@ class Worker {
         offsets_(offsets),
         blocks_(ceil_div(layer.depth, MP_INT8_BLOCK)),
         // An odd number of cache lines, so that the rows of a tile share no cache set.
-        stride_((round_up(most_rows, 16) + kSpareValues) | 16) {
+        stride_((round_up(max_rows, 16) + kSpareValues) | 16) {
     packed_.lanes = kernel_.lanes;
-    packed_.panels = most_rows / kernel_.lanes;
+    packed_.panels = max_rows / kernel_.lanes;
     packed_.panel_bytes = round_up(layer.depth, 64) * kernel_.lanes;
     packed_.scales_stride = stride_;
     packed_.codes = scratch_.take<uint8_t>(packed_.panels * packed_.panel_bytes);
     packed_.scales = scratch_.take_zeroed<float>((coding.is_grouped() ? blocks_ : 1) * stride_);
     if (coding.is_grouped()) {
-      packed_.multipliers = scratch_.take<int32_t>(blocks_ * most_rows * kBlockGroups);
+      packed_.multipliers = scratch_.take<int32_t>(blocks_ * max_rows * kBlockGroups);
     }
     notes_ = scratch_.take<char>(blocks_ * packed_.panels * kernel_.note_bytes);
     sums_ = scratch_.take<int32_t>(MP_INT8_CHANNELS * stride_);
@@ -83,11 +83,12 @@ class Worker {
       const mp_int8_panels input = panels(block, rows);
       kernel_.prepare(&input);
     }
-    // With few rows the weights' arrival is the limit, and fewer streams at a time come faster.
+    // Up to one panel of rows, reading the weights is the limit. 16 channels at a time are few
+    // enough streams for the hardware prefetcher to follow.
     const int64_t step = rows <= 32 && blocks_ > 2 ? 16 : MP_INT8_CHANNELS;
     for (int64_t done = 0; done < channels; done += step) {
       const int64_t next = done + step < channels ? done + step : 0;
-      multiply(row, rows, channel + done, lesser(step, channels - done), channel + next);
+      multiply(row, rows, channel + done, min(step, channels - done), channel + next);
     }
   }
 
@@ -95,7 +96,7 @@ class Worker {
   [[nodiscard]] int64_t width() const { return layer_.groups * layer_.channels; }
 
   [[nodiscard]] char* destination(int64_t row, int64_t channel) const {
-    const int64_t plane = greater(output_.plane, 1);
+    const int64_t plane = max(output_.plane, 1);
     const int64_t index = (row / plane * width() + channel) * plane + row % plane;
     return advance(output_.data, index * size_of(output_.type));
   }
@@ -107,7 +108,7 @@ class Worker {
         coding_.is_grouped() ? packed_.multipliers + panel * kBlockGroups * packed_.lanes : nullptr,
         notes_ + panel * kernel_.note_bytes,
         rows,
-        lesser(MP_INT8_BLOCK, layer_.depth - block * MP_INT8_BLOCK),
+        min(MP_INT8_BLOCK, layer_.depth - block * MP_INT8_BLOCK),
         packed_.panel_bytes,
         coding_.is_unsigned() ? 1 : 0};
   }
@@ -131,7 +132,7 @@ class Worker {
           last ? layer_.weights + next_channel * layer_.depth : weights + MP_INT8_BLOCK,
           last ? destination(row, channel) : nullptr,
           (output_.plane > 0 ? 1 : width()) * size_of(output_.type),
-          greater(output_.plane, 1) * size_of(output_.type)};
+          max(output_.plane, 1) * size_of(output_.type)};
       kernel_.multiply(&args);
       if (scales && (last || (k + MP_INT8_BLOCK) % span == 0)) {
         finish(row, rows, channel, channels, k / span, last);
@@ -148,7 +149,7 @@ class Worker {
     const int64_t plane = output_.plane;
     for (int64_t done = 0, count = 0; done < rows; done += count) {
       const int64_t at = row + done;
-      count = last && plane > 0 ? lesser(rows - done, plane - at % plane) : rows;
+      count = last && plane > 0 ? min(rows - done, plane - at % plane) : rows;
       const mp_finish_i8_args args{
           sums_ + done,
           partial_ != nullptr ? partial_ + done : nullptr,
@@ -209,7 +210,8 @@ void multiply_codes(const Context& context, const CodeSource& source, const Codi
   const std::vector<int32_t> offsets = zero_offsets(context, coding, layer);
   const Partition parts = partition({layer.groups, rows, layer.channels, layer.depth}, lanes, 16,
                                     context.threads, false);
-  // The packed rows stay in L2 while the weights stream past them.
+  // The packed rows take half of L2 while the weights stream past them. At 64 rows each weight
+  // is used often enough to repay its copy, and at 256 the sums of 64 channels take 64 KB.
   const int64_t limit = std::clamp<int64_t>(this_cpu().l2_bytes / 2 / layer.depth, 64, 256);
   const int64_t piece = even_piece(parts.rows, limit, lanes);
   // Each piece is a task, so that a slower core takes fewer.
@@ -218,20 +220,20 @@ void multiply_codes(const Context& context, const CodeSource& source, const Codi
     const int64_t done = task / parts.tiles() * piece;
     if (done >= tile.rows) return;
     Worker(context, coding, layer, output, offsets, piece)
-        .run(source, tile.row + done, lesser(piece, tile.rows - done),
+        .run(source, tile.row + done, min(piece, tile.rows - done),
              tile.batch * layer.channels + tile.col, tile.cols);
   });
 }
 
-void trace_int8(const Context& context, const Coding& coding, bool few_rows) {
+void trace_int8(const Context& context, const Coding& coding, bool is_gemv) {
   if (context.traces == nullptr) return;
   const Backend& backend = context.backend;
   std::string reason =
       coding.is_grouped() ? "exact int8 sums, with a scale for each 32 inputs" : "exact int8 sums";
-  if (few_rows) reason += "; few rows, so the weights are read in place";
+  if (is_gemv) reason += "; few rows, so the weights are read in place";
   std::vector<std::string> borrowed;
   if (backend.borrows(Entry::round_i8)) borrowed.emplace_back("round_i8");
-  if (backend.borrows(Entry::finish_i8) && !few_rows) borrowed.emplace_back("finish_i8");
+  if (backend.borrows(Entry::finish_i8) && !is_gemv) borrowed.emplace_back("finish_i8");
   if (backend.borrows(Entry::gemm_i8)) borrowed.emplace_back("gemm_i8");
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
   context.traces->push_back({backend.gemm_i8->name, backend.name, reason, 0.0});

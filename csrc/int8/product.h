@@ -63,6 +63,6 @@ void multiply_codes(const Context& context, const CodeSource& source, const Codi
                     int64_t rows, const Int8Layer& layer, const Int8Output& output);
 
 // Notes the product for `report`.
-void trace_int8(const Context& context, const Coding& coding, bool few_rows);
+void trace_int8(const Context& context, const Coding& coding, bool is_gemv);
 
 }  // namespace mp

@@ -41,7 +41,7 @@ void RowSource::pack(int64_t /*group*/, int64_t first, int64_t rows, const Packe
   const RoundedRows rounded(scratch, to.lanes, depth);
   for (int64_t panel = 0; panel * to.lanes < rows; ++panel) {
     const int64_t row = panel * to.lanes;
-    const int64_t count = lesser(to.lanes, rows - row);
+    const int64_t count = min(to.lanes, rows - row);
     round(first + row, count, rounded, to.scales + row, to.scales_stride);
     // Stray codes could send the whole panel down a kernel's slower path.
     std::memset(rounded.codes + count * rounded.stride, 0, (to.lanes - count) * rounded.stride);

@@ -66,7 +66,7 @@ Tally tally_as(const mp_block& values, const uint8_t* codes, int64_t codes_strid
   for (int64_t row = 0; row < values.rows; row += kTallyRows) {
     mp_block part = values;
     part.data = static_cast<const Bits*>(values.data) + row * values.stride;
-    part.rows = lesser(kTallyRows, values.rows - row);
+    part.rows = min(kTallyRows, values.rows - row);
     const uint8_t* first = codes + row * codes_stride;
     total += part.depth == kStretch
                  ? tally_rows<Bits, Vector>(part, kStretch, first, codes_stride)

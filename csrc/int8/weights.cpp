@@ -21,7 +21,7 @@ void round_weights(const Context& context, const Array& weights, int64_t rows, i
   parallel_for(ceil_div(rows, piece), context.threads, [&](int64_t task) {
     Scratch scratch;
     auto* const padded = scratch.take<uint8_t>(round_up(depth, MP_INT8_GROUP));
-    for (int64_t row = task * piece; row < lesser(rows, (task + 1) * piece); ++row) {
+    for (int64_t row = task * piece; row < min(rows, (task + 1) * piece); ++row) {
       char* values = advance(weights.data, row * depth * size_of(weights.type));
       const float amax = finite_amax(one_thread, {values, weights.type, depth});
       mp_round_i8_args args = coding.arguments(values, weights.type);

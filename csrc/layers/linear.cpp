@@ -60,13 +60,13 @@ void column_sums(const Context& context, const Array& matrix, int64_t cols, floa
   const int64_t width = even_piece(ceil_div(cols, threads), 2048, 32);
   parallel_for(ceil_div(cols, width), threads, [&](int64_t piece) {
     const int64_t first = piece * width;
-    const int64_t count = lesser(width, cols - first);
+    const int64_t count = min(width, cols - first);
     Scratch scratch;
     auto* ones = scratch.take<float>(kRun);
     auto* run = scratch.take<float>(width);
     auto* total = scratch.take_zeroed<double>(width);
     for (int64_t row = 0; row < rows; row += kRun) {
-      const int64_t depth = lesser(kRun, rows - row);
+      const int64_t depth = min(kRun, rows - row);
       std::fill(std::fill_n(ones, depth, 1.0F), ones + kRun, 0.0F);
       std::fill_n(run, width, 0.0F);
       const char* start = advance(matrix.data, (row * cols + first) * size_of(matrix.type));

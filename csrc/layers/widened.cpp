@@ -62,7 +62,7 @@ class Samples {
       args.src = advance(from.data, piece * kPiece * size_of(type));
       args.dst = rounded_.get() + sample * length + piece * kPiece;
       args.rows = 1;
-      args.cols = lesser(kPiece, length - piece * kPiece);
+      args.cols = min(kPiece, length - piece * kPiece);
       context.backend.convert(&args);
       const mp_rescale_args scaling{args.dst, args.dst, 1,       args.cols, 0,
                                     0,        MP_BF16,  MP_BF16, &power,    nullptr};
@@ -102,7 +102,7 @@ void widened_linear(const Context& context, const FrozenInput& input, const Froz
   Scratch scratch;
   const Samples samples(context, input, weight.type);
   const Values values =
-      weight_beside(samples, input.samples > kFewRowsOfCodes, weight, out, scratch);
+      weight_beside(samples, input.samples > kMaxGemvRowsOfCodes, weight, out, scratch);
   linear_forward(context, {input.samples, weight.cols, weight.rows, false}, samples.values, values,
                  out);
 }

@@ -35,7 +35,7 @@ int64_t listed_l2_bytes(const std::string& folder) {
     if (level != "2" || first_word(cache + "type") == "Instruction") continue;
     int32_t kibibytes = 0;  // Linux writes "1024K"
     if (!(std::ifstream(cache + "size") >> kibibytes) || kibibytes < 0) return 0;
-    return int64_t{kibibytes} * 1024 / greater(1, count_cpus(first_word(cache + "shared_cpu_map")));
+    return int64_t{kibibytes} * 1024 / max(1, count_cpus(first_word(cache + "shared_cpu_map")));
   }
 }
 

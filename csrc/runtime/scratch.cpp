@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kMostKept = size_t{32} << 20;
+constexpr size_t kMaxKept = size_t{32} << 20;
 
 // AddressSanitizer sees an overrun only at the end of an allocation.
 #ifdef MP_SANITIZED
@@ -71,7 +71,7 @@ Scratch::~Scratch() {
 
 void* Scratch::take_bytes(size_t bytes) {
   if (kAllocatesEachTake) return arena_.overflow.emplace_back(allocate(bytes, kLine)).get();
-  if (const size_t wanted = std::min(arena_.peak, kMostKept);
+  if (const size_t wanted = std::min(arena_.peak, kMaxKept);
       arena_.used == 0 && wanted > arena_.capacity) {
     arena_.block.reset();
     arena_.capacity = 0;

@@ -22,8 +22,8 @@ struct Kernel {
   Operands operands;
 
   [[nodiscard]] mp_dtype feed() const { return operands == Operands::kF32 ? MP_F32 : MP_BF16; }
-  [[nodiscard]] int64_t most_depth() const {
-    return lesser(code.depth_block, operands == Operands::kI16 ? MP_INTEGER_BLOCK : INT32_MAX);
+  [[nodiscard]] int64_t max_depth() const {
+    return min(code.depth_block, operands == Operands::kI16 ? MP_INTEGER_BLOCK : INT32_MAX);
   }
 };
 
@@ -93,8 +93,8 @@ void pack(Trial& trial, const Kernel& kernel, const GemmCase& test, bool is_a,
     // Backwards, so that a piece that spills over spoils one that is done.
     for (int64_t k = (test.depth - 1) / piece_depth * piece_depth; k >= 0; k -= piece_depth) {
       const mp_pack_args args{
-          {transposed ? src.at(k, row) : src.at(row, k), lesser(piece_rows, rows - row),
-           lesser(piece_depth, test.depth - k), src.stride, src.type, transposed ? 1 : 0},
+          {transposed ? src.at(k, row) : src.at(row, k), min(piece_rows, rows - row),
+           min(piece_depth, test.depth - k), src.stride, src.type, transposed ? 1 : 0},
           panels.at(row / width, k * width),
           panels.stride * size_of(panels.type),
           takes_smallest ? &smallest : nullptr};
@@ -155,7 +155,7 @@ std::vector<float> run(Trial& trial, const Kernel& kernel, const GemmCase& test,
     const int64_t row = panel * code.mr;
     args.a = a_panels.at(panel);
     args.c = c.at<float>(row);
-    args.rows = lesser(code.mr, test.rows - row);
+    args.rows = min(code.mr, test.rows - row);
     if (kernel.operands == Operands::kI16) {
       args.a_scale = a_scale.at<float>(0, row);
       args.b_scale = b_scale.at<float>();
@@ -211,7 +211,7 @@ void check_smallest(Trial& trial, const Kernel& kernel, bool is_a, uint32_t vari
   const Grid panels(trial, MP_BF16, 2, width * 64, 0, Fill::kNan);
   const Grid state(trial, MP_E4M3, 1, MP_UNIT_STATE_BYTES, 0, Fill::kMark);
   if (kernel.code.enter != nullptr) kernel.code.enter(state.at());
-  for (const int64_t i : trial.sizes(greater(test.rows, test.depth), {test.depth})) {
+  for (const int64_t i : trial.sizes(max(test.rows, test.depth), {test.depth})) {
     std::vector<float> values(test.rows * test.depth, i % 2 == 0 ? -0.0F : -3.0F);
     values[(i - 1) % test.rows * test.depth + (i - 1) % test.depth] = -0x5p-133F;
     pack(trial, kernel, test, is_a, values, panels);
@@ -223,7 +223,7 @@ void check_kernel(Trial& trial, const Kernel& kernel) {
   const int64_t mr = kernel.code.mr;
   const int64_t nr = kernel.code.nr;
   const auto check = [&](int64_t rows, int64_t cols, int64_t depth, uint32_t variant, Data data) {
-    check_case(trial, kernel, {rows, cols, lesser(depth, kernel.most_depth()), variant, data});
+    check_case(trial, kernel, {rows, cols, min(depth, kernel.max_depth()), variant, data});
   };
   const auto check_any = [&](int64_t rows, int64_t cols, int64_t depth) {
     check(rows, cols, depth, trial.bits() % kVariants, Data::kIntegers);
@@ -249,9 +249,9 @@ void check_kernel(Trial& trial, const Kernel& kernel) {
   const int64_t rows = trial.thorough() ? mr : 2;
   const int64_t cols = trial.thorough() ? nr + 1 : 3;
   const Data deepest = kernel.operands == Operands::kI16 ? Data::kLimit : Data::kIntegers;
-  check(rows, cols, kernel.most_depth(), 0, deepest);
+  check(rows, cols, kernel.max_depth(), 0, deepest);
   if (trial.thorough()) {
-    check(rows, cols, kernel.most_depth() - 1, kVariants - 1, deepest);
+    check(rows, cols, kernel.max_depth() - 1, kVariants - 1, deepest);
     check(rows, round_up(256, nr), 3, 0, Data::kIntegers);
   }
 

@@ -15,7 +15,7 @@ constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
 int32_t signed_code(const Grid& codes, int64_t row, int64_t k) { return *codes.at<int8_t>(row, k); }
 
 float step_of(const Grid& src, int64_t row, int64_t first, int64_t count) {
-  const int64_t end = lesser(src.cols, first + count);
+  const int64_t end = min(src.cols, first + count);
   float peak = 0.0F;
   for (int64_t k = first; k < end; k += 2) {
     const float a = src.get(row, k) / 4;
@@ -69,7 +69,7 @@ void check_rounding(Trial& trial, const mp_backend& table, mp_dtype type, mp_int
       trial.expect("scales", first / span, row, scales.get(first / span, row), scale);
       if (std::isnan(scale)) continue;
       float multiplier = 1.0F;
-      for (int64_t k = first; k < lesser(dst.cols, round_up(first + span, MP_INT8_GROUP)); ++k) {
+      for (int64_t k = first; k < min(dst.cols, round_up(first + span, MP_INT8_GROUP)); ++k) {
         if (rule == MP_GROUP_SCALES && k % MP_INT8_GROUP == 0) {
           multiplier =
               std::clamp(std::ceil(step_of(src, row, k, MP_INT8_GROUP) / scale), 1.0F, 256.0F);
@@ -173,7 +173,7 @@ void check_panels(Trial& trial, const mp_int8_kernel& kernel, Codes kind, int64_
   const bool accumulates = (rows + depth) % 2 != 0;
   const Grid codes(trial, MP_I8, panels, round_up(depth, 64) * lanes, 64, Fill::kMark);
   Grid multipliers(trial, MP_F32, 1, panels * kBlockGroups * lanes, 0, Fill::kMark);
-  const Grid notes(trial, MP_I8, 1, greater(64, panels * kernel.note_bytes), 0, Fill::kMark);
+  const Grid notes(trial, MP_I8, 1, max(64, panels * kernel.note_bytes), 0, Fill::kMark);
   const Grid workspace(trial, MP_I8, MP_INT8_CHANNELS, MP_INT8_BLOCK, 0, Fill::kMark);
   const Grid state(trial, MP_I8, 1, MP_UNIT_STATE_BYTES, 0, Fill::kMark);
   Grid weights(trial, MP_I8, channels, depth, 3, Fill::kLarge);
@@ -189,7 +189,7 @@ void check_panels(Trial& trial, const mp_int8_kernel& kernel, Codes kind, int64_
       multipliers.set_code(
           0, (row / lanes * kBlockGroups + first / MP_INT8_GROUP) * lanes + row % lanes,
           multiplier);
-      for (int64_t k = first; k < lesser(depth, first + MP_INT8_GROUP); ++k) {
+      for (int64_t k = first; k < min(depth, first + MP_INT8_GROUP); ++k) {
         const int32_t code = pick_code(trial, kind, style);
         *codes.at<uint8_t>(row / lanes, k / 4 * 4 * lanes + 4 * (row % lanes) + k % 4) =
             code & 0xFF;
@@ -266,7 +266,7 @@ void check_few_rows_i8(Trial& trial, const mp_int8_kernel& kernel, int64_t rows,
   kernel.few_rows(&args);
   sums.each([&](int64_t part, int64_t n) {
     uint32_t sum = 0;
-    for (int64_t k = part / rows * kSpan; k < lesser(depth, (part / rows + 1) * kSpan); ++k) {
+    for (int64_t k = part / rows * kSpan; k < min(depth, (part / rows + 1) * kSpan); ++k) {
       sum += *x.at<int16_t>(part % rows, k) * signed_code(weights, n, k);
     }
     trial.expect("sums", part, n, sums.code(part, n), sum);

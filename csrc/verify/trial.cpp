@@ -33,10 +33,10 @@ void Trial::begin(std::string description) {
 }
 
 void Trial::fail(const std::string& problem) {
-  constexpr int kMostFailures = 3;
+  constexpr int kMaxFailures = 3;
   if (case_failed_) return;
   case_failed_ = true;
-  if (++failed_cases_ <= kMostFailures) {
+  if (++failed_cases_ <= kMaxFailures) {
     failures_.push_back(std::string(entry_) + ": " + case_ + ": " + problem);
   }
 }

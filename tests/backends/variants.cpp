@@ -67,7 +67,7 @@ void depthwise(const mp_depthwise_args* given) {
 
 void depthwise_gradient(const mp_depthwise_args* given) {
   mp_depthwise_args args = *given;
-  if (fault == "stops_at_9_taps") args.taps = mp::lesser(args.taps, 9);
+  if (fault == "stops_at_9_taps") args.taps = mp::min(args.taps, 9);
   mp_backend_portable.depthwise_gradient(&args);
 }
 

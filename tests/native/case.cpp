@@ -74,18 +74,18 @@ int64_t Case::between(int64_t least, int64_t most) {
 }
 
 int64_t Case::size(int64_t most) {
-  most = greater(most, 1);
+  most = max(most, 1);
   const int64_t power = int64_t{1} << between(0, std::ilogb(most) + 1);
   const int64_t size = one_in(3) ? power + between(-1, 1) : between(power / 2, power);
-  return size > most ? between(ceil_div(most, 2), most) : greater(size, 1);
+  return size > most ? between(ceil_div(most, 2), most) : max(size, 1);
 }
 
 std::array<int64_t, 3> Case::sides() {
   // Bounds the operands and the result, which cost more to fill and compare than to multiply.
   const int64_t area = work / 16;
   const int64_t first = size(static_cast<int64_t>(std::sqrt(area)));
-  const int64_t second = size(lesser(area / first, 2 * static_cast<int64_t>(std::sqrt(area))));
-  const int64_t room = std::min({work / (first * second), area / greater(first, second), 70000L});
+  const int64_t second = size(min(area / first, 2 * static_cast<int64_t>(std::sqrt(area))));
+  const int64_t room = std::min({work / (first * second), area / max(first, second), 70000L});
   std::array<int64_t, 3> sides{first, second, one_in(2) ? size(room) : between(1, room)};
   std::swap(sides[2], sides[between(0, 2)]);
   return sides;

@@ -19,10 +19,10 @@ Axis draw_axis(Case& test, int64_t longest, bool is_pointwise) {
   axis.dilation = test.pick({1, 1, 1, 2, 3});
   axis.padding = test.one_in(2) ? axis.kernel / 2 : test.between(0, 6);
   const int64_t reach = axis.dilation * (axis.kernel - 1) + 1 - 2 * axis.padding;
-  axis.in = greater(axis.in, reach);
+  axis.in = max(axis.in, reach);
   axis.out = (axis.in - reach) / axis.stride + 1;
   // As with uneven padding, or a transposed convolution's output padding.
-  if (test.one_in(8)) axis.out = greater(1, axis.out + test.pick({-1, 1}));
+  if (test.one_in(8)) axis.out = max(1, axis.out + test.pick({-1, 1}));
   return axis;
 }
 

@@ -28,7 +28,7 @@ WidenedOperands::WidenedOperands(Case& test, int64_t count, int64_t length, int6
   BlockScales& blocks = weight.scales;
   if (has_blocks) {
     blocks.rows = test.size(rows);
-    blocks.cols = test.one_in(2) ? test.size(cols) : lesser(cols, 32 * test.between(1, 4));
+    blocks.cols = test.one_in(2) ? test.size(cols) : min(cols, 32 * test.between(1, 4));
     blocks.stride = ceil_div(cols, blocks.cols);
   }
   scales = test.scales(ceil_div(rows, blocks.rows) * blocks.stride, {0.5F, 0.75F, 1.0F, 1.5F});

@@ -38,7 +38,7 @@ constexpr Kind kKinds[] = {{"gemm", try_gemm},
                            {"update", try_update}};
 constexpr uint64_t kKindCount = std::size(kKinds);
 // So many seeds in a row give each kind every thread count.
-constexpr uint64_t kRound = kKindCount * kMostThreads;
+constexpr uint64_t kRound = kKindCount * kMaxThreads;
 constexpr int kCaught = 77;
 
 std::string running;
@@ -63,7 +63,7 @@ std::vector<const Backend*> all_backends() {
 void run_case(const Backend& backend, uint64_t seed) {
   const Kind& kind = kKinds[seed % kKindCount];
   const uint64_t turn = seed / kKindCount;
-  const auto threads = static_cast<int>(1 + turn % (seed / kRound % 2 == 0 ? kMostThreads : 3));
+  const auto threads = static_cast<int>(1 + turn % (seed / kRound % 2 == 0 ? kMaxThreads : 3));
   const int64_t work = turn % 11 == 0 ? 40'000'000 : 3'000'000;
   running =
       printed("case %" PRIu64 " (%s on %s, %d threads)", seed, kind.name, backend.name, threads);
@@ -118,11 +118,11 @@ void run_fixed_checks(const std::vector<const Backend*>& backends) {
     }
   }
   double balance = 1;
-  for (int threads = 1; threads <= kMostThreads; ++threads) {
+  for (int threads = 1; threads <= kMaxThreads; ++threads) {
     running = printed("sharing work among %d threads", threads);
     balance = std::min(balance, check_sharing({*backends[0], threads}));
   }
-  passed(printed("sharing among 1 to %d threads, with a balance of %.2f or more", kMostThreads,
+  passed(printed("sharing among 1 to %d threads, with a balance of %.2f or more", kMaxThreads,
                  balance));
   constexpr uint64_t kCases = kRound + kRound / 4;
   for (uint64_t seed = 0; seed < kCases; ++seed) {

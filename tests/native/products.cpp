@@ -49,7 +49,7 @@ struct StridedBatch {
 void try_gemm(Case& test) {
   auto [m, n, k] = test.sides();
   const int64_t batch = test.one_in(2) ? 1 : test.size(20);
-  int64_t& longest = m > greater(n, k) ? m : n > k ? n : k;
+  int64_t& longest = m > max(n, k) ? m : n > k ? n : k;
   longest = ceil_div(longest, batch);
   const StridedBatch a(test, test.format(), batch, m, k);
   const StridedBatch b(test, test.format(), batch, n, k);

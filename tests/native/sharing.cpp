@@ -18,7 +18,7 @@
 namespace mp {
 namespace {
 
-constexpr double kLeastBalance = 0.7;
+constexpr double kMinBalance = 0.7;
 
 // Each has enough work for every thread.
 constexpr Shape kLargeShapes[] = {
@@ -48,7 +48,7 @@ double balance(const std::vector<int64_t>& tasks, int threads, const std::string
   for (const int64_t task : tasks) *std::min_element(loads.begin(), loads.end()) += task;
   const double most = static_cast<double>(*std::max_element(loads.begin(), loads.end()));
   const double share = std::accumulate(loads.begin(), loads.end(), 0.0) / threads / most;
-  require(share >= kLeastBalance, printed("%s has a balance of %.2f", name.c_str(), share));
+  require(share >= kMinBalance, printed("%s has a balance of %.2f", name.c_str(), share));
   return share;
 }
 
@@ -63,7 +63,7 @@ double check_partitions(Case& test) {
     const Partition parts = partition(shape, row_unit, col_unit, threads, may_split_k);
     check_cover(parts, row_unit, col_unit);
     require(parts.k_parts == 1 || (may_split_k && parts.tiles() == 1 && parts.k_parts > 1 &&
-                                   parts.k_parts <= lesser(threads, shape.k)),
+                                   parts.k_parts <= min(threads, shape.k)),
             "K is split wrongly");
     const int64_t piece = even_piece(shape.m, shape.n, row_unit);
     require(piece > 0 && piece % row_unit == 0 && piece < shape.n + row_unit &&

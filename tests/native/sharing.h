@@ -5,7 +5,7 @@
 
 namespace mp {
 
-constexpr int kMostThreads = 128;
+constexpr int kMaxThreads = 128;
 
 // Returns the least balance that it saw: the mean thread's work over the busiest one's.
 double check_sharing(const Context& context);

@@ -139,7 +139,7 @@ typedef struct mp_epilogue_args {
   const float* col_bias;
 } mp_epilogue_args;
 
-/* sums[r][n] += sum over k of x[r][k] * w(n, k), with w of any type read in place.
+/* GEMV, for a few rows: sums[r][n] += sum over k of x[r][k] * w(n, k), with w of any type in place.
  * Rows of `x` and of `sums` are padded to a multiple of 32. If w is transposed, the padding
  * holds any values and that of `sums` may be overwritten. If not, that of `x` holds zeros and
  * that of `sums` must keep its values. */
@@ -211,6 +211,7 @@ typedef enum mp_update_rule { MP_SGD, MP_ADAGRAD, MP_ADAM } mp_update_rule;
  *   Adam:    mean += mean_gain * (g - mean), square = square_keep * square + square_gain * g^2,
  *            with `peak`: peak = max(peak, square), which then stands in for square.
  *            w -= rate * mean / (sqrt(square) * root_scale + epsilon)
+ * So Adam's `mean_gain` is 1 - beta1, `square_keep` is beta2, and SGD's `mean_keep` is momentum.
  * With `low`, the bits of w are (weight << 16) + low: `weight` is w rounded to bf16, ties away
  * from zero. A `low` that would make NaN of an infinite weight, or is beside a zero, counts as 0.
  * Without, w is `weight`, and element i is stored as (bits + (h(noise + i) >> 16)) >> 16, where

@@ -124,7 +124,7 @@ constexpr mp_int8_kernel kGemmI8 = {"gemm_i8_32x32_amx",
                                     1,
                                     TileKernel::prepare,
                                     TileKernel::multiply,
-                                    few_rows_i8<VnniUnit>,
+                                    gemv_i8<VnniUnit>,
                                     enter,
                                     leave};
 

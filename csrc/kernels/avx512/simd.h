@@ -21,7 +21,7 @@ MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
 MP_INLINE F32 square_root(F32 value) { return as<F32>(_mm512_sqrt_ps(as<__m512>(value))); }
 
 MP_INLINE uint64_t first_bytes(int64_t bytes) {
-  return bytes >= kVectorBytes ? ~uint64_t{0} : (uint64_t{1} << greater(bytes, 0)) - 1;
+  return bytes >= kVectorBytes ? ~uint64_t{0} : (uint64_t{1} << max(bytes, 0)) - 1;
 }
 
 // The first `bytes` (which may be out of range either way), then zeros.

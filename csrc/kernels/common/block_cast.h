@@ -10,9 +10,9 @@ namespace {
 template <mp_dtype Format>
 MP_INLINE F32 block_scale(F32 amax, bool power_of_two) {
   // Within these limits, every fp8 value times a power of two is a finite bf16 value.
-  constexpr float kMost = Format == MP_E4M3 ? 0x1p119F : 0x1p112F;
+  constexpr float kMax = Format == MP_E4M3 ? 0x1p119F : 0x1p112F;
   F32 scale = amax / fp8_layout(Format).max;
-  scale = lane_min(lane_max(scale, splat<F32>(0x1p-110F)), splat<F32>(kMost));
+  scale = lane_min(lane_max(scale, splat<F32>(0x1p-110F)), splat<F32>(kMax));
   if (power_of_two) scale = as<F32>((as<I32>(scale) + 0x7FFFFF) & 0x7F800000);
   return amax == 0.0F ? splat<F32>(1.0F) : scale;
 }
@@ -27,7 +27,7 @@ class BlockCaster {
   void cast_columns() const {
     constexpr int64_t kRun = 256;
     for (int64_t first = 0; first < args_.cols; first += kRun) {
-      const int64_t end = lesser(first + kRun, args_.cols);
+      const int64_t end = min(first + kRun, args_.cols);
       Pair scales[kRun / kPair];
       if constexpr (is_fp8(Src)) {
         for (int64_t col = first; col < end; col += kPair) {
@@ -48,9 +48,9 @@ class BlockCaster {
   void cast_runs() const {
     const int64_t width = args_.block_cols;
     for (int64_t first = 0; first < args_.cols; first += kLanes * width) {
-      const int64_t blocks = lesser(kLanes, ceil_div(args_.cols - first, width));
+      const int64_t blocks = min(kLanes, ceil_div(args_.cols - first, width));
       const auto for_each_pair = [&](int64_t block, auto visit) __attribute__((always_inline)) {
-        const int64_t end = lesser(first + (block + 1) * width, args_.cols);
+        const int64_t end = min(first + (block + 1) * width, args_.cols);
         for (int64_t row = 0; row < args_.rows; ++row) {
           for (int64_t col = first + block * width; col < end; col += kPair) {
             visit(row, col, end - col);

@@ -1,4 +1,5 @@
-// The `quantize` and `measure` entries, which serve the block-integer route and its guard.
+// The entries that serve the block-integer route and its guard: `quantize`, which rounds bf16 to
+// int16 and has nothing to do with mixprec.quantize, and `measure`.
 #pragma once
 
 #include "kernels/common/vector.h"
@@ -39,13 +40,13 @@ MP_INLINE RowScale scale_row(const uint16_t* row, int64_t depth) {
   // 46300 leaves room for a rounding of 1 in each of 512 values, under sqrt(2^31) = 46341.
   const int32_t square_exponent = (as<int32_t>(energy * (1 / 46300.0F / 46300.0F)) >> 23) - 127;
   const int32_t for_norm = (square_exponent + 2) >> 1;
-  const auto exponent = static_cast<int32_t>(greater(for_norm, peak_exponent - 14));
+  const auto exponent = static_cast<int32_t>(max(for_norm, peak_exponent - 14));
   return {power_of_two(exponent), energy};
 }
 
 // Rows go in twos, which halves the traffic to the per-k sums.
 template <int Rows>
-MP_INLINE void quantize_rows(const mp_quantize_args& args, int64_t first) {
+MP_INLINE void round_rows_i16(const mp_quantize_args& args, int64_t first) {
   constexpr float kMagic = 0x1.8p23F;  // adding it leaves the rounded integer in the low bits
   const uint16_t* src[Rows];
   int16_t* dst[Rows];
@@ -102,19 +103,19 @@ MP_INLINE void quantize_rows(const mp_quantize_args& args, int64_t first) {
   }
 }
 
-inline void quantize(const mp_quantize_args* args) {
+inline void round_i16(const mp_quantize_args* args) {
   // Scales first, several at a time, so that their long reductions overlap.
   constexpr int64_t kGroup = 8;
   for (int64_t first = 0; first < args->rows; first += kGroup) {
-    const int64_t end = lesser(first + kGroup, args->rows);
+    const int64_t end = min(first + kGroup, args->rows);
     for (int64_t row = first; row < end; ++row) {
       const RowScale scale = scale_row(args->src + row * args->src_stride, args->depth);
       args->step[row] = scale.step;
       args->energy[row] = scale.energy;
     }
     int64_t row = first;
-    for (; row + 2 <= end; row += 2) quantize_rows<2>(*args, row);
-    if (row < end) quantize_rows<1>(*args, row);
+    for (; row + 2 <= end; row += 2) round_rows_i16<2>(*args, row);
+    if (row < end) round_rows_i16<1>(*args, row);
   }
 }
 

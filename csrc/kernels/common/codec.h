@@ -138,10 +138,10 @@ template <mp_dtype Format>
 MP_INLINE U32 encode_fp8(F32 scaled, F32 original) {
   constexpr Fp8Layout kLayout = fp8_layout(Format);
   constexpr int kShift = 23 - kLayout.mantissa_bits;
-  constexpr int kLeastMagic = (kLayout.min_exponent + kShift) << kLayout.mantissa_bits;
+  constexpr int kMinMagic = (kLayout.min_exponent + kShift) << kLayout.mantissa_bits;
   const Fp8Rounding rounding = fp8_rounding<Format>(scaled);
   U32 code =
-      as<U32>(as<I32>(rounding.sum) - rounding.magic + (rounding.magic >> kShift) - kLeastMagic);
+      as<U32>(as<I32>(rounding.sum) - rounding.magic + (rounding.magic >> kShift) - kMinMagic);
   const I32 magnitude = magnitude_bits(original);
   code = magnitude > 0x7F7FFFFF ? splat<U32>(kLayout.infinity_code) : code;
   if constexpr (kLayout.nan_code != kLayout.infinity_code) {

@@ -30,7 +30,7 @@ void filter_rows(const mp_depthwise_args args) {
   }
   for (int64_t row = 0; row < args.rows; ++row) {
     for (int64_t next = 0; next < args.cols; next += Cols) {
-      const int64_t col = lesser(next, args.cols - Cols);
+      const int64_t col = min(next, args.cols - Cols);
       const float* input = args.input + row * args.input_row_stride + col * args.input_col_stride;
       float* output = args.output + row * args.output_row_stride + col * args.output_col_stride;
       for (int64_t lane = 0; lane < args.channels; lane += kLanes) {

@@ -99,8 +99,8 @@ struct DotKernel {
   }
 
   static constexpr mp_int8_kernel table(const char* name) {
-    return {name,    Lanes,  kNoteBytes, Unit::kHasUnsigned, prepare, multiply, few_rows_i8<Unit>,
-            nullptr, nullptr};
+    return {name,          Lanes,   kNoteBytes, Unit::kHasUnsigned, prepare, multiply,
+            gemv_i8<Unit>, nullptr, nullptr};
   }
 };
 

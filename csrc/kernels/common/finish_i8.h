@@ -64,13 +64,13 @@ void finish_by_row(const mp_finish_i8_args args) {
       U32 square[kLanes];
       MP_UNROLL
       for (int64_t i = 0; i < kLanes; ++i) {
-        square[i] = as<U32>(ChannelValues(args, lesser(first + i, args.channels - 1)).at(row));
+        square[i] = as<U32>(ChannelValues(args, min(first + i, args.channels - 1)).at(row));
       }
       transpose_lanes(square);
       MP_UNROLL
       for (int64_t i = 0; i < kLanes; ++i) rows[i][first / kLanes] = square[i];
     }
-    for (int64_t i = 0; i < lesser(kLanes, args.rows - row); ++i) {
+    for (int64_t i = 0; i < min(kLanes, args.rows - row); ++i) {
       store_run<Dst>(advance(args.dst, (row + i) * args.dst_stride * size_of(Dst)), args.channels,
                      [&](int64_t channel) { return as<F32>(rows[i][channel / kLanes]); });
     }

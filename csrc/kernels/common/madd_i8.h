@@ -55,13 +55,13 @@ struct MaddKernel {
   template <bool IsUnsigned>
   static void prepare_panel(const Int8Tile& tile, int64_t rows) {
     // 255 x 128 fits int16 with either sign, and so does -128 x 256 or 127 x 256.
-    constexpr int16_t kMostReach = 256;
+    constexpr int16_t kMaxReach = 256;
     Notes& notes = *static_cast<Notes*>(tile.notes);
     __builtin_memset(notes.counts, 0, sizeof(notes.counts));
     __builtin_memset(notes.start, 0, sizeof(notes.start));
     for (int64_t group = 0; group < tile.groups; ++group) {
       I16 largest[kLevels - 1] = {};
-      for (int64_t lane = 0; lane < lesser(rows, Lanes); lane += kLanes) {
+      for (int64_t lane = 0; lane < min(rows, Lanes); lane += kLanes) {
         const I16 sum = measure_group<IsUnsigned>(
             tile.codes + group * MP_INT8_GROUP * Lanes + 4 * lane, largest);
         U32 multiplier = tile.multipliers != nullptr
@@ -74,7 +74,7 @@ struct MaddKernel {
       }
       int level = 0;
       MP_UNROLL
-      for (const I16 reach : largest) level += Unit::any(as<U32>(reach > kMostReach)) ? 0 : 1;
+      for (const I16 reach : largest) level += Unit::any(as<U32>(reach > kMaxReach)) ? 0 : 1;
       notes.groups[level][notes.counts[level]++] = static_cast<uint8_t>(group);
     }
   }
@@ -204,12 +204,12 @@ struct MaddKernel {
     }
   };
 
-  static void few_rows(const mp_few_rows_i8_args* args) {
-    args->codes != nullptr ? dot_few_rows<ByteStep>(args) : few_rows_i8<Unit>(args);
+  static void gemv(const mp_few_rows_i8_args* args) {
+    args->codes != nullptr ? gemv_by_dots<ByteStep>(args) : gemv_i8<Unit>(args);
   }
 
   static constexpr mp_int8_kernel table(const char* name) {
-    return {name, Lanes, sizeof(Notes), 1, prepare, multiply, few_rows, nullptr, nullptr};
+    return {name, Lanes, sizeof(Notes), 1, prepare, multiply, gemv, nullptr, nullptr};
   }
 };
 

@@ -29,7 +29,7 @@ void pack_a(const mp_pack_args* args) {
   if (args->src.transposed != 0) {
     for (int64_t row = 0; row < rows; row += kLanes) {
       char* starts[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) starts[i] = row_start(lesser(row + i, rows - 1));
+      for (int64_t i = 0; i < kLanes; ++i) starts[i] = row_start(min(row + i, rows - 1));
       for (int64_t word = 0; word < words; word += kLanes) {
         U32 square[kLanes];
         read_flipped<true>(reader, row, word, square);

@@ -13,7 +13,7 @@ constexpr int64_t kGroupPairs = MP_INT8_GROUP / kPair;
 constexpr int64_t kBlockGroups = MP_INT8_BLOCK / MP_INT8_GROUP;
 // Even, so that a row of equal values is held exactly. Rounding adds at most 1 to a pair.
 constexpr float kPeakCode = 126.0F;
-constexpr float kMostMultiplier = 256.0F;
+constexpr float kMaxMultiplier = 256.0F;
 constexpr int32_t kInfinityBits = 0x7F800000;
 // Adding it to a magnitude under 2^22 leaves the nearest integer in the low bits.
 constexpr float kRounder = 0x1.8p23F;
@@ -134,11 +134,11 @@ float round_block(const char* from, uint8_t* to, int64_t count, int32_t* multipl
     for (const U32 lane : lanes[v]) peaks[v] = lane_max(peaks[v], as<I32>(lane));
     largest = lane_max(largest, peaks[v]);
   }
-  const float scale = scale_for(max_lanes(largest), kMostMultiplier);
+  const float scale = scale_for(max_lanes(largest), kMaxMultiplier);
   float inverses[kBlockGroups];
   for (int64_t v = 0; v < kVectors; ++v) {
     const F32 ratio = as<F32>(peaks[v]) / (kPeakCode / 2) / scale;
-    const F32 held = lane_min(lane_max(ratio, splat<F32>(1.0F)), splat<F32>(kMostMultiplier));
+    const F32 held = lane_min(lane_max(ratio, splat<F32>(1.0F)), splat<F32>(kMaxMultiplier));
     const F32 nearest = held + kRounder - kRounder;
     const F32 multiplier = nearest < held ? nearest + 1.0F : nearest;
     store(multipliers + v * kLanes, __builtin_convertvector(multiplier, I32));
@@ -160,9 +160,9 @@ void round_rows_i8(const mp_round_i8_args args) {
       args.scales[row] = round_row<Type>(from, to, args.depth);
     } else {
       for (int64_t k = 0; k < args.depth; k += MP_INT8_BLOCK) {
-        args.scales[k / MP_INT8_BLOCK * args.scales_stride + row] = round_block<Type>(
-            from + k * size_of(Type), to + k, lesser(MP_INT8_BLOCK, args.depth - k),
-            args.multipliers + row * args.multipliers_stride + k / MP_INT8_GROUP);
+        args.scales[k / MP_INT8_BLOCK * args.scales_stride + row] =
+            round_block<Type>(from + k * size_of(Type), to + k, min(MP_INT8_BLOCK, args.depth - k),
+                              args.multipliers + row * args.multipliers_stride + k / MP_INT8_GROUP);
       }
     }
   }

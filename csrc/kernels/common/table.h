@@ -6,8 +6,8 @@
 #include "kernels/common/convert.h"
 #include "kernels/common/depthwise.h"
 #include "kernels/common/epilogue.h"
-#include "kernels/common/few_rows.h"
 #include "kernels/common/finish_i8.h"
+#include "kernels/common/gemv.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/common/rescale.h"
 #include "kernels/common/round_i8.h"
@@ -24,10 +24,10 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.convert = convert;
   table.transpose = transpose;
   table.epilogue = epilogue;
-  table.few_rows = few_rows;
-  table.few_rows_scaled = few_rows_scaled;
+  table.few_rows = gemv;
+  table.few_rows_scaled = gemv_scaled;
   table.rescale = rescale;
-  table.quantize = quantize;
+  table.quantize = round_i16;
   table.measure = measure;
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;

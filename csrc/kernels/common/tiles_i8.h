@@ -2,7 +2,7 @@
 // multipliers, and weights are broadcast four at a time, so that they need no transposing.
 #pragma once
 
-#include "kernels/common/few_rows_i8.h"
+#include "kernels/common/gemv_i8.h"
 
 namespace mp {
 namespace {
@@ -50,7 +50,7 @@ inline void copy_weights(const mp_multiply_i8_args& args, int64_t first, int64_t
                          uint32_t flip) {
   const int64_t depth = args.input.depth;
   for (int64_t channel = first; channel < first + count; ++channel) {
-    const int8_t* from = args.weights + lesser(channel, args.channels - 1) * args.weights_stride;
+    const int8_t* from = args.weights + min(channel, args.channels - 1) * args.weights_stride;
     char* to = advance(args.workspace, channel * MP_INT8_BLOCK);
     int64_t k = 0;
     for (; k + kVectorBytes <= depth; k += kVectorBytes) store(to + k, load<U32>(from + k) ^ flip);

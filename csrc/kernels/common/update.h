@@ -110,7 +110,7 @@ void update_pairs(const mp_update_args args) {
   const auto* gradients = static_cast<const Gradient*>(args.gradient);
   alignas(64) float weights[kBlock];
   for (int64_t first = 0; first < args.count; first += kBlock) {
-    const int64_t count = lesser(kBlock, args.count - first);
+    const int64_t count = min(kBlock, args.count - first);
     int16_t* low = args.low == nullptr ? nullptr : args.low + first;
     read_weights(args.weight + first, low, count, weights);
     for (int64_t i = 0, at = first; i < count; i += kPair, at += kPair) {

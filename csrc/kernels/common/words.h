@@ -102,7 +102,7 @@ void transpose_elements(const mp_transpose_args& args) {
   constexpr int64_t kLineWords = 16;
   for (int64_t line = 0; line < reader.words(); line += kLineWords) {
     for (int64_t col = 0; col < cols; col += kLanes) {
-      for (int64_t word = line; word < lesser(line + kLineWords, reader.words()); word += kLanes) {
+      for (int64_t word = line; word < min(line + kLineWords, reader.words()); word += kLanes) {
         U32 square[kLanes];
         read_flipped<true>(reader, col, word, square);
         char* to = advance(dst, col * dst_bytes + word * 4);

@@ -15,7 +15,7 @@ constexpr int64_t kPanelRows = 8;
 constexpr int64_t kWordBytes = 4 * kPanelRows;
 using UnitSums = U32[4][4];
 
-// Or the compiler works out every address ahead of the loop, and spills to keep them.
+// Without this, the compiler works out every address ahead of the loop, and spills to keep them.
 template <class T>
 MP_INLINE T* opaque(T* pointer) {
   asm volatile("" : "+r"(pointer));
@@ -23,7 +23,7 @@ MP_INLINE T* opaque(T* pointer) {
 }
 
 struct WideningUnit {
-  // Any two products share a lane, since `few_rows_i8` adds all the lanes up.
+  // Any two products share a lane, since `gemv_i8` adds all the lanes up.
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {
     asm("smlal %0.4s, %1.4h, %2.4h\n\tsmlal2 %0.4s, %1.8h, %2.8h" : "+&w"(sum) : "w"(a), "w"(b));
     return sum;
@@ -115,7 +115,7 @@ struct NeonKernel {
   }
 
   static constexpr mp_int8_kernel table(const char* name) {
-    return {name,    kPanelRows, kNoteBytes, 0, prepare, multiply, few_rows_i8<WideningUnit>,
+    return {name,    kPanelRows, kNoteBytes, 0, prepare, multiply, gemv_i8<WideningUnit>,
             nullptr, nullptr};
   }
 };

@@ -11,7 +11,7 @@ namespace mp {
 using Redo = std::function<void(const Product&, const Tile&)>;
 
 // Returns how many outputs were computed again.
-int64_t redo_lines(const Product& product, const Tile& tile, const Doubts& doubts,
+int64_t redo_lines(const Product& product, const Tile& tile, const Rejected& rejected,
                    const Redo& redo);
 
 }  // namespace mp

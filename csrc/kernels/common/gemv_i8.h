@@ -44,7 +44,7 @@ MP_INLINE void dot_channels(const mp_few_rows_i8_args& args, int64_t channel) {
         }
       }
     };
-    const int64_t end = lesser(args.depth, first + args.span);
+    const int64_t end = min(args.depth, first + args.span);
     int64_t k = first;
     for (; k + kLine <= end; k += kLine) {
       MP_UNROLL
@@ -82,7 +82,7 @@ void dot_rows(const mp_few_rows_i8_args args) {
 }
 
 template <class Step>
-void dot_few_rows(const mp_few_rows_i8_args* args) {
+void gemv_by_dots(const mp_few_rows_i8_args* args) {
   switch (args->rows) {
     case 1:
       return dot_rows<Step, 1>(*args);
@@ -96,8 +96,8 @@ void dot_few_rows(const mp_few_rows_i8_args* args) {
 }
 
 template <class Unit>
-void few_rows_i8(const mp_few_rows_i8_args* args) {
-  dot_few_rows<WideningStep<Unit>>(args);
+void gemv_i8(const mp_few_rows_i8_args* args) {
+  gemv_by_dots<WideningStep<Unit>>(args);
 }
 
 }  // namespace

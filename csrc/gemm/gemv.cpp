@@ -1,4 +1,4 @@
-#include "gemm/few_rows.h"
+#include "gemm/gemv.h"
 
 #include <algorithm>
 
@@ -11,9 +11,16 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kMostDepth = 8192;
-constexpr int64_t kMostInputs = 65536;  // with the fewest rows, lines are read whole
-constexpr int64_t kMostCols = 4096;
+// These keep the fp32 inputs (256 KB) and a row of sums (16 KB) in the L2 and L1 caches.
+constexpr int64_t kMaxDepth = 8192;
+constexpr int64_t kMaxInputs = 65536;  // with the fewest rows, lines are read whole
+constexpr int64_t kMaxCols = 4096;
+// 16 KB of fp32: half of the smallest L1 cache.
+constexpr int64_t kStagedWeights = 4096;
+// Three cache lines. An odd number keeps the rows from competing for the same cache sets.
+constexpr int64_t kRowPadding = 48;
+// Kernels take 3 or 4 lines of weights at a time.
+constexpr int64_t kLineMultiple = 12;
 
 // The few rows as fp32, padded with zeros.
 void widen_rows(const Backend& backend, const Source& source, const Window& window, float* x,
@@ -24,7 +31,7 @@ void widen_rows(const Backend& backend, const Source& source, const Window& wind
     char* staging = scratch.take<char>(staging_bytes(kPiece, window.rows));
     for (int64_t k = 0; k < window.depth; k += kPiece) {
       const Window piece{window.batch, window.row, window.rows, window.k + k,
-                         lesser(kPiece, window.depth - k)};
+                         min(kPiece, window.depth - k)};
       const mp_block block = source.read(backend, piece, MP_F32, staging);
       const mp_transpose_args args{block.data, x + k, block.depth, block.rows, block.stride,
                                    stride,     4};
@@ -43,8 +50,8 @@ void widen_rows(const Backend& backend, const Source& source, const Window& wind
   }
 }
 
-// Inputs meet the codes before the scales, and could then leave the range of fp32 where they would
-// not with the real weights.
+// The kernel multiplies inputs by codes first, and applies the scales to the sums. With very large
+// or very small inputs, those sums could overflow or underflow although the real results do not.
 bool is_extreme(const Backend& backend, const mp_few_rows_args& product, int64_t depth) {
   float amax = 0.0F;
   mp_convert_args args{};
@@ -61,29 +68,29 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
                    bool reads_codes) {
   const Source& weights = product.b;
   const bool staged = !reads_codes && !weights.in_place(weights.cheapest_type);
-  const int64_t most_depth =
-      even_piece(product.k, staged ? kMostDepth : greater(kMostDepth, kMostInputs / tile.rows), 32);
+  const int64_t max_depth =
+      even_piece(product.k, staged ? kMaxDepth : max(kMaxDepth, kMaxInputs / tile.rows), 32);
   // Weights that must be rounded first pass through L1, a few of their lines at a time.
   int64_t piece_cols = tile.cols;
-  int64_t piece_depth = most_depth;
+  int64_t piece_depth = max_depth;
   if (staged && weights.transposed) {
-    piece_depth = round_up(ceil_div(4096, tile.cols), 4);
+    piece_depth = round_up(ceil_div(kStagedWeights, tile.cols), 4);
   } else if (staged) {
-    piece_cols = lesser(tile.cols, round_up(ceil_div(4096, most_depth), 12));
+    piece_cols = min(tile.cols, round_up(ceil_div(kStagedWeights, max_depth), kLineMultiple));
   }
 
   Scratch scratch;
   mp_few_rows_args args{};
   args.rows = tile.rows;
-  args.x_stride = most_depth + 48;
-  args.sums_stride = round_up(tile.cols, 32) + 48;
+  args.x_stride = max_depth + kRowPadding;
+  args.sums_stride = round_up(tile.cols, 32) + kRowPadding;
   auto* x = scratch.take<float>(tile.rows * args.x_stride);
   auto* sums = scratch.take_zeroed<float>(tile.rows * args.sums_stride);
   char* staging = !staged              ? nullptr
                   : weights.transposed ? scratch.take<char>(staging_bytes(piece_depth, piece_cols))
                                        : scratch.take<char>(staging_bytes(piece_cols, piece_depth));
-  for (int64_t first_k = 0; first_k < product.k; first_k += most_depth) {
-    const int64_t depth = lesser(most_depth, product.k - first_k);
+  for (int64_t first_k = 0; first_k < product.k; first_k += max_depth) {
+    const int64_t depth = min(max_depth, product.k - first_k);
     widen_rows(backend, product.a, {tile.batch, tile.row, tile.rows, first_k, depth}, x,
                args.x_stride);
     if (reads_codes) {
@@ -98,8 +105,8 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
     }
     for (int64_t k = 0; k < depth; k += piece_depth) {
       for (int64_t col = 0; col < tile.cols; col += piece_cols) {
-        const Window piece{tile.batch, tile.col + col, lesser(piece_cols, tile.cols - col),
-                           first_k + k, lesser(piece_depth, depth - k)};
+        const Window piece{tile.batch, tile.col + col, min(piece_cols, tile.cols - col),
+                           first_k + k, min(piece_depth, depth - k)};
         args.w = weights.read(backend, piece, weights.cheapest_type, staging);
         args.x = x + k;
         args.sums = sums + col;
@@ -112,21 +119,21 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
 
 }  // namespace
 
-void multiply_few_rows(const Context& context, const Product& product) {
+void multiply_gemv(const Context& context, const Product& product) {
   if (product.n < product.m) {
     const TransposingSink out(product.out);
-    return multiply_few_rows(
+    return multiply_gemv(
         context, {product.b, product.a, out, product.batch, product.n, product.m, product.k});
   }
   const Partition shares = partition({product.batch, product.m, product.n, product.k}, product.m,
                                      32, context.threads, false);
   parallel_for(shares.tiles(), context.threads, [&](int64_t index) {
     const Tile share = shares.tile(index);
-    const int64_t cols = even_piece(share.cols, kMostCols, 32);
+    const int64_t cols = even_piece(share.cols, kMaxCols, 32);
     for (int64_t col = 0; col < share.cols; col += cols) {
       multiply_tile(
           context.backend, product,
-          {share.batch, share.row, share.rows, share.col + col, lesser(cols, share.cols - col)},
+          {share.batch, share.row, share.rows, share.col + col, min(cols, share.cols - col)},
           product.b.has_codes());
     }
   });

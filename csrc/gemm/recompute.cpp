@@ -1,4 +1,4 @@
-#include "gemm/picked.h"
+#include "gemm/recompute.h"
 
 #include <algorithm>
 
@@ -8,21 +8,21 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kMostSpan = 64;
+constexpr int64_t kMaxSpan = 64;
 
 // How many of `count` rows follow each other at most `gap` apart, within one span.
 int64_t cluster_size(const int64_t* rows, int64_t count, int64_t gap) {
   int64_t size = 1;
-  while (size < count && rows[size] - rows[size - 1] <= gap && rows[size] - rows[0] < kMostSpan) {
+  while (size < count && rows[size] - rows[size - 1] <= gap && rows[size] - rows[0] < kMaxSpan) {
     ++size;
   }
   return size;
 }
 
 // Row i is the source's row rows[i], which ascend. It is read as fp32 only.
-class PickedSource : public Source {
+class GatheredSource : public Source {
  public:
-  PickedSource(const Source& source, const std::vector<int64_t>& rows)
+  GatheredSource(const Source& source, const std::vector<int64_t>& rows)
       : Source(source.format, MP_F32, source.transposed), source_(source), rows_(rows) {}
 
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
@@ -33,9 +33,10 @@ class PickedSource : public Source {
   const std::vector<int64_t>& rows_;
 };
 
-class PickedSink : public Sink {
+class GatheredSink : public Sink {
  public:
-  PickedSink(const Sink& target, const std::vector<int64_t>& rows) : target_(target), rows_(rows) {}
+  GatheredSink(const Sink& target, const std::vector<int64_t>& rows)
+      : target_(target), rows_(rows) {}
 
   void store(const mp_backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
@@ -45,8 +46,8 @@ class PickedSink : public Sink {
   const std::vector<int64_t>& rows_;
 };
 
-mp_block PickedSource::read(const mp_backend& backend, const Window& window, mp_dtype /*type*/,
-                            void* staging) const {
+mp_block GatheredSource::read(const mp_backend& backend, const Window& window, mp_dtype /*type*/,
+                              void* staging) const {
   const int64_t depth = window.depth;
   const int64_t stride = staging_stride(transposed ? window.rows : depth);
   auto* const to = static_cast<float*>(staging);
@@ -74,8 +75,8 @@ mp_block PickedSource::read(const mp_backend& backend, const Window& window, mp_
   return {staging, window.rows, depth, stride, MP_F32, transposed ? 1 : 0};
 }
 
-void PickedSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
-                       int64_t stride) const {
+void GatheredSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
+                         int64_t stride) const {
   for (int64_t done = 0, size = 0; done < tile.rows; done += size) {
     const int64_t* rows = rows_.data() + tile.row + done;
     size = cluster_size(rows, tile.rows - done, 1);
@@ -88,8 +89,8 @@ int64_t redo_rows(const Product& product, const Tile& tile, const std::vector<in
                   const Redo& redo) {
   if (rows.empty()) return 0;
   const auto count = static_cast<int64_t>(rows.size());
-  const PickedSource a(product.a, rows);
-  const PickedSink out(product.out, rows);
+  const GatheredSource a(product.a, rows);
+  const GatheredSink out(product.out, rows);
   redo({a, product.b, out, product.batch, count, product.n, product.k},
        {tile.batch, 0, count, tile.col, tile.cols});
   return count * tile.cols;
@@ -97,13 +98,13 @@ int64_t redo_rows(const Product& product, const Tile& tile, const std::vector<in
 
 }  // namespace
 
-int64_t redo_lines(const Product& product, const Tile& tile, const Doubts& doubts,
+int64_t redo_lines(const Product& product, const Tile& tile, const Rejected& rejected,
                    const Redo& redo) {
-  const int64_t in_rows = redo_rows(product, tile, doubts.rows, redo);
+  const int64_t in_rows = redo_rows(product, tile, rejected.rows, redo);
   const TransposingSink out(product.out);
   return in_rows +
          redo_rows({product.b, product.a, out, product.batch, product.n, product.m, product.k},
-                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, doubts.cols, redo);
+                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, rejected.cols, redo);
 }
 
 }  // namespace mp

@@ -1,4 +1,5 @@
-// The two `few_rows` entries. Memory is the limit here, so weights are decoded in registers.
+// GEMV, and products with a few more rows: the `few_rows` and `few_rows_scaled` entries. Memory is
+// the limit here, so weights are decoded in registers.
 #pragma once
 
 #include "kernels/common/codec.h"
@@ -6,7 +7,7 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kFewRowsTile = 4;
+constexpr int64_t kGemvTileRows = 4;
 
 // Lines of weights that a tile multiplies together, `gap` apart. Each is then part of a stream of
 // its own, and several streams come from memory faster than one.
@@ -70,7 +71,7 @@ class DotTile {
       for (int64_t block = 0, k = 0, end = scales.first_end; k < tile.depth_;
            ++block, k = end, end += scales.block_depth) {
         tile.sum_span(
-            k, lesser(end, tile.depth_), [&](int64_t row, int64_t col, F32 sum) MP_INLINE_LAMBDA {
+            k, min(end, tile.depth_), [&](int64_t row, int64_t col, F32 sum) MP_INLINE_LAMBDA {
               totals[row][col] =
                   multiply_add(sum, splat<F32>(scales.of_line[col][block]), totals[row][col]);
             });
@@ -101,6 +102,7 @@ class DotTile {
                                         size_of(Type) == 1 && kVectorBytes > 16;
   // Looking out for E4M3's NaN in those is cheaper than decoding it.
   static constexpr bool kWatchesNan = kTakesVectors && Type == MP_E4M3;
+  // About what one stream consumes during a miss to memory, at 10 bytes a nanosecond.
   static constexpr int64_t kAheadBytes = 1024;
 
   MP_INLINE DotTile(const mp_few_rows_args& args, int64_t first_row, DotLines lines)
@@ -247,7 +249,7 @@ struct RowCount {
 };
 
 // Calls tile(RowCount, first row) for all rows, so that later ones find the weights in L1.
-template <int64_t Rows = kFewRowsTile, class Tile>
+template <int64_t Rows = kGemvTileRows, class Tile>
 MP_INLINE void sweep_rows(int64_t row, int64_t rows, Tile tile) {
   for (; row + Rows <= rows; row += Rows) tile(RowCount<Rows>{}, row);
   if constexpr (Rows > 1) sweep_rows<Rows / 2>(row, rows, tile);
@@ -282,12 +284,12 @@ template <mp_dtype Type, template <int64_t> class Scales, class Args>
 void sweep_dots(const mp_few_rows_args& product, const Args& args) {
   const int64_t done =
       kRegisters == 32 || product.rows > 1
-          ? sweep_lines<Type, Scales, kFewRowsTile, kRegisters == 32 ? 4 : 3>(product, args, 0)
+          ? sweep_lines<Type, Scales, kGemvTileRows, kRegisters == 32 ? 4 : 3>(product, args, 0)
           : sweep_lines<Type, Scales, 1, 4>(product, args, 0);
-  sweep_lines<Type, Scales, kFewRowsTile, 1>(product, args, done);
+  sweep_lines<Type, Scales, kGemvTileRows, 1>(product, args, done);
 }
 
-inline void few_rows(const mp_few_rows_args* args) {
+inline void gemv(const mp_few_rows_args* args) {
   with_type(args->w.type, [&](auto type) {
     constexpr mp_dtype kType = decltype(type)::kType;
     if (args->w.transposed != 0) return sweep_axpy<kType, 4>(*args, 0);
@@ -295,7 +297,7 @@ inline void few_rows(const mp_few_rows_args* args) {
   });
 }
 
-inline void few_rows_scaled(const mp_few_rows_scaled_args* args) {
+inline void gemv_scaled(const mp_few_rows_scaled_args* args) {
   with_type_or_int8(args->product.w.type, [&](auto type) {
     constexpr mp_dtype kType = decltype(type)::kType;
     if constexpr (size_of(kType) == 1) sweep_dots<kType, LineScales>(args->product, *args);
