@@ -201,6 +201,17 @@ def test_names_match_branches_and_recurrent_layers_need_no_entry():
             assert 1e-4 < relative_error(model(x[:9], large), stock) < 0.03
 
 
+def test_names_are_known_when_only_forward_is_ever_called(tmp_path):
+    model, x, conf = Branching(), torch.randn(20, 4), ipex.AmpConf(torch.int8)
+    with ipex.AutoMixPrecision(conf, "calibration"):
+        model.forward(x, False), model.forward(x, True)
+    conf.save(tmp_path / "scales.json")
+    assert list(mixprec.Calibration.load(tmp_path / "scales.json").layers) == ["small", "large"]
+    stock, fresh = model(x, True), copy.deepcopy(model)
+    with ipex.AutoMixPrecision(ipex.AmpConf(torch.int8, tmp_path / "scales.json")):
+        assert 1e-4 < relative_error(fresh.forward(x, True), stock) < 0.03
+
+
 def test_a_tied_head_is_saved_under_its_own_name(tmp_path):
     model, tokens = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 9)), torch.arange(9)
     model[1].weight = model[0].weight

@@ -134,7 +134,7 @@ def test_a_poptorch_call_leaves_the_models_mode_and_torchs_settings():
         train.eval()
         return train
 
-    within = "compat", "_core/commits", "_tools/executor/losses"
+    within = "compat", "_core/commits"
     for train in interrupted_per_line(make, lambda train: train(X), within=within):
         assert not any(layer.training for layer in train.modules())
         assert not torch.overrides.has_torch_function([X])

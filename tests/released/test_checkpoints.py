@@ -67,3 +67,8 @@ def test_amp_conf():
 def test_a_pickled_wrapper_and_its_executor():
     wrapper, input = torch.load(FILES / "poptorch.pickle", weights_only=False), torch.randn(4, 4)
     assert_close(wrapper(input), wrapper.model(input))
+
+
+def test_a_pickled_training_wrapper_and_loader_go_on_where_they_were():
+    wrapper, loader, losses = torch.load(FILES / "poptorch_training.pickle", weights_only=False)
+    assert_close(list(map(wrapper, loader)), losses)

@@ -54,6 +54,21 @@ def pickle_wrapper(folder):
     torch.save(wrapper, folder / "poptorch.pickle")
 
 
+class Reconstruction(nn.Linear):
+    def forward(self, x):
+        return nn.functional.mse_loss(super().forward(x), x)
+
+
+def pickle_training(folder):
+    """Call it from another module, so that the pickle names this one's class."""
+    options = poptorch.Options().replicationFactor(2).randomSeed(3)
+    wrapper = poptorch.trainingModel(Reconstruction(4, 4), options)
+    loader = poptorch.DataLoader(options, torch.randn(8, 4), 2, shuffle=True)
+    wrapper(next(iter(loader)))
+    losses = list(map(copy.deepcopy(wrapper), copy.deepcopy(loader)))
+    torch.save((wrapper, loader, losses), folder / "poptorch_training.pickle")
+
+
 def main(folder):
     torch.manual_seed(0)
     results = {"two_ranks": launch([two_ranks], arguments={"folder": folder}).results(two_ranks)}

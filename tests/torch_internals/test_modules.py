@@ -131,3 +131,9 @@ def test_masks_become_terms_of_the_scores():
         assert modules.additive_masks(flags, terms)[1] is terms
     with pytest.raises(AssertionError, match="only bool and floating"):
         modules.additive_masks(None, flags.long())
+
+
+def test_a_path_loses_the_names_of_compiled_wrappers():
+    model = nn.Sequential(torch.compile(nn.Sequential(nn.Identity()), backend="eager"))
+    paths = [modules.path_without_compile(path) for path, _ in model.named_modules()]
+    assert paths == ["", "0", "0", "0.0"]

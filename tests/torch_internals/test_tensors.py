@@ -52,3 +52,8 @@ def test_the_ragged_dimension_follows_a_transpose():
     jagged = torch.nested.nested_tensor_from_jagged(torch.ones(3, 2, 4), offsets)
     assert tensors.ragged_dim(jagged) == 1
     assert tensors.ragged_dim(jagged.transpose(1, 2)) == 2
+
+
+def test_the_parts_of_a_sparse_tensor_keep_their_duplicates():
+    sparse = torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], check_invariants=True)
+    assert [part.tolist() for part in tensors.sparse_parts(sparse)] == [[[1, 0, 1]], [1, 2, 3]]

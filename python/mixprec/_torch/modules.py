@@ -51,6 +51,11 @@ def compiled_original(module: Module) -> Module | None:
     return module._modules.get("_orig_mod")
 
 
+def path_without_compile(path: str) -> str:
+    """A qualified name as it would be if ``torch.compile`` had wrapped no module on the way."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
 def state_metadata(state: Mapping[str, Any]) -> Any:
     """The version of each module that wrote a state dict, or None."""
     return getattr(state, "_metadata", None)

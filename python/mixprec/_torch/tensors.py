@@ -47,3 +47,8 @@ def is_channels_last(tensor: Tensor) -> bool:
 def ragged_dim(jagged: Any) -> int:
     """The dimension along which the parts of a jagged nested tensor differ in length."""
     return jagged._ragged_idx
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse COO tensor as they are stored, without coalescing."""
+    return tensor._indices(), tensor._values()

@@ -12,11 +12,12 @@ import torch
 
 from mixprec._core.commits import ctrl_c_postponed
 from mixprec._tools.checkpoints import container
-from mixprec._tools.checkpoints.objects import VALUE, Stateful, adapt
+from mixprec._tools.checkpoints.failures import Failures
+from mixprec._tools.checkpoints.objects import VALUE, Stateful, stateful_entries
 from mixprec._tools.checkpoints.random_state import GENERATORS, seed_for_new_rank
-from mixprec._tools.checkpoints.ranks import Ranks
 from mixprec._tools.checkpoints.tensors import TensorReader
 from mixprec._tools.checkpoints.values import decode
+from mixprec._tools.ranks import Ranks
 
 _MALFORMED = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
@@ -37,34 +38,35 @@ def load_checkpoint(
     no file means no change and an empty result.
     """
     path = os.fsdecode(path)
-    ranks = Ranks("load", path, group, alone)
-    found = ranks.gather(os.path.exists(path))
+    failures = Failures("load", path, group, alone)
+    ranks = failures.ranks
+    found = ranks.gather_json(os.path.exists(path))
     with contextlib.ExitStack() as stack:
         file = index = None
-        with ranks.together():
-            targets = _adapt_all(objects) | (GENERATORS if random_state else {})
+        with failures.shared():
+            targets = _load_targets(objects) | (GENERATORS if random_state else {})
             if ranks.rank == 0 and (file := _open(path, found, missing_ok)):
                 with _reading():
                     index = container.read_index(stack.enter_context(file))
-        if (index := ranks.share(index)) is None:
+        if (index := ranks.broadcast_json(index)) is None:
             return {}
-        with ranks.together():
+        with failures.shared():
             before = {name: target.get() for name, target in targets.items()}
             with _reading():
                 plan = _Plan(index, targets, before, ranks)
-        plan.tensors.blobs = _hand_out(file, index["blobs"], plan.tensors.needed, ranks)
-    with ranks.together():
+        plan.tensors.blobs = _scatter_blobs(file, index["blobs"], plan.tensors.needed, failures)
+    with failures.shared():
         with _reading():
             states = plan.decode()
         plan.tensors.blobs.clear()
         before = copy.deepcopy(before)
         plan.warn(path)
-    _apply(targets, states, plan.seeds, before, ranks)
+    _apply(targets, states, plan.seeds, before, failures)
     return {name: value for name, value in states.items() if name not in targets}
 
 
-def _adapt_all(objects: Mapping[str, Any]) -> dict[str, Stateful]:
-    targets = adapt(objects)
+def _load_targets(objects: Mapping[str, Any]) -> dict[str, Stateful]:
+    targets = stateful_entries(objects)
     for name in objects.keys() - targets.keys():
         raise TypeError(
             f"{name!r} is a {type(objects[name]).__name__}, which has no load_state_dict(); "
@@ -77,7 +79,7 @@ def _open(path: str, found: list[bool], missing_ok: bool) -> BinaryIO | None:
     try:
         return container.open_regular(path)
     except FileNotFoundError:
-        if any(found):  # Starting afresh would lose a run whose machines have changed places.
+        if any(found):  # The machines may have swapped ranks. Starting afresh would lose the run.
             cause = f"rank {found.index(True)} has this file, but rank 0, which reads it, has not"
             raise FileNotFoundError(errno.ENOENT, cause) from None
         if not missing_ok:
@@ -87,7 +89,7 @@ def _open(path: str, found: list[bool], missing_ok: bool) -> BinaryIO | None:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """For an index that has the right checksum but not the right structure."""
+    """Blames the file for errors from an index with the right checksum but a wrong structure."""
     try:
         with torch.inference_mode(False), torch.no_grad():
             yield
@@ -160,31 +162,32 @@ class _Plan:
         return None if target is None else target.layout_at(path[1:], self._current[path[0]])
 
 
-def _hand_out(
-    file: BinaryIO | None, lengths: dict[str, int], needed: set[str], ranks: Ranks
+def _scatter_blobs(
+    file: BinaryIO | None, lengths: dict[str, int], needed: set[str], failures: Failures
 ) -> dict[str, bytearray]:
     """The blobs that this rank needs. Rank 0 verifies all, needed or not."""
-    needs = [set(digests) for digests in ranks.gather(sorted(needed))]
-    common = set(ranks.share(sorted(needed.intersection(*needs))))
+    ranks = failures.ranks
+    needs = [set(digests) for digests in ranks.gather_json(sorted(needed))]
+    common = set(ranks.broadcast_json(sorted(needed.intersection(*needs))))
     blobs = {}
     for digest, length in lengths.items():
         if file is None and digest not in common:
             if digest in needed:
-                blobs[digest] = ranks.receive(length, 0)
+                blobs[digest] = ranks.receive_bytes(length, 0)
             continue
         blob = bytearray(length)
         if file is not None:
-            with ranks.deferring_errors():
+            with failures.deferred():
                 container.read_blob(file, digest, blob)
         if digest in common:
-            ranks.broadcast(blob)
+            ranks.broadcast_bytes(blob)
         else:
             for rank in range(1, ranks.count):
                 if digest in needs[rank]:
-                    ranks.send(blob, rank)
+                    ranks.send_bytes(blob, rank)
         if digest in needed:
             blobs[digest] = blob
-    ranks.agree()
+    failures.raise_any()
     return blobs
 
 
@@ -193,13 +196,13 @@ def _apply(
     states: dict[str, Any],
     seeds: dict[str, int],
     before: dict[str, Any],
-    ranks: Ranks,
+    failures: Failures,
 ) -> None:
     undo = contextlib.ExitStack()
     try:
         for name, target in targets.items():
             undo.callback(target.set, before[name])
-            with ranks.together():
+            with failures.shared():
                 _set(name, target, states[name], seeds.get(name))
     except BaseException:
         with ctrl_c_postponed():

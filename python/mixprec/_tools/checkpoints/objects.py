@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from mixprec._tools.checkpoints.values import Path
+from mixprec._torch.modules import compiled_original, state_metadata, state_with_metadata
 from mixprec.distributed import GradientCompression
 
 VALUE = "value"
@@ -39,7 +39,7 @@ class Stateful:
         """This rank's encoded state, from those of another number of ranks. None if unknown."""
 
     def layout_at(self, path: Path, current: Any) -> Any:
-        """The tensor to imitate at `path` in the state. `current` is from `get`."""
+        """The tensor whose sharding and strides the one at `path` gets. `current` is `get()`."""
         for key in path:
             try:
                 current = current[key] if isinstance(current, (dict, list, tuple)) else None
@@ -68,13 +68,14 @@ class _Compression(Stateful):
     kind = "gradient compression"
 
     def regroup(self, trees: list[Any], rank: int, count: int) -> Any:
-        # It could take every old rank's state, but that is a model's size for each of them.
+        # Each old rank's residuals are as large as the model, so one new rank reads each.
         own = trees[rank::count]
         return ["tuple", count if own else 0, *(own or trees[:1])]
 
     def set(self, state: Any) -> None:
         if type(state) is tuple:
-            # It divides by the old number of ranks, and the next step will by the new one.
+            # Loading divides by the old number of ranks, and the next step will by the new one.
+            # The weight makes up for the latter, which keeps the mean over ranks.
             weight, *state = state
             for part in state:
                 for residual in part["residuals"].values():
@@ -90,20 +91,18 @@ class _Model(Stateful):
         while True:
             if isinstance(target, torch.nn.parallel.DistributedDataParallel):
                 target = target.module
-            elif "_orig_mod" in target._modules:
-                target = target._orig_mod
+            elif (original := compiled_original(target)) is not None:
+                target = original
             else:
                 break
         super().__init__(target)
 
     def get(self) -> Any:
         state = self.target.state_dict()
-        return {"state": dict(state), "metadata": getattr(state, "_metadata", None)}
+        return {"state": dict(state), "metadata": state_metadata(state)}
 
     def set(self, state: Any) -> None:
-        entries: Any = OrderedDict(state["state"])
-        entries._metadata = state["metadata"]
-        self.target.load_state_dict(entries)
+        self.target.load_state_dict(state_with_metadata(state["state"], state["metadata"]))
 
     def check(self, state: Any) -> None:
         if any(t.is_meta for t in itertools.chain(self.target.parameters(), self.target.buffers())):
@@ -149,7 +148,7 @@ class _Optimizer(Stateful):
         return [[self._names.get(id(p)), list(p.shape)] for p in self._parameters]
 
 
-def adapt(entries: Mapping[str, Any]) -> dict[str, Stateful]:
+def stateful_entries(entries: Mapping[str, Any]) -> dict[str, Stateful]:
     """Those entries that are objects with state. The others are plain values."""
     if not isinstance(entries, Mapping) or not all(type(name) is str for name in entries):
         raise TypeError('expected a dict from names to objects, such as {"model": model}')

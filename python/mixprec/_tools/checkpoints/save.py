@@ -9,9 +9,9 @@ from typing import Any
 
 from mixprec._core.atomic_files import write_atomically
 from mixprec._tools.checkpoints import container
-from mixprec._tools.checkpoints.objects import VALUE, adapt
+from mixprec._tools.checkpoints.failures import Failures
+from mixprec._tools.checkpoints.objects import VALUE, stateful_entries
 from mixprec._tools.checkpoints.random_state import GENERATORS
-from mixprec._tools.checkpoints.ranks import Ranks
 from mixprec._tools.checkpoints.tensors import TensorWriter
 from mixprec._tools.checkpoints.values import encode
 
@@ -30,39 +30,40 @@ def save_checkpoint(
     set. Rank 0 writes the file, and a failure on any rank is raised on all.
     """
     path = os.fsdecode(path)
-    ranks = Ranks("save", path, group, alone)
+    failures = Failures("save", path, group, alone)
+    ranks = failures.ranks
     tensors = TensorWriter()
-    with ranks.together():
+    with failures.shared():
         trees = _encode_entries(entries, tensors)
     lengths = {digest: len(data) for digest, data in tensors.blobs.items()}
-    parts = ranks.gather({"entries": trees, "shards": tensors.shards, "blobs": lengths})
+    parts = ranks.gather_json({"entries": trees, "shards": tensors.shards, "blobs": lengths})
     owners: dict[str, int] = {}
-    with ranks.together():
+    with failures.shared():
         if ranks.rank == 0:
             index, owners = _merge(parts)
             head = container.head_of(index)
-    owners = ranks.share(owners)
+    owners = ranks.broadcast_json(owners)
 
     if ranks.rank == 0:
         blobs = (
-            ranks.receive(index["blobs"][digest], owner)
+            ranks.receive_bytes(index["blobs"][digest], owner)
             if owner
             else bytearray(tensors.blobs[digest])
             for digest, owner in owners.items()
         )
-        with ranks.deferring_errors():
+        with failures.deferred():
             write_atomically(path, itertools.chain([head], _verified(blobs, owners)))
         for _ in blobs:  # After a failure, the others are still sending.
             pass
     else:
         for digest, owner in owners.items():
             if owner == ranks.rank:
-                ranks.send(bytearray(tensors.blobs[digest]), 0)
-    ranks.agree()
+                ranks.send_bytes(bytearray(tensors.blobs[digest]), 0)
+    failures.raise_any()
 
 
 def _encode_entries(entries: Mapping[str, Any], tensors: TensorWriter) -> dict[str, Any]:
-    objects = adapt(entries) | GENERATORS
+    objects = stateful_entries(entries) | GENERATORS
     if reserved := GENERATORS.keys() & entries.keys():
         raise ValueError(f"the name {min(reserved)!r} is reserved")
     states = {name: (VALUE, value) for name, value in entries.items()}

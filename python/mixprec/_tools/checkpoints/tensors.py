@@ -89,7 +89,10 @@ class TensorWriter:
 
 
 class TensorReader:
-    """Used twice: until `blobs` is set, it checks, notes what it needs and returns meta tensors."""
+    """Reads a state twice.
+
+    Until `blobs` is set, it checks the index, notes the `needed` blobs and returns meta tensors.
+    """
 
     def __init__(self, index: dict[str, Any]) -> None:
         self.needed: set[str] = set()

@@ -12,6 +12,7 @@ import torch
 
 from mixprec._optim.links import as_saved
 from mixprec._tools.checkpoints.tensors import DTYPES, TensorReader, TensorWriter, name_of
+from mixprec._torch.tensors import sparse_parts
 
 Path = tuple[Any, ...]
 
@@ -22,13 +23,15 @@ _MAPPINGS = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
 
-def spell(path: Path) -> str:
+def format_path(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
 def encode(value: Any, path: Path, tensors: TensorWriter) -> Any:
     if len(path) > MAX_DEPTH:
-        raise ValueError(f"{spell(path[:4])} holds itself, or is over {MAX_DEPTH} levels deep")
+        raise ValueError(
+            f"{format_path(path[:4])} holds itself, or is over {MAX_DEPTH} levels deep"
+        )
     tag = _TAGS.get(type(value))
     if tag in _SEQUENCES:
         return [tag, *(encode(item, (*path, i), tensors) for i, item in enumerate(value))]
@@ -38,9 +41,9 @@ def encode(value: Any, path: Path, tensors: TensorWriter) -> Any:
         )
         return [tag, *pairs]
     try:
-        return _encode_leaf(value, spell(path), tensors)
+        return _encode_leaf(value, format_path(path), tensors)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{spell(path)}: {error}") from error
+        raise TypeError(f"{format_path(path)}: {error}") from error
 
 
 def _encode_leaf(value: Any, key: str, tensors: TensorWriter) -> Any:
@@ -50,7 +53,7 @@ def _encode_leaf(value: Any, key: str, tensors: TensorWriter) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         if value.is_sparse:
-            parts = [tensors.add(part, key) for part in (value._indices(), value._values())]
+            parts = [tensors.add(part, key) for part in sparse_parts(value)]
             return ["sparse", *parts, list(value.shape), value.is_coalesced()]
         return ["tensor", tensors.add(as_saved(value), key)]
     if type(value) is np.ndarray or isinstance(value, (np.number, np.bool_)):
@@ -73,7 +76,7 @@ def decode(node: Any, path: Path, tensors: TensorReader, like: Callable[[Path], 
     if type(node) in _SCALARS:
         return node
     if len(path) > MAX_DEPTH:
-        raise ValueError(f"{spell(path[:4])} is over {MAX_DEPTH} levels deep")
+        raise ValueError(f"{format_path(path[:4])} is over {MAX_DEPTH} levels deep")
     tag, *fields = node
     if tag in _SEQUENCES:
         items = [decode(item, (*path, i), tensors, like) for i, item in enumerate(fields)]
@@ -87,7 +90,7 @@ def decode(node: Any, path: Path, tensors: TensorReader, like: Callable[[Path], 
     try:
         return _decode_leaf(tag, fields, tensors, like(path))
     except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{spell(path)}: {error}") from error
+        raise ValueError(f"{format_path(path)}: {error}") from error
 
 
 def _decode_leaf(tag: str, fields: list[Any], tensors: TensorReader, like: Any) -> Any:

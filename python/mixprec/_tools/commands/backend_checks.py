@@ -8,8 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-import mixprec
 from mixprec import _C
+from mixprec._autocast import exact
+from mixprec._core.backends import set_backend
+from mixprec.nn._conversion.convert import convert
 
 STEP, FAILURE, DONE = "mixprec step: ", "mixprec failure: ", "done"
 
@@ -41,7 +43,7 @@ def _linear_errors(precision: str, m: int, k: int, n: int) -> Iterator[tuple[str
     gradient, g = _operand(m, n, gradient_format)
     layer = torch.nn.Linear(k, n)
     layer.weight.data = weight
-    output = mixprec.convert(layer, precision)(input.requires_grad_())
+    output = convert(layer, precision)(input.requires_grad_())
     gradients = torch.autograd.grad(output, (input, layer.weight), gradient)
     for what, actual, expected in [
         ("output", output.detach(), x @ w.T + layer.bias.detach().double()),
@@ -53,11 +55,11 @@ def _linear_errors(precision: str, m: int, k: int, n: int) -> Iterator[tuple[str
 
 def check_operators() -> Iterator[str]:
     torch.manual_seed(0)
-    for precision, (m, k, n), exact in itertools.product(FORMATS, SHAPES, (False, True)):
-        step = f"{precision} Linear, {m} x {k} x {n} (M, K, N){', exact' if exact else ''}"
+    for precision, (m, k, n), is_exact in itertools.product(FORMATS, SHAPES, (False, True)):
+        step = f"{precision} Linear, {m} x {k} x {n} (M, K, N){', exact' if is_exact else ''}"
         print(STEP + step, flush=True)
-        tolerance = FLOAT_TOLERANCE if exact else BLOCK_INTEGER_TOLERANCE
-        with mixprec.exact() if exact else contextlib.nullcontext():
+        tolerance = FLOAT_TOLERANCE if is_exact else BLOCK_INTEGER_TOLERANCE
+        with exact() if is_exact else contextlib.nullcontext():
             errors = list(_linear_errors(precision, m, k, n))
         for what, error in errors:
             if not error <= tolerance:
@@ -74,7 +76,7 @@ def check(backend: str) -> Iterator[str]:
             yield failure
     if sound:
         print(STEP + "self-check", flush=True)
-        mixprec.set_backend(backend)
+        set_backend(backend)
         yield from check_operators()
     print(STEP + DONE, flush=True)
 

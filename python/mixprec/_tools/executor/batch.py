@@ -22,7 +22,7 @@ class Batch:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], schedule: Schedule) -> None:
         self._arguments = args, kwargs
         self._count = schedule.per_call
-        # The usual call is worth saving the walk of a tree.
+        # Most calls pass only tensors, and need no slow walk of a tree.
         if not kwargs and all(isinstance(value, Tensor) for value in args):
             self._leaves, self._structure = list(args), None
         else:
@@ -42,7 +42,7 @@ class Batch:
         return [list(leaf.shape) for leaf in self._leaves if isinstance(leaf, Tensor)]
 
     def fingerprint(self) -> int:
-        """Of a few values of each input: enough to notice that two ranks load other samples."""
+        """A hash of a few values of each input, to notice that ranks load different samples."""
         samples = []
         for leaf in self._leaves:
             if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel():

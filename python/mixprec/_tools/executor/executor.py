@@ -16,12 +16,13 @@ from mixprec._optim.optimizer import masters_in
 from mixprec._tools.executor import gradients, outputs, randomness, start
 from mixprec._tools.executor.batch import Batch
 from mixprec._tools.executor.errors import ExecutorError
-from mixprec._tools.executor.losses import MarkedLoss, ReturnedLoss
-from mixprec._tools.executor.ranks import DEFAULT_TIMEOUT, Ranks, count_ranks
+from mixprec._tools.executor.launch import DEFAULT_TIMEOUT, count_ranks, join_ranks
+from mixprec._tools.executor.losses import LossFinder, ReturnedLoss
 from mixprec._tools.executor.replica_buffers import ReplicaBuffers
 from mixprec._tools.executor.schedule import Schedule
-from mixprec._tools.executor.snapshot import Changes, Snapshot, histories_of
+from mixprec._tools.executor.snapshot import BufferSnapshot, Changes, histories_of
 from mixprec._tools.executor.update import Update
+from mixprec._tools.ranks import Ranks
 from mixprec.distributed import reduce_amax
 
 _STATE_VERSION = 1
@@ -56,7 +57,7 @@ class Executor:
         replicas: int = 1,
         outputs: str | None = None,
         period: int = 1,
-        loss: Callable[[Any], Tensor] | MarkedLoss | None = None,
+        loss: Callable[[Any], Tensor] | LossFinder | None = None,
         reduction: str = "mean",
         scaler: torch.amp.GradScaler | None = None,
         seed: int | None = None,
@@ -83,17 +84,19 @@ class Executor:
             raise ValueError("loss and scaler apply only to training: pass an optimizer")
 
         self._model, self._optimizer, self._scaler = model, optimizer, scaler
-        self._loss = loss if isinstance(loss, MarkedLoss) else ReturnedLoss(loss)
+        self._loss = loss if isinstance(loss, LossFinder) else ReturnedLoss(loss)
         self._loss_weight = 1 / self._schedule.per_step if reduction == "mean" else 1.0
         self._gradient_sum = gradients.GradientSum()
         self._step = 0
         self._separate_buffers = replicas > 1 and not broadcast_buffers
         # One replica has nothing to share, so a rank may also run it while the others do not.
-        self._ranks = ranks = Ranks(timeout, alone=replicas == 1)
+        self._ranks = ranks = Ranks() if replicas == 1 else join_ranks(timeout)
         if ranks.count > 1:
             settings = self._schedule, self._loss_weight, training, scaler is not None, seed
-            start.compare(ranks.gather({"executor settings": (*settings, broadcast_buffers)}))
-            start.copy_from_first(ranks, model, optimizer, scaler)
+            start.check_agreement(
+                ranks.all_gather({"executor settings": (*settings, broadcast_buffers)})
+            )
+            start.broadcast_state(ranks, model, optimizer, scaler)
         if seed is None:
             seed = randomness.draw_seed() if training else randomness.peek_seed()
         self._seed = seed
@@ -134,14 +137,14 @@ class Executor:
         self._step, self._seed = step, seed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        batch = self._agreed_batch(args, kwargs)
+        batch = self._checked_batch(args, kwargs)
         kept = outputs.Outputs(self._schedule)
         training = self._optimizer is not None
-        with randomness.borrowed_generator(), torch.set_grad_enabled(training):
+        with randomness.forked_rng(), torch.set_grad_enabled(training):
             shares = self._train(batch, kept) if training else self._infer(batch, kept)
         return outputs.join(shares)
 
-    def _agreed_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    def _checked_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         if self._optimizer is not None and torch.is_inference_mode_enabled():
             raise ExecutorError("a training executor cannot run under torch.inference_mode")
         if self._ranks.count == 1:
@@ -150,7 +153,9 @@ class Executor:
         try:
             batch = Batch(args, kwargs, self._schedule)
             optimizer, modules = self._optimizer, self._model.modules()
-            trained = [] if optimizer is None else gradients.receivers(optimizer, modules)
+            trained = (
+                [] if optimizer is None else gradients.trainable_parameters(optimizer, modules)
+            )
             layout = zlib.crc32(repr([(p.shape, p.stride(), p.dtype) for p in trained]).encode())
             facts = {
                 "executor settings": self._schedule,
@@ -161,9 +166,9 @@ class Executor:
             }
         except Exception as failure:
             error = failure
-        everyone = self._ranks.gather(facts, error)
+        everyone = self._ranks.all_gather(facts, error)
         samples = {other.pop("samples", None) for other in everyone if isinstance(other, dict)}
-        start.compare(everyone)
+        start.check_agreement(everyone)
         if len(samples) > 1:
             warnings.warn(
                 "the ranks passed different batches, and each runs only its replicas' rows of "
@@ -173,11 +178,11 @@ class Executor:
         return batch
 
     def _own_replicas(self) -> range:
-        return self._schedule.replicas_of(self._ranks.own, self._ranks.count)
+        return self._schedule.replicas_of(self._ranks.rank, self._ranks.count)
 
     def _infer(self, batch: Batch, kept: outputs.Outputs) -> list[outputs.Kept]:
         schedule, first_step = self._schedule, self._step
-        snapshot = Snapshot(list(self._model.modules()), self._separate_buffers)
+        snapshot = BufferSnapshot(list(self._model.modules()), self._separate_buffers)
         changes: dict[int, Changes] = {}
         error = None
 
@@ -188,17 +193,17 @@ class Executor:
         with afterwards(undo_unless_done):
             try:
                 for replica in self._own_replicas():
-                    self._replica_buffers.lend(replica, snapshot)
+                    self._replica_buffers.swap_in(replica, snapshot)
                     for iteration in range(schedule.iterations):
-                        for index in schedule.turns_of(iteration, replica):
-                            randomness.start_stream(self._seed, first_step + iteration, replica)
+                        for index in schedule.micro_batches_of(iteration, replica):
+                            randomness.seed_rng(self._seed, first_step + iteration, replica)
                             args, kwargs = batch.part(index)
                             kept.add(index, self._model(*args, **kwargs))
-                    self._end_turn(replica, snapshot, changes)
+                    self._end_replica(replica, snapshot, changes)
             except Exception as failure:
                 error = failure
             own = None if error else (kept.share(), changes.get(0, {}))
-            everyone = self._ranks.gather(own, error)
+            everyone = self._ranks.all_gather(own, error)
             buffers = self._keep_buffers(snapshot, changes | {0: everyone[0][1]})
             self._step, self._replica_buffers = first_step + schedule.iterations, buffers
         return [share for share, _ in everyone]
@@ -209,7 +214,7 @@ class Executor:
         error: Exception | None = None
         for iteration in range(self._schedule.iterations):
             error = self._take_step(batch, iteration, kept, modules, error)
-        return self._ranks.gather(kept.share(), error)
+        return self._ranks.all_gather(kept.share(), error)
 
     def _take_step(
         self,
@@ -222,14 +227,15 @@ class Executor:
         """The step is taken whole, or undone. Returns the error of its update, if any."""
         optimizer, step, buffers = self._optimizer, self._step, self._replica_buffers
         assert optimizer is not None
-        parameters = gradients.receivers(optimizer, modules)
-        narrow = [p for p in parameters if p.itemsize == 2 and self._schedule.per_step > 1]
-        snapshot = Snapshot(modules, self._separate_buffers)
+        parameters = gradients.trainable_parameters(optimizer, modules)
+        half_precision = [p for p in parameters if p.itemsize == 2 and self._schedule.per_step > 1]
+        snapshot = BufferSnapshot(modules, self._separate_buffers)
         update = Update(optimizer, self._scaler, parameters)
         changes: dict[int, Changes] = {}
 
         def finish_or_undo() -> None:
-            # A rank whose update failed stays a step behind, so that the others notice.
+            # Among several ranks, a failed update is not counted. The next call then sees that
+            # their steps differ, and refuses to go on with weights that do.
             if update.returned or (self._ranks.count == 1 and update.has_moved_weights()):
                 self._step, self._replica_buffers = step + 1, buffers
                 update.finish()
@@ -242,14 +248,14 @@ class Executor:
             try:
                 if error is None:
                     gradients.clear(parameters, optimizer)
-                    changes = self._run_replicas(batch, iteration, kept, snapshot, narrow)
+                    changes = self._run_replicas(batch, iteration, kept, snapshot, half_precision)
             except Exception as failure:
                 error = failure
             changes[0] = self._combine_ranks(parameters, modules, changes.get(0, {}), error)
             try:
                 buffers = self._keep_buffers(snapshot, changes)
-                gradients.narrow_again(narrow, optimizer)
-                randomness.start_stream(self._seed, step, "update")
+                gradients.downcast(half_precision, optimizer)
+                randomness.seed_rng(self._seed, step, "update")
                 with ctrl_c_postponed():
                     update.run()
             except Exception as failure:
@@ -261,33 +267,37 @@ class Executor:
         batch: Batch,
         iteration: int,
         kept: outputs.Outputs,
-        snapshot: Snapshot,
-        narrow: list[Tensor],
+        snapshot: BufferSnapshot,
+        half_precision: list[Tensor],
     ) -> dict[int, Changes]:
-        """Returns what the replicas made of the buffers."""
+        """Accumulates this rank's gradients. Returns the new values of buffers, by replica."""
         schedule = self._schedule
         changes: dict[int, Changes] = {}
         for replica in self._own_replicas():
-            self._replica_buffers.lend(replica, snapshot)
-            for index in schedule.turns_of(iteration, replica):
-                randomness.start_stream(self._seed, self._step, index % schedule.per_step)
+            self._replica_buffers.swap_in(replica, snapshot)
+            for index in schedule.micro_batches_of(iteration, replica):
+                randomness.seed_rng(self._seed, self._step, index % schedule.per_step)
                 output, loss = self._loss.run(self._model, *batch.part(index))
                 kept.add(index, output)
                 del output  # Backward may free it.
                 self._backward(loss)
-                gradients.widen(narrow)
-            self._end_turn(replica, snapshot, changes)
+                gradients.upcast(half_precision)
+            self._end_replica(replica, snapshot, changes)
         return changes
 
-    def _end_turn(self, replica: int, snapshot: Snapshot, changes: dict[int, Changes]) -> None:
-        """Puts the buffers back for the next replica, and notes the values that are to last."""
+    def _end_replica(
+        self, replica: int, snapshot: BufferSnapshot, changes: dict[int, Changes]
+    ) -> None:
+        """Restores the buffers for the next replica, and keeps this one's in ``changes``."""
         if self._schedule.replicas > 1:
             changed = snapshot.take_changes()
             if replica == 0 or self._separate_buffers:
                 changes[replica] = changed
 
-    def _keep_buffers(self, snapshot: Snapshot, changes: dict[int, Changes]) -> ReplicaBuffers:
-        """Gives the model those of replica 0, and returns the others'."""
+    def _keep_buffers(
+        self, snapshot: BufferSnapshot, changes: dict[int, Changes]
+    ) -> ReplicaBuffers:
+        """Gives the model the buffers of replica 0, and returns those of the others."""
         snapshot.apply(changes[0])
         if not self._separate_buffers:
             return self._replica_buffers
@@ -313,12 +323,12 @@ class Executor:
         """Leaves all ranks with the same gradients and amax values, or raises on all of them."""
         ranks = self._ranks
         if ranks.count == 1:
-            ranks.gather(None, error)
+            ranks.all_gather(None, error)
             return changes
         flags = [error is not None, bool(changes), bool(histories_of(modules))]
-        failed, changed, delayed = self._gradient_sum.add_up(parameters, flags, ranks)
+        failed, changed, delayed = self._gradient_sum.all_reduce(parameters, flags, ranks)
         if failed:
-            ranks.gather(None, error)
+            ranks.all_gather(None, error)
         if delayed:
             reduce_amax(self._model, ranks.group)
         return ranks.broadcast(changes) if changed else changes
@@ -352,7 +362,7 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
 
 
 def _check_options(loss: Any, reduction: Any, scaler: Any, seed: Any, timeout: Any) -> None:
-    if not (loss is None or callable(loss) or isinstance(loss, MarkedLoss)):
+    if not (loss is None or callable(loss) or isinstance(loss, LossFinder)):
         raise TypeError(f"loss must be a function of forward's outputs, got {loss!r}")
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', got {reduction!r}")

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from mixprec._optim.masters import is_dense, widen_gradient
 from mixprec._optim.optimizer import masters_in
-from mixprec._tools.executor.ranks import Ranks
+from mixprec._tools.ranks import Ranks
 
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # Values, so that each fp32 gradient starts a cache line.
 
 
-def receivers(optimizer: Optimizer, modules: Iterable[Module]) -> list[Tensor]:
-    """The model's count too, since a step hook may clip them or give them to another optimizer."""
+def trainable_parameters(optimizer: Optimizer, modules: Iterable[Module]) -> list[Tensor]:
+    """The optimizer's and the model's: a step hook may clip the others, or update them itself."""
     found = {id(p): p for group in optimizer.param_groups for p in group["params"]}
     found |= {id(p): p for module in modules for p in module._parameters.values() if p is not None}
     return [parameter for parameter in found.values() if parameter.requires_grad]
@@ -27,13 +27,13 @@ def clear(parameters: list[Tensor], optimizer: Optimizer) -> None:
         parameter.grad = None
 
 
-def widen(parameters: list[Tensor]) -> None:
+def upcast(parameters: list[Tensor]) -> None:
     for parameter in parameters:
         if parameter.grad is not None and not parameter.grad.is_sparse:
             widen_gradient(parameter)
 
 
-def narrow_again(parameters: list[Tensor], optimizer: Optimizer) -> None:
+def downcast(parameters: list[Tensor], optimizer: Optimizer) -> None:
     """Only master weights take an fp32 gradient for a 16-bit parameter."""
     masters = masters_in(optimizer)
     for parameter in parameters:
@@ -43,14 +43,14 @@ def narrow_again(parameters: list[Tensor], optimizer: Optimizer) -> None:
 
 
 class GradientSum:
-    """The message holds each gradient, who has one, and the caller's flags. It is reused."""
+    """One reused buffer for all gradients, then a flag for each that exists, then the caller's."""
 
     def __init__(self) -> None:
         self._layout: object = None
         self._message = torch.empty(0)
         self._views: list[Tensor] = []
 
-    def add_up(self, parameters: list[Tensor], flags: list[bool], ranks: Ranks) -> list[bool]:
+    def all_reduce(self, parameters: list[Tensor], flags: list[bool], ranks: Ranks) -> list[bool]:
         """Sums the ranks' gradients, and says which flags any rank has raised.
 
         A parameter that no rank has used keeps no gradient, so the optimizer skips it.
@@ -67,18 +67,20 @@ class GradientSum:
         marks = [*dense, any(sparse), *flags]
         tail = self._message[-len(marks) :]
         tail.copy_(torch.tensor(marks))
-        ranks.add_up(self._message)
+        ranks.all_reduce(self._message)
         marks = tail.bool().tolist()
 
         for parameter, view, used in zip(parameters, self._views, marks, strict=False):
             parameter.grad = None
             if used:
-                _give(parameter, view)
+                _set_gradient(parameter, view)
         if marks[len(parameters)]:
             own = {
-                i: _taken_apart(g) for i, g in enumerate(gradients) if g is not None and sparse[i]
+                i: _indices_and_values(g)
+                for i, g in enumerate(gradients)
+                if g is not None and sparse[i]
             }
-            for share in ranks.gather(own):
+            for share in ranks.all_gather(own):
                 for index, parts in share.items():
                     _add_sparse(parameters[index], *parts)
         return marks[len(parameters) + 1 :]
@@ -107,7 +109,7 @@ class GradientSum:
             start += room
 
 
-def _give(parameter: Tensor, total: Tensor) -> None:
+def _set_gradient(parameter: Tensor, total: Tensor) -> None:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     # Assigning to .grad itself would demand the parameter's dtype.
     accepted = getattr(parameter, "grad_dtype", None) or parameter.dtype
@@ -115,7 +117,7 @@ def _give(parameter: Tensor, total: Tensor) -> None:
     parameter.grad.data = total.to(dtype)
 
 
-def _taken_apart(gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _indices_and_values(gradient: Tensor) -> tuple[Tensor, Tensor]:
     gradient = gradient.coalesce()
     return gradient.indices(), gradient.values()
 

@@ -1,5 +1,6 @@
 """Keeping the micro-batches' outputs, and joining them into a call's result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from mixprec._tools.executor.errors import ExecutorError
 from mixprec._tools.executor.schedule import Schedule
 from mixprec._torch import pytree
+from mixprec._torch.tensors import is_view
 
 # Outputs by their place in the result.
 Kept = dict[int, Any]
@@ -21,21 +23,21 @@ class Outputs:
     def add(self, index: int, output: Any) -> None:
         schedule = self._schedule
         if schedule.per_call == 1:  # Nothing is joined, so any object will do.
-            self.kept[index] = map_outputs(_detached, output)
+            self.kept[index] = _map(_detached, output)
         elif schedule.outputs == "sum":
-            replica, part = index % schedule.replicas, map_outputs(_Total, output)
+            replica, part = index % schedule.replicas, _map(_Total, output)
             if replica in self.kept:
                 part = _combine(_Total.merge, [self.kept[replica], part])
             self.kept[replica] = part
         elif schedule.returns(index):
-            self.kept[index] = map_outputs(_copied, output)
+            self.kept[index] = _map(_copied, output)
         elif index < schedule.replicas:  # Refuse what cannot be joined before the first step.
-            map_outputs(_joinable, output)
+            _map(_joinable, output)
 
     def share(self) -> Kept:
         """This rank's part of the result."""
         if self._schedule.outputs == "sum" and self._schedule.per_call > 1:
-            return {index: map_outputs(_Total.value, part) for index, part in self.kept.items()}
+            return {index: _map(_Total.value, part) for index, part in self.kept.items()}
         return self.kept
 
 
@@ -44,11 +46,12 @@ def join(shares: list[Kept]) -> Any:
     return parts[0] if len(parts) == 1 else _combine(_concatenated, parts)
 
 
-def map_outputs(function: Any, output: Any) -> Any:
+def _map(function: Callable[[Any], Any], output: Any) -> Any:
+    """``tree_map``, with a shortcut for the usual outputs."""
     if isinstance(output, Tensor):
         return function(output)
     if type(output) is tuple:
-        return tuple([map_outputs(function, item) for item in output])
+        return tuple([_map(function, item) for item in output])
     return pytree.tree_map(function, output)
 
 
@@ -95,11 +98,11 @@ def _detached(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     # In training, only the fresh result of an operator is sure not to be a weight's memory.
-    shared = torch.is_grad_enabled() and (leaf.is_leaf or leaf._is_view())
+    shared = torch.is_grad_enabled() and (leaf.is_leaf or is_view(leaf))
     return leaf.detach().clone() if shared else leaf.detach()
 
 
-def _combine(function: Any, parts: list[Any]) -> Any:
+def _combine(function: Callable[[list[Any]], Any], parts: list[Any]) -> Any:
     columns, structures = zip(*map(pytree.tree_flatten, parts), strict=True)
     for part, structure in zip(parts, structures, strict=True):
         if structure != structures[0]:
@@ -110,7 +113,7 @@ def _combine(function: Any, parts: list[Any]) -> Any:
 
 
 def _are_tensors(leaves: list[Any], agree_from: int) -> bool:
-    """False for one constant. Tensors must have one shape from dimension ``agree_from`` on."""
+    """They must be equal constants, or tensors of one shape from dimension ``agree_from`` on."""
     first = leaves[0]
     for leaf in leaves:
         if isinstance(first, Tensor) and isinstance(leaf, Tensor):

@@ -9,24 +9,21 @@ import torch
 from mixprec._core.commits import afterwards
 
 
-def derive(*position: object) -> int:
-    return _hashed(repr(position).encode())
-
-
 def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
 def peek_seed() -> int:
-    """From torch's generator, which stays where it is."""
+    """A seed from the state of torch's generator, which does not advance."""
     return _hashed(torch.get_rng_state().numpy().tobytes())
 
 
-def start_stream(*position: object) -> None:
-    torch.default_generator.manual_seed(derive(*position))
+def seed_rng(*position: object) -> None:
+    torch.default_generator.manual_seed(_hashed(repr(position).encode()))
 
 
-def borrowed_generator() -> contextlib.AbstractContextManager[None]:
+def forked_rng() -> contextlib.AbstractContextManager[None]:
+    """``torch.random.fork_rng``, which also restores the state if Ctrl-C hits its exit."""
     return afterwards(functools.partial(torch.set_rng_state, torch.get_rng_state()))
 
 

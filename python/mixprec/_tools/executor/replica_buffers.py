@@ -1,27 +1,27 @@
-"""The buffers of replicas that do not follow replica 0. Its own are the model's."""
+"""Each replica's own buffers, without ``broadcast_buffers``. The model holds replica 0's."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from mixprec._tools.executor.snapshot import Changes, Snapshot
+from mixprec._tools.executor.snapshot import BufferSnapshot, Changes
 
 
 class ReplicaBuffers(NamedTuple):
-    """Only those that some replica has changed. ``of_model`` is what the model held then."""
+    """The buffers that any replica has changed. ``of_model`` copies the model's, to spot edits."""
 
     by_replica: dict[int, Changes]
     of_model: Changes
 
-    def lend(self, replica: int, start: Snapshot) -> None:
-        """A buffer that has been edited or loaded since goes to every replica as it is."""
+    def swap_in(self, replica: int, start: BufferSnapshot) -> None:
+        """Gives the model the replica's values, but for buffers that the user has changed since."""
         own, now = self.by_replica.get(replica, {}), start.values
         kept = [key for key in own if key in now and _same(now[key], self.of_model[key])]
         start.apply({key: _copy(own[key]) for key in kept})
 
     @staticmethod
-    def after(start: Snapshot, changes: dict[int, Changes]) -> "ReplicaBuffers":
-        """From what each replica has made of ``start``."""
+    def after(start: BufferSnapshot, changes: dict[int, Changes]) -> "ReplicaBuffers":
+        """After a step in which each replica made its ``changes`` to the values of ``start``."""
         shared = {key: start.values[key] for own in changes.values() for key in own}
         by_replica = {replica: shared | own for replica, own in changes.items() if replica}
         of_model = {key: _copy(value) for key, value in (shared | changes[0]).items()}

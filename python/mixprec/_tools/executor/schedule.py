@@ -10,7 +10,7 @@ OUTPUT_MODES = ("all", "final", "sum", "every_n")
 
 @dataclass(frozen=True)
 class Schedule:
-    """Micro-batches are numbered as they lie in the batch: by iteration, turn, then replica."""
+    """Micro-batches are numbered as they lie in the batch: by iteration first, replica last."""
 
     iterations: int
     accumulation: int
@@ -42,8 +42,7 @@ class Schedule:
         """Rank 0 always has replica 0. With more ranks than replicas, some have none."""
         return range(rank, self.replicas, ranks)
 
-    def turns_of(self, iteration: int, replica: int) -> range:
-        """One replica's micro-batches in one iteration."""
+    def micro_batches_of(self, iteration: int, replica: int) -> range:
         first = iteration * self.per_step
         return range(first + replica, first + self.per_step, self.replicas)
 

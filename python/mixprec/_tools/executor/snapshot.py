@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from mixprec._torch.modules import non_persistent_buffers
 from mixprec.nn import _history
 
 # New values of buffers, by their module's position and their name.
 Changes = dict[tuple[int, str], Tensor | None]
 
 
-class Snapshot:
-    """Buffers outside ``state_dict()`` are caches, which each process keeps as it likes.
+class BufferSnapshot:
+    """The values before a step, to which each replica and a failed step return.
 
-    With ``all_buffers``, edits of those in place count too.
+    Non-persistent buffers are taken for caches, and left alone. With ``all_buffers`` they are
+    restored too, unless the module has replaced them.
     """
 
     def __init__(self, modules: list[Module], all_buffers: bool = False) -> None:
@@ -26,7 +28,7 @@ class Snapshot:
             for position, module in enumerate(modules)
             if module._buffers
             for name, buffer in module._buffers.items()
-            if all_buffers or name not in module._non_persistent_buffers_set
+            if all_buffers or name not in non_persistent_buffers(module)
         }
         self.values: Changes = {
             key: buffer.detach().clone() if _is_plain(buffer) else buffer
@@ -66,7 +68,7 @@ class Snapshot:
         for (position, name), original in self._originals.items():
             module, value = self._modules[position], self.values[position, name]
             if module._buffers[name] is not original:
-                if name not in module._non_persistent_buffers_set:
+                if name not in non_persistent_buffers(module):
                     yield position, name
             # BatchNorm's kernel writes without moving the version counter, so compare values.
             elif _is_plain(original) and value is not None and not original.equal(value):
@@ -76,7 +78,9 @@ class Snapshot:
         module, value = self._modules[position], self.values[position, name]
         original = module._buffers[name] = self._originals[position, name]
         if _is_plain(original) and value is not None:
-            set_buffer(module, name, value if _form(original) == _form(value) else value.clone())
+            set_buffer(
+                module, name, value if _signature(original) == _signature(value) else value.clone()
+            )
 
 
 def histories_of(modules: Iterable[Module]) -> list[Tensor]:
@@ -87,13 +91,13 @@ def histories_of(modules: Iterable[Module]) -> list[Tensor]:
 def set_buffer(module: Module, name: str, value: Tensor | None) -> None:
     """In place where that is possible, so that references to the buffer stay good."""
     old = module._buffers[name]
-    if old is None or value is None or not _is_plain(old) or _form(old) != _form(value):
+    if old is None or value is None or not _is_plain(old) or _signature(old) != _signature(value):
         module._buffers[name] = value
     elif not old.equal(value):
         old.data.copy_(value)
 
 
-def _form(tensor: Tensor) -> object:
+def _signature(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype, tensor.layout
 
 

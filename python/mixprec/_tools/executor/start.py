@@ -1,4 +1,4 @@
-"""Giving every rank the state of rank 0."""
+"""Starting all ranks from the same settings, and from the state of rank 0."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from mixprec._tools.executor.errors import ExecutorError
-from mixprec._tools.executor.ranks import Ranks
 from mixprec._tools.executor.snapshot import set_buffer
+from mixprec._tools.ranks import Ranks
+from mixprec._torch.modules import non_persistent_buffers
 
 
-def compare(facts: list[dict[str, Any]]) -> None:
+def check_agreement(facts: list[dict[str, Any]]) -> None:
+    """``facts`` has a dict from each rank, and they must be equal."""
     for rank, other in enumerate(facts):
         if not isinstance(other, dict) or other.keys() != facts[0].keys():
             raise ExecutorError(
@@ -26,34 +28,34 @@ def compare(facts: list[dict[str, Any]]) -> None:
                 )
 
 
-def copy_from_first(ranks: Ranks, model: Module, optimizer: Optimizer | None, scaler: Any) -> None:
+def broadcast_state(ranks: Ranks, model: Module, optimizer: Optimizer | None, scaler: Any) -> None:
     holders = [holder for holder in (model, optimizer, scaler) if holder is not None]
     known = set(model.parameters())
     groups = [] if optimizer is None else optimizer.param_groups
     outside = [p.detach() for group in groups for p in group["params"] if p not in known]
-    # A checkpoint lacks these, and they may be random.
+    # A state dict lacks these buffers, and each rank may have drawn its own at random.
     unsaved = {
         (path, name): module._buffers.get(name)
         for path, module in model.named_modules()
-        for name in module._non_persistent_buffers_set
+        for name in non_persistent_buffers(module)
         if name in module._buffers
     }
     state = None
-    if ranks.own == 0:
+    if ranks.rank == 0:
         state = [holder.state_dict() for holder in holders], outside, unsaved, torch.get_rng_state()
     saved, values, buffers, generator = ranks.broadcast(state)
     error = None
-    if ranks.own != 0:
+    if ranks.rank != 0:
         try:
             for holder, own_state in zip(holders, saved, strict=True):
                 holder.load_state_dict(own_state)
             for parameter, value in zip(outside, values, strict=True):
                 parameter.copy_(value)
             for (path, name), buffer in buffers.items():
-                # A cache of another size goes with attributes that are not copied.
+                # A cache of another size must stay, since attributes may describe that size.
                 if buffer is not None and getattr(unsaved[path, name], "shape", 0) == buffer.shape:
                     set_buffer(model.get_submodule(path), name, buffer)
             torch.set_rng_state(generator)
         except Exception as failure:
             error = failure
-    ranks.gather(None, error)
+    ranks.all_gather(None, error)

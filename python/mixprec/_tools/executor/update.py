@@ -11,6 +11,7 @@ from mixprec._autocast import autocast
 from mixprec._autocast.regions import regions
 from mixprec._optim.optimizer import MasterOptimizer
 from mixprec._torch.scaler import StepRecord
+from mixprec._torch.tensors import version
 from mixprec.nn._scale_updates import roll_histories_of
 
 
@@ -63,15 +64,17 @@ class Update:
             self._optimizer.state.pop(parameter, None)
 
     def _progress(self) -> object:
+        """A value that changes once the optimizer has written to a weight."""
         if isinstance(self._optimizer, MasterOptimizer):
             return self._optimizer._mp_plan.steps
         # Fused optimizers, and those that write to .data, leave the version counters alone.
+        # For them, a few values of the last parameter tell.
         last = self._optimizer.param_groups[-1]["params"][-1:]
         corners = [p.detach()[(slice(4),) * p.dim()].tolist() for p in last if _is_readable(p)]
-        return corners, [parameter._version for parameter in self._parameters]
+        return corners, [version(parameter) for parameter in self._parameters]
 
     def _forget_overflows(self) -> None:
-        """The scaler would take the next step's gradients as unscaled already."""
+        """Otherwise the scaler would take the next step's gradients as unscaled already."""
         if self._scaler is not None:
             StepRecord(self._scaler, self._optimizer).forget()
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.jit._recursive import wrap_cpp_module
 
 from mixprec._core.commits import finish
+from mixprec._torch.jit import reads_any_twice, with_batch_norms_folded
+from mixprec._torch.modules import AnyConvolution, has_forward_hooks
 
 # The arguments of a call of setattr.
 _Change = tuple[nn.Module, str, Any]
@@ -24,12 +25,12 @@ _NORM_AFTER: dict[type, type] = {
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         # Converted layers derive from stock ones.
-        is_layer = isinstance(module, (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention))
+        is_layer = isinstance(module, (nn.Linear, AnyConvolution, nn.MultiheadAttention))
         return is_layer or super().is_leaf_module(module, name)
 
 
 def fold_batch_norms(model: nn.Module) -> None:
-    """Merges each BatchNorm in eval mode into the convolution that feeds it, and nothing else."""
+    """Merges each BatchNorm in eval mode into the convolution that feeds only it."""
     if not any(type(module) in _NORM_AFTER.values() for module in model.modules()):
         return
     try:
@@ -71,7 +72,7 @@ def _sharing_tensors(model: nn.Module) -> nn.Module:
 
 
 def _can_fold(conv: nn.Module, norm: nn.Module) -> bool:
-    hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (conv, norm))
+    hooked = has_forward_hooks(conv) or has_forward_hooks(norm)
     matching = _NORM_AFTER.get(type(conv)) is type(norm)
     return matching and not hooked and not norm.training and norm.running_mean is not None
 
@@ -108,10 +109,7 @@ def _commit(changes: list[_Change]) -> None:
 
 
 def fold_scripted_batch_norms(compiled: Any, source: Any) -> Any:
-    """``compiled``, or a copy with BatchNorm folded. TorchScript made it from ``source``.
-
-    torch's pass heeds neither training mode, nor hooks, nor a layer's other uses.
-    """
+    """``compiled``, or a copy with BatchNorm folded. TorchScript made it from ``source``."""
     source = getattr(source, "__self__", source)  # A traced `model.forward`.
     if not isinstance(compiled, torch.jit.ScriptModule) or not isinstance(source, nn.Module):
         return compiled
@@ -119,15 +117,15 @@ def fold_scripted_batch_norms(compiled: Any, source: Any) -> Any:
     convs = [m for m in source.modules() if class_name(m) in ("Conv2d", "Conv3d")]
     if not norms or not convs or any(norm.training for norm in norms):
         return compiled
-    if any(m._forward_hooks or m._forward_pre_hooks for m in (*norms, *convs)):
-        obstacle = "a convolution or BatchNorm has hooks"
+    if any(map(has_forward_hooks, norms + convs)):
+        reason = "a convolution or BatchNorm has hooks"
     elif any(getattr(norm, "running_mean", None) is None for norm in norms):
-        obstacle = "a BatchNorm has no running statistics"
-    elif _reuses([*(m.weight for m in convs), *(m.running_mean for m in norms)], compiled):
-        obstacle = "a convolution or BatchNorm is used more than once"
+        reason = "a BatchNorm has no running statistics"
+    elif reads_any_twice(compiled, [*(m.weight for m in convs), *(m.running_mean for m in norms)]):
+        reason = "a convolution or BatchNorm is used more than once"
     else:
-        return wrap_cpp_module(torch._C._jit_pass_fold_convbn(compiled._c))
-    warnings.warn(f"BatchNorm was not folded: {obstacle}", stacklevel=4)
+        return with_batch_norms_folded(compiled)
+    warnings.warn(f"BatchNorm was not folded: {reason}", stacklevel=4)
     return compiled
 
 
@@ -135,17 +133,3 @@ def class_name(module: nn.Module) -> str:
     """Of the module, or of the one that TorchScript made it from."""
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     return str(module.original_name) if is_scripted else type(module).__name__
-
-
-def _reuses(tensors: list[Any], compiled: Any) -> bool:
-    """Whether the compiled ``forward`` reads one of the tensors in several places."""
-    if not compiled._c._has_method("forward"):
-        return False
-    graph = compiled.inlined_graph
-    values = {next(graph.inputs()).unique(): compiled._c}
-    uses: collections.Counter[int] = collections.Counter()
-    for node in graph.findAllNodes("prim::GetAttr"):
-        if (owner := values.get(node.input().unique())) is not None:
-            value = values[node.output().unique()] = owner.getattr(node.s("name"))
-            uses[id(value)] += len(node.output().uses())
-    return any(uses[id(tensor)] > 1 for tensor in tensors)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from mixprec._torch.compile_in_place import compile_in_place
 from mixprec.compat.paddle.static import BuildStrategy
 
 __all__ = ["to_static"]
@@ -31,22 +32,8 @@ def to_static(
         "fullgraph": bool(full_graph),
     }
     if isinstance(function, torch.nn.Module):
-        _compile_in_place(function, options)
+        compile_in_place(function, **options)
         return function
     if not callable(function):
         raise TypeError(f"function must be a module or a function, got {function!r}")
     return torch.compile(function, **options)
-
-
-def _compile_in_place(module: torch.nn.Module, options: dict[str, Any]) -> None:
-    """``Module.compile`` captures nothing of a forward that is torch's own, as a Sequential's."""
-    if not (getattr(module.forward, "__module__", None) or "torch.").startswith("torch."):
-        module.compile(**options)
-        return
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return module._call_impl(*args, **kwargs)
-
-    # Dynamo allows only a few graphs for each code object.
-    call.__code__ = call.__code__.replace()
-    module._compiled_call_impl = torch.compile(call, **options)

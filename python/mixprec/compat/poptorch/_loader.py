@@ -1,12 +1,15 @@
 """``poptorch.DataLoader``."""
 
 import enum
+import itertools
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch.utils import data
 
-from mixprec._tools.executor import SharedLoader
+from mixprec._tools.executor.launch import join_ranks
+from mixprec._tools.executor.randomness import draw_seed, forked_rng, seed_rng
 from mixprec.compat.poptorch._batches import (
     FlatGroups,
     MicroBatches,
@@ -25,8 +28,13 @@ class DataLoaderMode(enum.IntEnum):
     AsyncRebatched = 2
 
 
-class DataLoader(SharedLoader):
-    """Yields what one call takes: ``batch_size`` samples for each of its micro-batches."""
+class DataLoader(data.DataLoader[Any]):
+    """Yields what one call takes: ``batch_size`` samples for each of its micro-batches.
+
+    Every rank gets the same batches, since the sampler and the dataset draw random numbers from
+    ``seed`` and ``epoch`` alone. If the options have no seed, a loader that shuffles takes one
+    from rank 0, so every rank must create it.
+    """
 
     _pool: Any = None
 
@@ -76,16 +84,20 @@ class DataLoader(SharedLoader):
                 kwargs.update(
                     collate_fn=partial(collate_if_whole, collate_fn, size), drop_last=False
                 )
+        if persistent_workers is None:
+            persistent_workers = num_workers > 0
         super().__init__(
             dataset,
-            seed=getattr(options, "random_seed", None),
             shuffle=shuffle,
             num_workers=num_workers,
-            persistent_workers=num_workers > 0
-            if persistent_workers is None
-            else persistent_workers,
+            persistent_workers=persistent_workers,
             **kwargs,
         )
+        self.seed, self.epoch = getattr(options, "random_seed", None), 0
+        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
+        in_order = isinstance(getattr(sampler, "sampler", sampler), data.SequentialSampler)
+        if self.seed is None and not in_order:
+            self.seed = join_ranks().all_gather(draw_seed())[0]
         freeze(options)
 
     def __len__(self) -> int:
@@ -94,5 +106,18 @@ class DataLoader(SharedLoader):
         return super().__len__()
 
     def __iter__(self) -> Any:
-        batches = super().__iter__()
+        self.epoch += 1
+        batches = super().__iter__() if self.seed is None else self._seeded_batches(self.epoch - 1)
         return self._pool(batches) if self._pool else batches
+
+    def _seeded_batches(self, epoch: int) -> Iterator[Any]:
+        with forked_rng():
+            seed_rng(self.seed, "epoch", epoch)
+            batches, end = super().__iter__(), object()
+        for position in itertools.count():
+            with forked_rng():
+                seed_rng(self.seed, "batch", epoch, position)
+                batch = next(batches, end)
+            if batch is end:
+                return
+            yield batch

@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 import mixprec
 from mixprec._core.checks import check_model
 from mixprec._optim.optimizer import masters_in
-from mixprec._tools.executor import BatchError, ExecutorError, MarkedLoss, mark_loss
+from mixprec._tools.executor.errors import BatchError, ExecutorError
 from mixprec._tools.executor.replica_buffers import ReplicaBuffers
+from mixprec.compat.poptorch._losses import MarkedLoss, mark_loss
 from mixprec.compat.poptorch._modes import Mode
 from mixprec.compat.poptorch._options import (
     Options,
@@ -36,7 +37,7 @@ class Error(RuntimeError):
 
 
 class _BatchSizeError(Error, AssertionError):
-    """PopTorch raises the second on a model's first call, and the first afterwards."""
+    """PopTorch raises an ``AssertionError`` on a model's first call, and an ``Error`` later."""
 
 
 @contextlib.contextmanager

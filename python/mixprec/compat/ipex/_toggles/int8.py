@@ -132,7 +132,7 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: An
         with torch.no_grad():
             return frozen_convolution(input, codes, scales, bias, scheme, torch.float32, **steps)
 
-    stock = functools.partial(torch.ops.aten._convolution.default, input, weight, bias, *options)
+    stock = functools.partial(torch.convolution, input, weight, bias, *options[:6])
     return _run(CONVOLUTION, input, weight, stock, multiply, groups)
 
 

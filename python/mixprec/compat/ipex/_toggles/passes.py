@@ -4,33 +4,33 @@ An operator sees tensors only. The Python stack tells which model is running and
 forward pass begins, and the weight tells the layer's name, in TorchScript too.
 """
 
-import dis
-import sys
 import threading
-from types import FrameType
 
 import torch
 from torch import Tensor, nn
 
 from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._torch.call_stack import ForwardPass, outermost_forward_pass
+from mixprec._torch.modules import path_without_compile
 from mixprec.compat.ipex._folding import class_name
 from mixprec.compat.ipex._toggles.table import Entry, ScaleTable
 
-_CALL_METHODS = ("forward", "_call_impl")
-_COMPILED = "_orig_mod."
 _RECURRENT_WEIGHTS = ("weight_ih", "weight_hh", "weight_hr")
 
 
 class _Run:
-    """One use of each entry: a model's forward pass, or those of its parts called in turn."""
+    """One use of each entry: a model's forward pass, or those of its parts called in turn.
+
+    ``first`` identifies the part that began it, whose next call begins the next run.
+    """
 
     def __init__(self, table: ScaleTable, first: int, recording: bool) -> None:
         self.table, self.first, self.recording = table, first, recording
         self.unused = list(table.entries)
         self.calls = 0
         self.goes_by_order = not table.has_names()
-        # Of the pass under way. Holding the frame keeps a later one from taking its address.
-        self.frame: FrameType | None = None
+        self.latest: ForwardPass | None = None
+        # The layers that hold each weight of the latest model, by the weight's address.
         self.names: dict[int, list[str]] = {}
         self.recurrent: set[int] = set()
 
@@ -42,39 +42,22 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _outermost_call() -> tuple[FrameType | None, nn.Module | None]:
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name in _CALL_METHODS:
-            frames.append(frame)
-        frame = frame.f_back
-    for frame in reversed(frames):
-        if isinstance(model := frame.f_locals.get("self"), nn.Module):
-            return frame, model
-    return None, None
-
-
-def _has_raised(ended: FrameType) -> bool:
-    return not dis.opname[ended.f_code.co_code[ended.f_lasti]].startswith("RETURN")
-
-
 def _modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
     modules = model.named_modules(remove_duplicate=False)
-    return {f"{name}.".replace(_COMPILED, "")[:-1]: module for name, module in modules}
+    return {path_without_compile(name): module for name, module in modules}
 
 
 def _note_weights(run: _Run, model: nn.Module | None) -> None:
-    """By the address at which each starts."""
     run.names, run.recurrent = {}, set()
     if model is None:
         return
     modules = _modules_by_name(model)
     for path, weight in model.named_parameters(remove_duplicate=False):
-        layer, _, attribute = path.replace(_COMPILED, "").rpartition(".")
+        layer, _, attribute = path_without_compile(path).rpartition(".")
         if type(weight) not in PLAIN_TYPES or weight.layout != torch.strided:
             continue
-        if attribute == "weight" and "Embedding" not in class_name(modules[layer]):  # If tied.
+        # A head that is tied to an embedding must go by its own name.
+        if attribute == "weight" and "Embedding" not in class_name(modules[layer]):
             run.names.setdefault(weight.data_ptr(), []).append(layer)
         elif attribute.startswith(_RECURRENT_WEIGHTS):
             run.recurrent.add(weight.data_ptr())
@@ -96,7 +79,7 @@ def forget_run() -> None:
 
 
 def end_run() -> None:
-    """Where calls go by name, an unused entry may belong to a branch that was not taken."""
+    """Unused entries are an error, unless names show that they belong to another branch."""
     run, _thread.run = _thread.run, None
     if run is not None and not run.recording and run.unused and run.goes_by_order:
         raise ValueError(
@@ -107,18 +90,19 @@ def end_run() -> None:
 
 
 def _run_for(table: ScaleTable, weight: Tensor, recording: bool) -> _Run:
-    frame, model = _outermost_call()
-    run = _thread.run
+    call, run = outermost_forward_pass(), _thread.run
+    model = None if call is None else call.model
     if run is not None and (run.table is not table or run.recording != recording):
         run = None
-    if run is not None and frame is not None and frame is run.frame:
-        return run
-    if run is not None and run.frame is not None and _has_raised(run.frame):
-        run = None
+    if run is not None and run.latest is not None:
+        if call is not None and call.frame is run.latest.frame:
+            return run
+        if run.latest.has_raised():
+            run = None
     caller = weight.data_ptr() if model is None else id(model)
     if run is not None:
         # A TorchScript function or method shows no model, and runs on until the entries end.
-        is_whole = table.has_names() and (frame is not None or run.frame is not None)
+        is_whole = table.has_names() and (call is not None or run.latest is not None)
         if caller == run.first or (not recording and (is_whole or not run.unused)):
             end_run()
             run = None
@@ -128,7 +112,7 @@ def _run_for(table: ScaleTable, weight: Tensor, recording: bool) -> _Run:
         if model is not None:
             _check_layers(table, model)
         run = _thread.run = _Run(table, caller, recording)
-    run.frame = frame
+    run.latest = call
     _note_weights(run, model)
     return run
 

@@ -1,4 +1,7 @@
-"""Values as bytes, for other ranks. Tensors bypass pickle, which is slow and copies storages."""
+"""Pickling for messages between ranks, with the tensors' data after the pickle.
+
+torch's own pickle of a tensor is slow, and holds the whole storage of a view.
+"""
 
 import io
 import pickle
@@ -37,7 +40,7 @@ class _Reader(pickle.Unpickler):
         return self._data[start : start + size].view(dtype).view(shape).clone()
 
 
-def encode(value: Any) -> Tensor:
+def dumps(value: Any) -> Tensor:
     """The header's length, the header, and the tensors' data."""
     file = io.BytesIO()
     writer = _Writer(file)
@@ -48,6 +51,6 @@ def encode(value: Any) -> Tensor:
     return torch.cat([torch.frombuffer(start, dtype=torch.uint8), *writer.parts])
 
 
-def decode(message: Tensor) -> Any:
+def loads(message: Tensor) -> Any:
     end = _ALIGNMENT + int.from_bytes(message[:_ALIGNMENT].numpy().tobytes(), "little")
     return _Reader(message[_ALIGNMENT:end].numpy().tobytes(), message[end:]).load()
