@@ -1,14 +1,29 @@
 """The one way in which the lower levels reach code that knows other libraries."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 from torch.nn import Module
 
 
-class Integration:
-    """The defaults are right for a model that only uses torch."""
+class Integration(NamedTuple):
+    # Whether a class is another library's Linear, with a weight of shape [in, out].
+    is_transposed_linear: Callable[[type], bool]
+    # The modules in a model that are adapters, which are there to be trained.
+    adapters: Callable[[Module], list[Module]]
+    # The objects, other than modules, whose attributes `after_quantize` and `after_revert` set.
+    configs: Callable[[Module], list[Any]]
 
-    def after_master_weights(self, model: Module) -> None:
-        """The model's state dict now holds fp32 values for its 16-bit parameters."""
+    after_quantize: Callable[[Module], None]
+    after_revert: Callable[[Module], None]
+    after_master_weights: Callable[[Module], None]
+
+    # It runs before each frozen weight is made, also when one is unpickled.
+    before_freezing: Callable[[], None]
+    # A frozen weight's counterpart on the meta device, from which it can be brought back.
+    offload: Callable[[Any, torch.dtype], torch.Tensor]
 
 
-# Importing mixprec replaces it with that of `_hf`. So read it on use, as `integration.active`.
-active = Integration()
+# Importing mixprec sets it, after the lower levels. So read it on use, as `integration.active`.
+active: Integration

@@ -3,13 +3,23 @@
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._hf.master_weights import label_as_fp32
+from mixprec._hf import adapters, master_weights, models, offloading
+from mixprec._hf.quantization_config import update_configs
 
 
-class HuggingFace(integration.Integration):
-    def after_master_weights(self, model: Module) -> None:
-        label_as_fp32(model)
+def _after_quantize(model: Module) -> None:
+    adapters.mark_containers(model)
+    update_configs(model)
 
 
 def install() -> None:
-    integration.active = HuggingFace()
+    integration.active = integration.Integration(
+        is_transposed_linear=models.is_conv1d,
+        adapters=adapters.adapters_in,
+        configs=lambda model: [part.config for part in models.pretrained_models(model)],
+        after_quantize=_after_quantize,
+        after_revert=update_configs,
+        after_master_weights=master_weights.save_as_fp32,
+        before_freezing=adapters.watch_new_adapters,
+        offload=offloading.offload,
+    )

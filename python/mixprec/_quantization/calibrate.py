@@ -40,7 +40,7 @@ def calibrate(
     hooks = contextlib.ExitStack()
     try:
         for name, layer in layers.items():
-            hook = _Watcher(calibration, name, new_observer())
+            hook = _RangeHook(calibration, name, new_observer())
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield calibration
         hooks.close()
@@ -49,7 +49,7 @@ def calibrate(
         raise
 
 
-class _Watcher:
+class _RangeHook:
     """A hook that keeps one layer's entry up to date, so a calibration can be saved at any time."""
 
     def __init__(self, calibration: Calibration, name: str, observer: MinMax) -> None:

@@ -1,28 +1,22 @@
 """Turning stock layers into quantized ones. A layer's own weight may be on the meta device.
 
-Each function takes all the layers that share one weight. ``finish`` follows the last of them.
+Each function takes all the layers that share one weight. ``adapt_model`` follows the last of them.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mixprec._hf.label import update_labels
+from mixprec._core import integration
 from mixprec._ops.frozen import Scheme
 from mixprec._torch.fsdp import is_managed
 from mixprec.nn._conversion.bypasses import never_called, update_fast_paths
-from mixprec.nn._conversion.classes import (
-    change_class,
-    class_after_quantize,
-    class_after_revert,
-    is_quantizable,
-)
-from mixprec.nn._conversion.convert import obstacle
-from mixprec.nn._conversion.coverage import adapters
+from mixprec.nn._conversion.classes import change_class, class_after_quantize, class_after_revert
+from mixprec.nn._conversion.convert import why_not_convertible
+from mixprec.nn._conversion.kinds import has_quantized_form, kind_of
 from mixprec.nn._conversion.loading import guard_loading
-from mixprec.nn._conversion.reverting import note_child, watch_adapters
 from mixprec.nn._frozen.attention import projection_names
 from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._frozen.stored import Stored, store, store_tied_head
@@ -30,31 +24,34 @@ from mixprec.nn._frozen.weight import frozen_parameter
 from mixprec.nn._layer import ConvertedLayer
 
 
-def obstacles(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:
+class InputMode(NamedTuple):
+    """How a layer is to round its input."""
+
+    scheme: Scheme
+    note: str | None = None  # why that is not what the user asked for
+
+
+def skip_reasons(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[int, str]:
     """The id of each layer that cannot be quantized, with the reason.
 
     ``attention`` is about to be quantized, and will then call its ``out_proj``.
     """
     bypassed = never_called(model, attention)
-    bypassed |= dict.fromkeys(adapters(model), "it is part of a peft adapter")
+    bypassed |= {id(x): "it is part of a peft adapter" for x in integration.active.adapters(model)}
     reasons = {
-        id(layer): bypassed.get(id(layer)) or _obstacle(layer)
+        id(layer): bypassed.get(id(layer)) or _why_not_quantizable(layer)
         for layer in model.modules()
         if has_quantized_form(layer) and not isinstance(layer, QuantizedLayer)
     }
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-def has_quantized_form(module: nn.Module) -> bool:
-    return is_quantizable(module) or isinstance(module, nn.MultiheadAttention)
-
-
 def weight_names(layer: nn.Module) -> list[str]:
     return projection_names(layer) if isinstance(layer, nn.MultiheadAttention) else ["weight"]
 
 
-def _obstacle(layer: nn.Module) -> str | None:
-    if reason := obstacle(layer):
+def _why_not_quantizable(layer: nn.Module) -> str | None:
+    if reason := why_not_convertible(layer):
         return reason
     if is_managed(layer):
         return "fully_shard holds its weight"
@@ -71,9 +68,8 @@ def _obstacle(layer: nn.Module) -> str | None:
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """Whether the stock weight is [in, out], as in Hugging Face's Conv1D."""
-    cls: Any = class_after_quantize(layer)
-    return cls._mp_transposed
+    """Whether the stock weight is [in, out]."""
+    return kind_of(type(layer)).quantized._mp_transposed
 
 
 def is_tied_head(layers: Sequence[nn.Module]) -> bool:
@@ -88,35 +84,29 @@ def round_weight(layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype
         return store_tied_head(weight) if is_tied_head(layers) else store(weight, dtype)
 
 
-def install(
-    layers: Sequence[nn.Module],
-    stored: Stored,
-    schemes: Sequence[Scheme],
-    notes: Sequence[str | None] | None = None,
-    name: str = "weight",
+def freeze(
+    layers: Sequence[nn.Module], name: str, stored: Stored, modes: Mapping[int, InputMode]
 ) -> None:
-    """Make the layers quantized, each with its scheme. Block sizes are taken from ``stored``."""
-    first: Any = layers[0]
-    weight = frozen_parameter(stored, getattr(first, name).dtype, is_transposed(first))
-    for layer, scheme, note in zip(layers, schemes, notes or [None] * len(layers), strict=True):
+    """Makes the layers quantized, with ``stored`` as their parameter ``name``.
+
+    ``modes`` is keyed by the layers' ids.
+    """
+    weight = frozen_parameter(stored, getattr(layers[0], name).dtype, is_transposed(layers[0]))
+    for layer in layers:
         cls = class_after_quantize(layer)
         if isinstance(layer, ConvertedLayer):
             layer._mp_unconfigure()
         change_class(layer, cls)
         assert isinstance(layer, QuantizedLayer)
-        layer._mp_freeze(name, weight, scheme, note)
+        layer._mp_freeze(name, weight, *modes[id(layer)])
 
 
-def finish(model: nn.Module) -> None:
-    """Prepare the model around layers that were quantized."""
-    watch_adapters()
+def adapt_model(model: nn.Module) -> None:
+    """Prepares the rest of the model for the layers that were quantized."""
     warned: set[str] = set()
     for module in model.modules():
-        for name, child in module.named_children():
-            if isinstance(child, nn.ModuleDict):
-                note_child(module, name, child)
         for weight in module._mp_weights().values() if isinstance(module, QuantizedLayer) else ():
             weight.stored.warned = warned
     update_fast_paths(model)
     guard_loading(model)
-    update_labels(model)
+    integration.active.after_quantize(model)

@@ -9,7 +9,7 @@ from mixprec._quantization.ranges import Range
 
 
 class MinMax:
-    """The extremes of all batches. Like the others, it ignores NaN, infinity and all-zero ones."""
+    """The extremes of all batches. Each observer ignores NaN, infinity and batches of zeros."""
 
     def __init__(self) -> None:
         self._range: Range | None = None
@@ -37,7 +37,7 @@ class MinMax:
 
 
 class MovingAverage(MinMax):
-    """Of each batch's extremes. It starts as a plain mean, so the first batch does not rule."""
+    """Averages the batches' extremes. It starts as a plain mean, or the first would dominate."""
 
     def __init__(self, momentum: float = 0.01) -> None:
         super().__init__()
@@ -58,8 +58,8 @@ class Percentile(MinMax):
     of the batches does not matter, and the result is at most 1/64 too large.
     """
 
-    _DROPPED_BITS = 17
-    _PIECE = 1 << 20
+    _DROPPED_BITS = 17  # of 23 fraction bits
+    _PIECE = 1 << 20  # values at a time, so that each temporary tensor takes 4 MiB
 
     def __init__(self, percentile: float = 99.99) -> None:
         super().__init__()

@@ -14,24 +14,24 @@ from mixprec._core.selection import Patterns, scope
 from mixprec._ops.frozen import DYNAMIC, PER_ROW, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from mixprec._quantization.calibration import Calibration
 from mixprec._quantization.layers import (
-    finish,
-    has_quantized_form,
-    install,
+    InputMode,
+    adapt_model,
+    freeze,
     is_transposed,
-    obstacles,
     round_weight,
+    skip_reasons,
     weight_names,
 )
-from mixprec._quantization.static import static_schemes
-from mixprec.nn._conversion.classes import is_quantizable
+from mixprec._quantization.static import static_modes
 from mixprec.nn._conversion.coverage import warn_if_much_is_left
+from mixprec.nn._conversion.kinds import has_quantized_form
 from mixprec.nn._frozen.base import QuantizedLayer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 # By a parameter's id, each module that holds it and the name under which it does.
 _Holders = dict[int, list[tuple[nn.Module, str]]]
 
-_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+PRECISIONS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 ACTIVATIONS = {"dynamic": DYNAMIC, "per_row": PER_ROW, "static": STATIC, None: UNROUNDED}
 
 
@@ -50,16 +50,17 @@ def quantize(
     ``report`` lists the layers that were left out. After an error the model is unchanged.
     """
     check_model(model)
-    dtype, mode = parse_dtype(precision), parse_activations(activations)
+    dtype, mode = _parse_dtype(precision), parse_activations(activations)
+    check_calibration_is_used(activations, calibration)
     if mode == STATIC and calibration is None:
         raise ValueError("activations='static' needs a calibration; see mixprec.calibrate")
-    if mode != STATIC and calibration is not None:
-        raise ValueError(f"a calibration needs activations='static', got {activations!r}")
     wanted = scope(model, has_quantized_form, include, exclude)
     chosen = list(filter(has_quantized_form, wanted))
     weights = whole_weights(model, chosen)
     layers = [layer for _, tie in weights for layer in tie]
-    schemes = {} if calibration is None else static_schemes(model, layers, calibration, dtype)
+    modes = dict.fromkeys(map(id, layers), InputMode(Scheme(DYNAMIC if mode == STATIC else mode)))
+    if calibration is not None:
+        modes |= static_modes(model, layers, calibration, dtype)
     if not weights:
         reasons = why_not_quantized(model)
         why = "; ".join(dict.fromkeys(reasons[id(x)] for x in chosen if id(x) in reasons))
@@ -67,21 +68,19 @@ def quantize(
         warnings.warn(f"{message}: {why}" if why else message, stacklevel=2)
         return model
     rounded = [round_weight(tie, tie[0].get_parameter(name), dtype) for name, tie in weights]
-    usual = Scheme(DYNAMIC if mode == STATIC else mode), None
 
     def change() -> None:
         for (name, tie), stored in zip(weights, rounded, strict=True):
-            settings = [schemes.get(id(layer), usual) for layer in tie]
-            install(tie, stored, [x[0] for x in settings], [x[1] for x in settings], name)
-        finish(model)
+            freeze(tie, name, stored, modes)
+        adapt_model(model)
 
     change_modules(model, change)
     warn_if_much_is_left(model, wanted)
     return model
 
 
-def parse_dtype(precision: Precision) -> torch.dtype:
-    dtype = _DTYPES.get(precision) if isinstance(precision, str) else precision
+def _parse_dtype(precision: Precision) -> torch.dtype:
+    dtype = PRECISIONS.get(precision) if isinstance(precision, str) else precision
     if dtype not in WEIGHT_DTYPES:
         raise ValueError(
             f"precision must be 'int8', 'fp8' or a matching torch dtype, got {precision!r}"
@@ -97,26 +96,26 @@ def parse_activations(activations: str | None) -> int:
     return ACTIVATIONS[activations]
 
 
+def check_calibration_is_used(activations: str | None, calibration: object) -> None:
+    if calibration is not None and activations != "static":
+        raise ValueError(f"a calibration needs activations='static', got {activations!r}")
+
+
 def whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, list[nn.Module]]]:
     """Each weight to quantize, as its name and the layers that hold it.
 
     A weight stays as it is unless all its holders can be quantized: nothing is untied.
     """
-    holders = _holders(model)
-    blocked = obstacles(model)
+    holders, skipped = _holders(model), skip_reasons(model)
+    floats = [layer for layer in chosen if not isinstance(layer, QuantizedLayer)]
     attention: list[nn.Module] = [
         layer
-        for layer in chosen
+        for layer in floats
         if isinstance(layer, nn.MultiheadAttention)
-        and not (id(layer) in blocked or isinstance(layer, QuantizedLayer))
-        and not _is_tied(layer, holders)
+        and not (id(layer) in skipped or _is_tied(layer, holders))
     ]
-    blocked = obstacles(model, attention)
-    able = {
-        id(layer)
-        for layer in filter(is_quantizable, chosen)
-        if not (id(layer) in blocked or isinstance(layer, QuantizedLayer))
-    }
+    able = {id(layer) for layer in floats if not isinstance(layer, nn.MultiheadAttention)}
+    able -= skip_reasons(model, attention).keys()
     return [(name, [layer]) for layer in attention for name in weight_names(layer)] + [
         ("weight", [layer for layer, _ in tie])
         for tie in holders.values()
@@ -127,7 +126,7 @@ def whole_weights(model: nn.Module, chosen: list[nn.Module]) -> list[tuple[str, 
 
 def why_not_quantized(model: nn.Module) -> dict[int, str]:
     """By a layer's id, what would keep ``quantize`` from it if it alone were chosen."""
-    holders, reasons = _holders(model), obstacles(model)
+    holders, reasons = _holders(model), skip_reasons(model)
     for layer in filter(has_quantized_form, model.modules()):
         if isinstance(layer, QuantizedLayer):
             reasons[id(layer)] = "it is quantized already"

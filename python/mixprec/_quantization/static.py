@@ -8,7 +8,9 @@ from torch import nn
 
 from mixprec._ops.frozen import DYNAMIC, Scheme
 from mixprec._quantization.calibration import Calibration
-from mixprec.nn._conversion.classes import class_after_revert, is_quantizable, wraps_stock
+from mixprec._quantization.layers import InputMode
+from mixprec.nn._conversion.classes import class_after_revert
+from mixprec.nn._conversion.kinds import has_quantized_form, wraps_stock
 
 _IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
 _WRAPPED = "dynamic, since its own forward may change the input that a calibration sees"
@@ -17,16 +19,18 @@ _UNVISITED = "dynamic, since the calibration saw no input other than zero"
 
 def takes_scale(module: nn.Module) -> bool:
     """Whether it is a kind of layer that has an entry in a calibration."""
-    return is_quantizable(module) and not isinstance(module, nn.Embedding)
+    return has_quantized_form(module) and not isinstance(
+        module, nn.Embedding | nn.MultiheadAttention
+    )
 
 
-def static_schemes(
+def static_modes(
     model: nn.Module,
     layers: list[nn.Module],
     calibration: Calibration | str | os.PathLike[str],
     dtype: torch.dtype,
-) -> dict[int, tuple[Scheme, str | None]]:
-    """By each layer's id: its scheme, and the reason if that is not static."""
+) -> dict[int, InputMode]:
+    """By each layer's id. A layer that cannot have a static input gets a dynamic one."""
     if isinstance(calibration, str | os.PathLike):
         calibration = Calibration.load(calibration)
     if not isinstance(calibration, Calibration):
@@ -36,29 +40,31 @@ def static_schemes(
     names = _entry_names(model, calibration)
     first_names = {id(module): name for name, module in model.named_modules()}
     attention = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
-    schemes: dict[int, tuple[Scheme, str | None]] = {
-        id(layer): (Scheme(DYNAMIC), _IN_ATTENTION)
+    modes = {
+        id(layer): InputMode(Scheme(DYNAMIC), _IN_ATTENTION)
         for parent in attention
         for layer in (parent, parent.out_proj)
         if id(layer) not in names
     }
     unvisited = []
     for layer in layers:
-        if id(layer) in schemes or not takes_scale(layer):
+        if id(layer) in modes or not takes_scale(layer):
             continue
         if wraps_stock(class_after_revert(layer)):
-            schemes[id(layer)] = Scheme(DYNAMIC), _WRAPPED
+            modes[id(layer)] = InputMode(Scheme(DYNAMIC), _WRAPPED)
             continue
         if id(layer) not in names:
             raise calibration.fault(first_names[id(layer)], "its scale is missing")
         entry = calibration.layers[names[id(layer)]]
         scheme = None if entry is None else entry.scheme(dtype)
-        schemes[id(layer)] = (Scheme(DYNAMIC), _UNVISITED) if scheme is None else (scheme, None)
-        if scheme is None:
+        if scheme is not None:
+            modes[id(layer)] = InputMode(scheme)
+        else:
+            modes[id(layer)] = InputMode(Scheme(DYNAMIC), _UNVISITED)
             unvisited.append(names[id(layer)])
     if unvisited:
         warnings.warn(f"the inputs of the layers {unvisited} stay {_UNVISITED}", stacklevel=3)
-    return schemes
+    return modes
 
 
 def _entry_names(model: nn.Module, calibration: Calibration) -> dict[int, str]:

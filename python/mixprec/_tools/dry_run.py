@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from mixprec._core.commits import afterwards
+from mixprec._core.rollback import restorer
 from mixprec._torch.fsdp import sharding_mixin
 from mixprec.nn import _history
 
@@ -32,22 +33,11 @@ def dry_run(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(afterwards(_restorer(vars(module))))
+                stack.enter_context(afterwards(restorer(vars(module))))
             if isinstance(module, sharding_mixin()):  # A pass may leave its parameters gathered.
                 stack.callback(module.reshard)
             _lend_copies(module, stack)
         yield
-
-
-def _restorer(attributes: dict[str, Any]) -> Callable[[], None]:
-    saved = dict(attributes)
-
-    def restore() -> None:
-        attributes.update(saved)
-        for name in attributes.keys() - saved.keys():
-            del attributes[name]
-
-    return restore
 
 
 def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear as _StockOutProj
 
 from mixprec._autocast.lists import ATTENTION_LAYER
 from mixprec._autocast.regions import Setting, output_dtype
@@ -14,8 +15,9 @@ from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._ops import linear
 from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from mixprec._torch.modules import has_packed_projections
 from mixprec.nn import _history
-from mixprec.nn._attention_call import AttentionCall, additive_mask, find_fault, sizes
+from mixprec.nn._attention_call import AttentionCall, combined_mask, find_fault, sizes
 from mixprec.nn._layer import (
     ConvertedLayer,
     OwnLayer,
@@ -23,7 +25,7 @@ from mixprec.nn._layer import (
     needs_stock,
     note_calibration,
 )
-from mixprec.nn._linear import fp32_linear
+from mixprec.nn._linear import Linear, fp32_linear
 
 AttentionResult = tuple[Tensor, Tensor | None]
 
@@ -63,12 +65,12 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         if self._mp_takes_nested(call):
             return _unpadded(call, *self._mp_attend(_padded(call), setting, dtype, out_proj))
         if fault := find_fault(self, call):
-            self._mp_run_stock(*call)  # For stock's own error, though its fused path checks less.
+            self._mp_run_stock(*call)  # This raises stock's error, unless its fused path runs.
             raise RuntimeError(fault)
 
         heads = self._mp_heads(call, setting)
         batch, _, keys, _ = heads[1].shape
-        mask, causal = additive_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
+        mask, causal = combined_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
         if self._mp_fuses(call):
             attended, weights = attend_fused(heads, mask, causal), None
         else:
@@ -131,6 +133,12 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         )
 
 
+class NonDynamicallyQuantizableLinear(Linear, _StockOutProj):
+    """The converted form of ``out_proj``, which has a class of its own in torch too."""
+
+    _mp_generated_from = _StockOutProj
+
+
 class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAttention):
     """A ``torch.nn.MultiheadAttention`` whose projections multiply in ``precision``.
 
@@ -159,18 +167,15 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         precision: Precision = "bf16",
         recipe: Recipe | None = None,
     ) -> None:
-        from mixprec.nn._conversion.classes import (
-            class_after_convert,  # That module lists this class.
-        )
-
         check_parameter_dtype(dtype)
         options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)
         super().__init__(
             embed_dim, num_heads, *options, device, dtype, precision=precision, recipe=recipe
         )
         out_proj: Any = self.out_proj
-        out_proj.__class__ = class_after_convert(out_proj)
-        out_proj._mp_configure(self._mp_own_setting.numerics)
+        if type(out_proj) is _StockOutProj:  # Another base class may have put in its own.
+            out_proj.__class__ = NonDynamicallyQuantizableLinear
+            out_proj._mp_configure(self._mp_own_setting.numerics)
 
     def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
         if setting.numerics is None or needs_stock(input):
@@ -189,7 +194,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         if numerics is not None and self._mp_projects_once(call, numerics):
             packed = linear(call.query, self.in_proj_weight, bias, numerics, torch.float32)
             return list(packed.chunk(3, dim=-1))
-        if self._qkv_same_embed_dim:
+        if has_packed_projections(self):
             weights = self.in_proj_weight.chunk(3)
         else:
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
@@ -199,7 +204,11 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
 
     def _mp_projects_once(self, call: AttentionCall, numerics: Numerics) -> bool:
         # In fp8 the three would share their scales, and results would depend on `query is key`.
-        return numerics.precision != "fp8" and self._qkv_same_embed_dim and call.is_self_attention()
+        return (
+            numerics.precision != "fp8"
+            and has_packed_projections(self)
+            and call.is_self_attention()
+        )
 
     def _mp_project(
         self, input: Tensor, weight: Tensor, bias: Tensor | None, name: str, setting: Setting

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mixprec._torch.modules import additive_masks
+
 
 class AttentionCall(NamedTuple):
     """In the order of the stock forward."""
@@ -66,16 +68,12 @@ def find_fault(layer: torch.nn.MultiheadAttention, call: AttentionCall) -> str |
     return None
 
 
-def additive_mask(call: AttentionCall, batch: int, heads: int, keys: int) -> Tensor | None:
+def combined_mask(call: AttentionCall, batch: int, heads: int, keys: int) -> Tensor | None:
     """Both masks as one float32 term of the scores [batch, heads, queries, keys].
 
     Keys that the layer appended are left unmasked. A trusted causal hint is left to the caller.
     """
-    attn_dtype = None if call.attn_mask is None else call.attn_mask.dtype
-    padding = F._canonical_mask(
-        call.key_padding_mask, "key_padding_mask", attn_dtype, "attn_mask", torch.float32
-    )
-    mask = F._canonical_mask(call.attn_mask, "attn_mask", None, "", torch.float32, False)
+    padding, mask = additive_masks(call.key_padding_mask, call.attn_mask)
     if call.trusts_causal_hint():
         return None
     if mask is not None:

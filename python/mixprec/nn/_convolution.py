@@ -176,6 +176,3 @@ class ConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
     """A ``torch.nn.ConvTranspose3d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv_transpose3d",)
-
-
-LAYERS = (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)

@@ -14,7 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from mixprec._hf.pretrained.files import CONFIG, GENERATION_CONFIG, read_json
 
 LAYER_COUNT = r"^(n|num)_\w*(layer|block)s?$|_layers$"
-# Each is built before any tensor can be compared with it.
+# transformers builds these parts before any tensor can be compared with the config, so a bad
+# count would exhaust memory. The limits are a judgement, well above what real models have.
 _MOST_PARTS = {LAYER_COUNT: 2048, "^num_labels$": 1 << 20}
 
 # By peft's task_type. An adapter may bring a head that its base checkpoint lacks.
@@ -70,7 +71,7 @@ def read_config(
     sections = [part.pop("quantization_config", None) for part in parts]
     parts[0].pop("transformers_weights", None)  # It could name any file.
     sections.append(parts[0].pop("compression_config", None))
-    sections.append(content.get("quantization_config"))  # The whole's, if this is a part's config.
+    sections.append(content.get("quantization_config"))  # A tower's config lacks the model's.
     return config, next(filter(None, sections), None), left
 
 

@@ -39,7 +39,7 @@ _DTYPES = {
 }
 
 
-class Entry(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor in an open file."""
 
     file: Path
@@ -53,18 +53,27 @@ class Entry(NamedTuple):
 
 
 def _names(variant: str | None) -> tuple[str, str]:
-    """Of a checkpoint's single file, and of its index."""
+    """The names of a checkpoint's single file and of its index."""
     dotted = f".{variant}" if variant else ""
     return f"model{dotted}.safetensors", f"model.safetensors.index{dotted}.json"
 
 
+class Folder(NamedTuple):
+    """A checkpoint's folder, with its index if the tensors are in shards."""
+
+    path: Path
+    variant: str | None
+    shards: dict[str, str]  # the name of each tensor's file
+    lacks_metadata: bool = False  # transformers fails on such an index
+
+
 def locate(
     name_or_folder: str | os.PathLike[str], subfolder: str, variant: str | None, **hub: Any
-) -> Path:
+) -> Folder:
     """The folder with the checkpoint, after downloading only what is read from it."""
     name = os.path.expanduser(name_or_folder)
     if os.path.isdir(name):
-        return Path(name, subfolder)
+        return _read_index(Path(name, subfolder), variant)
     if os.path.exists(name):
         raise NotADirectoryError(f"{name} is a file; pass the folder that holds it and {CONFIG}")
     if not isinstance(name_or_folder, str) or name.startswith((".", "/")):
@@ -75,8 +84,8 @@ def locate(
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub))
 
     snapshot = download([CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER, *_names(variant)])
-    folder = snapshot / subfolder
-    if shards := set(_read_index(folder, variant).values()):
+    folder = _read_index(snapshot / subfolder, variant)
+    if shards := set(folder.shards.values()):
         hub["revision"] = snapshot.name  # the same commit, even if the branch has just moved
         download(sorted(shards))
     return folder
@@ -94,29 +103,27 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def open_folder(
-    folder: Path, variant: str | None, stack: ExitStack
-) -> tuple[Path, dict[str, Entry]]:
+def open_folder(folder: Folder, stack: ExitStack) -> tuple[Path, dict[str, FileTensor]]:
     """The file that lists the tensors, and the tensors. Only headers are read."""
-    single, listing = (folder / name for name in _names(variant))
-    index = _read_index(folder, variant)
-    if not index:
+    single, listing = (folder.path / name for name in _names(folder.variant))
+    if not folder.shards:
         require_safetensors(single, listing)
         return single, _open_shard(single, stack)
 
-    shards: dict[str, dict[str, Entry]] = {}
-    for key, name in index.items():
+    shards: dict[str, dict[str, FileTensor]] = {}
+    for key, name in folder.shards.items():
+        file = folder.path / name
         if name not in shards:
-            if not (folder / name).is_file():
-                raise FileNotFoundError(f"{folder / name} is missing; it should hold {key!r}")
-            shards[name] = _open_shard(folder / name, stack)
+            if not file.is_file():
+                raise FileNotFoundError(f"{file} is missing; it should hold {key!r}")
+            shards[name] = _open_shard(file, stack)
         if key not in shards[name]:
-            raise ValueError(f"{folder / name} lacks {key!r}, which {listing.name} places there")
+            raise ValueError(f"{file} lacks {key!r}, which {listing.name} places there")
     for shard in shards.values():
         for key, entry in shard.items():
-            if key not in index:
+            if key not in folder.shards:
                 raise entry.error(f"is not listed in {listing.name}")
-    return listing, {key: shards[name][key] for key, name in index.items()}
+    return listing, {key: shards[name][key] for key, name in folder.shards.items()}
 
 
 def require_safetensors(*files: Path) -> None:
@@ -127,24 +134,25 @@ def require_safetensors(*files: Path) -> None:
         )
 
 
-def open_files(files: list[Path], stack: ExitStack) -> dict[str, Entry]:
+def open_files(files: list[Path], stack: ExitStack) -> dict[str, FileTensor]:
     """The tensors of files that transformers chose. It may have chosen pickled ones."""
-    tensors: dict[str, Entry] = {}
+    tensors: dict[str, FileTensor] = {}
     for file in files:
         if file.suffix == ".safetensors":
             tensors |= _open_shard(file, stack)
             continue
         for key, x in load_state_dict(file, weights_only=True).items():
-            tensors[key] = Entry(file, key, x.dtype, tuple(x.shape), x.detach)
+            tensors[key] = FileTensor(file, key, x.dtype, tuple(x.shape), x.detach)
     return tensors
 
 
-def _read_index(folder: Path, variant: str | None) -> dict[str, str]:
-    """Empty if there is a single file, which transformers prefers too."""
+def _read_index(folder: Path, variant: str | None) -> Folder:
+    """A single file takes precedence over an index, as it does in transformers."""
     single, file = (folder / name for name in _names(variant))
     if single.is_file() or not file.is_file():
-        return {}
-    index = read_json(file).get("weight_map")
+        return Folder(folder, variant, {})
+    content = read_json(file)
+    index = content.get("weight_map")
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{file} has no weight_map")
     for key, name in index.items():
@@ -153,10 +161,10 @@ def _read_index(folder: Path, variant: str | None) -> dict[str, str]:
             raise ValueError(
                 f"{file} places {key!r} in {name!r}, which is no safetensors file inside its folder"
             )
-    return index
+    return Folder(folder, variant, index, not isinstance(content.get("metadata"), dict))
 
 
-def _open_shard(file: Path, stack: ExitStack) -> dict[str, Entry]:
+def _open_shard(file: Path, stack: ExitStack) -> dict[str, FileTensor]:
     try:
         # Mapped pages would count as resident, and change or vanish with the file.
         handle = stack.enter_context(safetensors.safe_open(file, "pt", backend="pread"))
@@ -169,7 +177,7 @@ def _open_shard(file: Path, stack: ExitStack) -> dict[str, Entry]:
         if header.get_dtype() not in _DTYPES:
             raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
         dtype, shape = _DTYPES[header.get_dtype()], tuple(header.get_shape())
-        tensors[key] = Entry(file, key, dtype, shape, partial(_read, handle, file, key))
+        tensors[key] = FileTensor(file, key, dtype, shape, partial(_read, handle, file, key))
     return tensors
 
 
@@ -180,8 +188,8 @@ def _read(handle: Any, file: Path, key: str) -> Tensor:
         raise ValueError(f"{file}: {key!r} cannot be read: {error}") from None
 
 
-def kept(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy in torch's own memory, which is aligned to cache lines as a read buffer is not."""
+def aligned_copy(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in torch's own memory. Unlike a read buffer, that is aligned to cache lines."""
     return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -9,18 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from mixprec._hf.pretrained.files import Entry, kept
+from mixprec._hf.pretrained.files import FileTensor, aligned_copy
 from mixprec._hf.pretrained.names import Source, owner
 from mixprec._hf.pretrained.schemes import Declarations, Declared
 from mixprec._ops.frozen import DYNAMIC, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
-from mixprec._quantization.layers import (
-    has_quantized_form,
-    is_transposed,
-    round_weight,
-    weight_names,
-)
+from mixprec._quantization.layers import is_transposed, round_weight, weight_names
+from mixprec.nn._conversion.kinds import has_quantized_form
 from mixprec.nn._frozen import state_dict as state
-from mixprec.nn._frozen.weight import Stored
+from mixprec.nn._frozen.stored import Stored
 
 
 class Rounded(NamedTuple):
@@ -30,7 +26,7 @@ class Rounded(NamedTuple):
     schemes: list[Scheme]
 
 
-def is_own_format(tensors: dict[str, Entry]) -> bool:
+def is_own_format(tensors: dict[str, FileTensor]) -> bool:
     marks = {key: re.search(state.FORMAT_MARK + r"\d+$", key) for key in tensors}
     for key, mark in marks.items():
         if mark and mark[0] not in state.FORMATS:
@@ -83,10 +79,8 @@ def round_again(
     model: Module, names: list[str], source: Source, sources: dict[str, Source]
 ) -> Rounded:
     """For a weight that is computed on loading, and of which only the scales were saved."""
-    tie, rounded = (
-        [owner(model, name)[0] for name in names],
-        read_own(model, names, source, sources),
-    )
+    tie = [owner(model, name)[0] for name in names]
+    rounded = read_own(model, names, source, sources)
     assert rounded is not None
     return Rounded(lambda: round_weight(tie, source.read(), source.dtype), rounded.schemes)
 
@@ -94,14 +88,14 @@ def round_again(
 def _stored(
     layer: Module, shape: tuple[int, ...], source: Source, beside: dict[str, Tensor], scheme: Scheme
 ) -> Stored:
-    found = {suffix: kept(x) for suffix, x in (beside | {"": source.read()}).items()}
+    found = {suffix: aligned_copy(x) for suffix, x in (beside | {"": source.read()}).items()}
     try:
         return state.read_stored(found, scheme, shape, is_transposed(layer))
     except ValueError as error:
         raise source.error(f"cannot be loaded: {error}") from None
 
 
-def unpack(tensors: dict[str, Entry]) -> None:
+def unpack(tensors: dict[str, FileTensor]) -> None:
     """Present int8 weights that compressed-tensors packed into int32 as plain ones."""
     for key in [key for key in tensors if key.endswith(".weight_packed")]:
         packed, name = tensors.pop(key), key.removesuffix("_packed")
@@ -112,10 +106,10 @@ def unpack(tensors: dict[str, Entry]) -> None:
         if packed.dtype != torch.int32 or not fits:
             raise packed.error(f"does not hold 8-bit values of shape {list(shape)}")
         read = partial(_unpacked, packed, shape[1])
-        tensors[name] = Entry(packed.file, name, torch.int8, shape, read)
+        tensors[name] = FileTensor(packed.file, name, torch.int8, shape, read)
 
 
-def _unpacked(packed: Entry, columns: int) -> Tensor:
+def _unpacked(packed: FileTensor, columns: int) -> Tensor:
     # Each byte is a code plus 128.
     return packed.read().view(torch.uint8)[:, :columns].bitwise_xor(128).view(torch.int8)
 
@@ -124,7 +118,7 @@ def read_published(
     model: Module,
     names: list[str],
     source: Source,
-    others: dict[str, Entry],
+    others: dict[str, FileTensor],
     declarations: Declarations,
 ) -> Rounded | None:
     """Takes the scales that go with ``source`` out of ``others``."""
@@ -145,7 +139,7 @@ def read_published(
     if source.is_rearranged:
         raise source.error(f"is fused or split into {names[0]!r}, which needs float weights")
 
-    def take(*suffixes: str) -> Entry | None:
+    def take(*suffixes: str) -> FileTensor | None:
         keys = [key for suffix in suffixes if (key := f"{path}.{suffix}") in others]
         return others.pop(keys[0]) if keys else None
 
@@ -153,17 +147,15 @@ def read_published(
     if (scale := take("weight_scale", "weight_scale_inv")) is None:
         raise source.error("is 8-bit, but its weight_scale is missing")
     shape = model.get_parameter(names[0]).shape
-    scales, block = _weight_scales(scale, shape, is_transposed(layer), declared)
+    scales, (rows, cols) = _weight_scales(scale, shape, is_transposed(layer), declared)
     _check_zero(take("weight_zero_point"))
-    scheme = _input_scheme(source, declared, take)._replace(
-        block_rows=block[0], block_cols=block[1]
-    )
+    scheme = _input_scheme(source, declared, take)._replace(block_rows=rows, block_cols=cols)
     read = partial(_stored, layer, shape, source, {"_scale": scales}, scheme)
     return Rounded(read, [scheme] * len(names))
 
 
 def _weight_scales(
-    scale: Entry, shape: tuple[int, ...], transposed: bool, declared: Declared
+    scale: FileTensor, shape: tuple[int, ...], transposed: bool, declared: Declared
 ) -> tuple[Tensor, tuple[int, int]]:
     values, rows = _read_scale(scale), shape[transposed]
     allowed: list[tuple[int, ...]] = []
@@ -184,7 +176,9 @@ def _weight_scales(
     )
 
 
-def _input_scheme(source: Source, declared: Declared, take: Callable[..., Entry | None]) -> Scheme:
+def _input_scheme(
+    source: Source, declared: Declared, take: Callable[..., FileTensor | None]
+) -> Scheme:
     if declared.inputs is None:
         return Scheme(UNROUNDED)
     scale = None if declared.inputs == "dynamic" else take("input_scale", "activation_scale")
@@ -207,7 +201,7 @@ def _input_scheme(source: Source, declared: Declared, take: Callable[..., Entry 
     return Scheme(STATIC, float(value), int(code) + 128)
 
 
-def _read_scale(scale: Entry) -> Tensor:
+def _read_scale(scale: FileTensor) -> Tensor:
     if not scale.dtype.is_floating_point:
         raise scale.error(f"is {scale.dtype}, but a scale must be floating-point")
     values = scale.read().float()
@@ -216,6 +210,6 @@ def _read_scale(scale: Entry) -> Tensor:
     return values
 
 
-def _check_zero(zero_point: Entry | None) -> None:
+def _check_zero(zero_point: FileTensor | None) -> None:
     if zero_point is not None and zero_point.read().float().any():
         raise zero_point.error("is not zero, although the scheme is symmetric")

@@ -21,7 +21,7 @@ from mixprec._hf.pretrained.layouts import is_own_format
 from mixprec._hf.pretrained.loader import Loader
 from mixprec._hf.pretrained.plan import Checkpoint
 from mixprec._hf.pretrained.quantizer import QuantizationConfig
-from mixprec._hf.pretrained.request import HALVES, Request
+from mixprec._hf.pretrained.request import HALF_DTYPES, Request
 
 # transformers patches its classes and torch while it loads. Two threads would leave them patched.
 _loading = threading.RLock()
@@ -38,29 +38,27 @@ def load(
     options: dict[str, Any],
 ) -> Any:
     variant = options.get("variant")
-    folder = files.locate(name, subfolder, variant, revision=revision, **hub)
-    adapter = None
+    found = files.locate(name, subfolder, variant, revision=revision, **hub)
+    folder, adapter = found.path, None
     if (folder / files.ADAPTER_CONFIG).is_file():
         files.require_safetensors(folder / files.ADAPTER)
         settings = files.read_json(folder / files.ADAPTER_CONFIG)
         model_class = model_class or adapter_class(settings)
         if not (folder / files.CONFIG).is_file():  # Beside its base, transformers loads it.
             adapter, name = folder, _base_name(folder, settings)
-            folder = files.locate(name, "", variant, revision=settings.get("revision"), **hub)
+            found = files.locate(name, "", variant, revision=settings.get("revision"), **hub)
+            folder = found.path
 
-    # A user who changes the model's shape expects tensors to be made up or left over.
+    # A user who changes the model's shape expects tensors to be missing or left over.
     is_reshaped = options.get("ignore_mismatched_sizes") or options.get("config") is not None
     is_reshaped = is_reshaped or any(re.search(LAYER_COUNT, option) for option in options)
     dtype = dtype or options.pop("torch_dtype", None)
     config, section, options = read_config(folder, model_class, options)
     with _loading, ExitStack() as stack, torch.inference_mode(False):
-        listing, tensors = files.open_folder(folder, variant, stack)
-        if listing.suffix == ".json" and not isinstance(
-            files.read_json(listing).get("metadata"), dict
-        ):
-            # transformers fails on such an index. It has no tensor left to read anyway.
-            config.transformers_weights = str(next(iter(tensors.values())).file.relative_to(folder))
-        if dtype is None and request.dtype in HALVES:
+        listing, tensors = files.open_folder(found, stack)
+        if found.lacks_metadata:  # Any shard will do for transformers, since we read them all.
+            config.transformers_weights = next(iter(found.shards.values()))
+        if dtype is None and request.dtype in HALF_DTYPES:
             dtype = request.dtype
         elif dtype is None:
             is_saved = is_own_format(tensors) and isinstance(config.dtype, torch.dtype)

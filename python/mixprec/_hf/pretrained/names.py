@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 
-from mixprec._hf.pretrained.files import CONFIG, Entry
+from mixprec._hf.pretrained.files import CONFIG, FileTensor
 
 # Buffers that older versions of transformers saved.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
@@ -23,7 +23,7 @@ _NUMBER = r"\.\d+\."
 class Source(NamedTuple):
     """A tensor as the model wants it, and the stored ones that it is made of."""
 
-    parts: list[Entry]
+    parts: list[FileTensor]
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
@@ -42,15 +42,15 @@ class Rules(NamedTuple):
 
 
 def match(
-    model: PreTrainedModel, rules: Rules, tensors: dict[str, Entry], names: Collection[str]
-) -> tuple[dict[str, Source], dict[str, Entry]]:
+    model: PreTrainedModel, rules: Rules, tensors: dict[str, FileTensor], names: Collection[str]
+) -> tuple[dict[str, Source], dict[str, FileTensor]]:
     """Sources for those ``names`` that have one, and the tensors that are left."""
     renamings, converters = _by_kind(rules.conversions)
     converters = [] if rules.is_as_saved else converters
     known, prefix = dict.fromkeys(names, True), model.base_model_prefix
     sources: dict[str, Source] = {}
-    others: dict[str, Entry] = {}
-    groups: dict[str, list[tuple[str, Entry]]] = {}
+    others: dict[str, FileTensor] = {}
+    groups: dict[str, list[tuple[str, FileTensor]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
         entry = tensors[key]
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
@@ -86,11 +86,11 @@ def _rearranged(
     model: PreTrainedModel,
     converter: loading.WeightConverter,
     first_name: str,
-    group: list[tuple[str, Entry]],
+    group: list[tuple[str, FileTensor]],
 ) -> dict[str, Source]:
     """Tensors that the model splits, joins or permutes. A run on meta tensors gives the shapes."""
 
-    def convert(read: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
+    def convert(read: Callable[[FileTensor], Tensor]) -> dict[str, Tensor]:
         fresh: Any = copy.deepcopy(converter)
         for pattern, entry in group:
             fresh.add_tensor(first_name, entry.key, pattern, partial(read, entry))
@@ -112,8 +112,8 @@ def _rearranged(
 
 
 def unexpected(
-    model: PreTrainedModel, rules: Rules, unused: dict[str, Entry], is_strict: bool
-) -> dict[str, Entry]:
+    model: PreTrainedModel, rules: Rules, unused: dict[str, FileTensor], is_strict: bool
+) -> dict[str, FileTensor]:
     """The unused tensors that deserve a warning: another task's head, as in BERT's checkpoints."""
     expected = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
     left = {k: v for k, v in unused.items() if not any(re.search(p, k) for p in expected)}
@@ -131,7 +131,7 @@ def unexpected(
     return left
 
 
-def _siblings(tensors: dict[str, Entry]) -> dict[str, Entry]:
+def _siblings(tensors: dict[str, FileTensor]) -> dict[str, FileTensor]:
     return {key.rpartition(".")[0] + ".weight": entry for key, entry in tensors.items()}
 
 

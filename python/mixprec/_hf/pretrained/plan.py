@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from mixprec._hf.label import UNRENAMED, is_label
 from mixprec._hf.pretrained import layouts
-from mixprec._hf.pretrained.files import CONFIG, Entry
+from mixprec._hf.pretrained.files import CONFIG, FileTensor
 from mixprec._hf.pretrained.names import Rules, Source, assign, match, owner, unexpected
 from mixprec._hf.pretrained.schemes import Declarations
+from mixprec._hf.quantization_config import UNRENAMED, is_ours
 from mixprec._ops.frozen import WEIGHT_DTYPES
-from mixprec._quantization.layers import has_quantized_form, weight_names
+from mixprec._quantization.layers import weight_names
+from mixprec.nn._conversion.kinds import has_quantized_form
 
 # Inference reads neither, and well-known checkpoints lack them.
 _OPTIONAL = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
@@ -23,63 +24,64 @@ _OPTIONAL = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
 
 class Checkpoint(NamedTuple):
     listing: Path
-    tensors: dict[str, Entry]
+    tensors: dict[str, FileTensor]
     # Whether a missing, misshapen or surplus tensor is an error. If not, transformers decides.
     is_strict: bool
 
 
-class Step(NamedTuple):
+class Planned(NamedTuple):
     """One tensor, with all its names in the model."""
 
     names: list[str]
     source: Source
     rounded: layouts.Rounded | None
-    is_computed: bool = False  # by transformers, so it can be read only after that
+    # Whether transformers computes it, so that it can be read only after transformers' turn.
+    is_computed: bool = False
 
 
 def plan(
     model: PreTrainedModel, checkpoint: Checkpoint, section: Any, conversions: list[Any]
-) -> tuple[list[Step], dict[str, Entry]]:
-    """The steps, and the tensors that they leave unused. ``section`` is the quantization_config.
+) -> tuple[list[Planned], dict[str, FileTensor]]:
+    """The tensors to read, and those left unused. ``section`` is the quantization_config.
 
     The largest comes first, so that its float copy is gone before the model has grown.
     """
     listing, tensors, is_strict = checkpoint
     is_own = layouts.is_own_format(tensors)
-    declarations = Declarations(listing.with_name(CONFIG), None if is_label(section) else section)
-    unrenamed = section.get(UNRENAMED) if is_own and is_label(section) else None
+    declarations = Declarations(listing.with_name(CONFIG), None if is_ours(section) else section)
+    unrenamed = section.get(UNRENAMED) if is_own and is_ours(section) else None
     saved_as = (model.config.architectures or [None])[0]
     rules = Rules(conversions, isinstance(unrenamed, list) and saved_as in unrenamed)
     layouts.unpack(tensors)
     names = [*model.state_dict(), *(layouts.own_names(model) if is_own else [])]
     sources, others = match(model, rules, tensors, names)
-    steps, absent = [], []
+    planned, absent = [], []
     for tie in _ties(model):
         if not sources.keys().isdisjoint(tie):
             for names, source in _untie_unequal(model, tie, sources):
                 if not _fits(model, names, source, is_strict):
                     layouts.take_own(names, sources)
                 elif is_own:
-                    steps.append(
-                        Step(names, source, layouts.read_own(model, names, source, sources))
+                    planned.append(
+                        Planned(names, source, layouts.read_own(model, names, source, sources))
                     )
                 else:
                     rounded = layouts.read_published(model, names, source, others, declarations)
-                    steps.append(Step(names, source, rounded))
+                    planned.append(Planned(names, source, rounded))
         elif _is_never_saved(model, tie[0]):
-            steps.append(_computed(model, checkpoint, tie, sources))
+            planned.append(_computed(model, checkpoint, tie, sources))
         else:
             absent += tie
     if is_strict and (missing := [name for name in absent if not _is_optional(model, name)]):
         more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
         raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
     others |= {part.key: part for source in sources.values() for part in source.parts}
-    steps.sort(key=lambda step: -math.prod(step.source.shape))
-    return steps, unexpected(model, rules, others, is_strict)
+    planned.sort(key=lambda item: -math.prod(item.source.shape))
+    return planned, unexpected(model, rules, others, is_strict)
 
 
 def _ties(model: PreTrainedModel) -> list[list[str]]:
-    """Also makes them, which transformers does only after loading."""
+    """The names of each tensor. It ties weights first, which transformers does only later."""
     for target, source in model.all_tied_weights_keys.items():
         setattr(*owner(model, target), model.get_parameter_or_buffer(source))
     ties: dict[int, list[str]] = {}
@@ -132,23 +134,23 @@ def _fits(model: PreTrainedModel, names: list[str], source: Source, is_strict: b
 
 
 def _is_never_saved(model: PreTrainedModel, name: str) -> bool:
-    """As Marian's sinusoids are."""
+    """Such as Marian's sinusoidal positions, which are computed on loading."""
     return name in (model._keys_to_ignore_on_save or ())
 
 
 def _computed(
     model: PreTrainedModel, checkpoint: Checkpoint, names: list[str], sources: dict[str, Source]
-) -> Step:
+) -> Planned:
     wanted = model.get_parameter_or_buffer(names[0])
     read = partial(model.get_parameter_or_buffer, names[0])
-    entry = Entry(checkpoint.listing, names[0], wanted.dtype, tuple(wanted.shape), read)
+    entry = FileTensor(checkpoint.listing, names[0], wanted.dtype, tuple(wanted.shape), read)
     source = Source([entry], entry.dtype, entry.shape, read)
     if not any(name.startswith(names[0]) for name in sources):
-        return Step(names, source, None, True)
+        return Planned(names, source, None, True)
     # It was quantized, and only its scales were saved.
     dtypes = {entry.dtype for entry in checkpoint.tensors.values()} & set(WEIGHT_DTYPES)
     source = source._replace(dtype=next(iter(dtypes - {torch.int8}), torch.int8))
-    return Step(names, source, layouts.round_again(model, names, source, sources), True)
+    return Planned(names, source, layouts.round_again(model, names, source, sources), True)
 
 
 def _is_optional(model: PreTrainedModel, name: str) -> bool:

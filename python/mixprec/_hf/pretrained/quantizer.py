@@ -1,6 +1,6 @@
 """The quantization method "mixprec" of transformers.
 
-This is imported while transformers is still importing its models, so the rest comes later.
+This is imported while transformers is still importing its models, so it must not import them.
 """
 
 import json
@@ -14,8 +14,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns
-from mixprec._hf.label import METHOD, UNRENAMED
-from mixprec._hf.pretrained.request import HALVES, Request, check_packages, parse_request
+from mixprec._hf.pretrained.request import HALF_DTYPES, Request, check_packages, parse_request
+from mixprec._hf.quantization_config import METHOD, UNRENAMED
 from mixprec._quantization import Calibration
 
 
@@ -88,7 +88,7 @@ class Quantizer(HfQuantizer):
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         wanted = self._loader.request.dtype
-        return wanted if wanted in HALVES and self._loader.checkpoint is None else dtype
+        return wanted if wanted in HALF_DTYPES and self._loader.checkpoint is None else dtype
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         self._files = kwargs["checkpoint_files"]

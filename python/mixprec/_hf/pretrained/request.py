@@ -4,40 +4,29 @@ import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns
-from mixprec._ops.frozen import STATIC, WEIGHT_DTYPES
+from mixprec._ops.frozen import WEIGHT_DTYPES
 from mixprec._quantization import Calibration
-from mixprec._quantization.quantize import ACTIVATIONS, parse_activations
+from mixprec._quantization.quantize import PRECISIONS, check_calibration_is_used, parse_activations
 
-HALVES = (torch.bfloat16, torch.float16)
-_DTYPES = {
-    "int8": torch.int8,
-    "fp8": torch.float8_e4m3fn,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+_PRECISIONS = PRECISIONS | {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_VERSIONS = {"transformers": (5, 27), "safetensors": (0, 8)}
 
 
 class Request(NamedTuple):
-    """None leaves a choice to the checkpoint."""
+    """The defaults leave each choice to the checkpoint."""
 
     dtype: torch.dtype | None = None
-    activations: int | None = None
+    activations: str | None = "auto"
     calibration: Calibration | str | os.PathLike[str] | None = None
     include: Patterns = None
     exclude: Patterns = None
-
-    def for_quantize(self) -> tuple[Any, ...]:
-        """Its arguments after the precision."""
-        names = {mode: name for name, mode in ACTIVATIONS.items()}
-        activations = "dynamic" if self.activations is None else names[self.activations]
-        return activations, self.calibration, self.include, self.exclude
 
 
 def parse_request(
@@ -47,18 +36,18 @@ def parse_request(
     include: Patterns,
     exclude: Patterns,
 ) -> Request:
-    dtype = _DTYPES.get(precision) if isinstance(precision, str) else precision
-    if precision is not None and dtype not in (*HALVES, *WEIGHT_DTYPES):
+    dtype = _PRECISIONS.get(precision) if isinstance(precision, str) else precision
+    if precision is not None and dtype not in (*HALF_DTYPES, *WEIGHT_DTYPES):
         raise ValueError(
             "precision must be 'int8', 'fp8', 'bf16', 'fp16', a matching torch dtype or None,"
             f" got {precision!r}"
         )
-    mode = None if activations == "auto" else parse_activations(activations)
-    if dtype in HALVES and (mode is not None or calibration is not None):
+    if activations != "auto":
+        parse_activations(activations)
+    if dtype in HALF_DTYPES and (activations != "auto" or calibration is not None):
         raise ValueError(f"activations and calibration apply only to 8 bits, got {precision!r}")
-    if mode != STATIC and calibration is not None:
-        raise ValueError(f"a calibration needs activations='static', got {activations!r}")
-    return Request(dtype, mode, calibration, _reusable(include), _reusable(exclude))
+    check_calibration_is_used(activations, calibration)
+    return Request(dtype, activations, calibration, _reusable(include), _reusable(exclude))
 
 
 def _reusable(patterns: Patterns) -> Patterns:

@@ -20,9 +20,10 @@ from mixprec._tools.report.quantized import describe, float_result
 from mixprec._tools.report.rows import STOCK, Left, Op, Ops, Report, Row, distinct
 from mixprec.compat.ipex._toggles import remark_on_toggles
 from mixprec.nn._conversion.bypasses import behind_open_fast_path, never_called
-from mixprec.nn._conversion.classes import class_after_convert, is_supported, supported_base
-from mixprec.nn._conversion.convert import obstacle
+from mixprec.nn._conversion.classes import class_after_convert
+from mixprec.nn._conversion.convert import why_not_convertible
 from mixprec.nn._conversion.coverage import LOOKUPS, matrices, own_parameters
+from mixprec.nn._conversion.kinds import has_converted_form, has_quantized_form
 from mixprec.nn._frozen.base import REPLACED, QuantizedLayer
 from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer, OwnLayer, needs_stock
@@ -50,7 +51,7 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     unquantized = why_not_quantized(model) if has_quantized else {}
     listed = (*_UNSUPPORTED, *LOOKUPS) if has_quantized else _UNSUPPORTED
     for name, module in model.named_modules():
-        if not is_supported(module) and not isinstance(module, listed):
+        if not has_converted_form(module) and not isinstance(module, listed):
             continue
         row = Row(name, type(module).__name__, _parameter_bytes(module))
         row.skipped = bypassed.get(id(module)) or _why_skipped(module, unquantized)
@@ -63,7 +64,9 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
             row.note = _FUSED_PARENT if id(module) in fused else remark
             converted.append((module, row))
         elif (
-            row.skipped == _UNCONVERTED and is_supported(module) and not (example_inputs or kwargs)
+            row.skipped == _UNCONVERTED
+            and has_converted_form(module)
+            and not (example_inputs or kwargs)
         ):
             _note_region(row, module)
         result.rows.append(row)
@@ -142,13 +145,13 @@ def _note_products(row: Row, products: list[Product]) -> None:
 
 
 def _why_skipped(module: nn.Module, unquantized: dict[int, str]) -> str | None:
-    if supported_base(type(module)) is None:
+    if not has_quantized_form(module):
         return "this kind of layer is not supported"
     if isinstance(module, QuantizedLayer) and len(module._mp_weights()) < len(module._mp_frozen):
         return f"it {REPLACED}"
     if isinstance(module, OwnLayer):
         return None
-    return obstacle(module) or unquantized.get(id(module)) or _UNCONVERTED
+    return why_not_convertible(module) or unquantized.get(id(module)) or _UNCONVERTED
 
 
 def _parameter_bytes(module: nn.Module) -> int:

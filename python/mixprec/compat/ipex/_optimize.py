@@ -14,7 +14,7 @@ from mixprec._optim.attach import (
 )
 from mixprec.compat.ipex._copies import copy_together
 from mixprec.compat.ipex._folding import fold_batch_norms, remove_dropouts
-from mixprec.nn._conversion.convert import is_supported
+from mixprec.nn._conversion.kinds import has_converted_form
 
 
 def optimize(
@@ -68,7 +68,7 @@ def optimize(
                 widen_gradients_for_stock_scaler(model)
         elif for_inference:
             narrow_for_inference(model, dtype)
-        if any(map(is_supported, model.modules())):
+        if any(map(has_converted_form, model.modules())):
             mixprec.convert(model, dtype)
         if graph_mode:
             own = vars(model).get("forward") or functools.partial(type(model).forward, model)

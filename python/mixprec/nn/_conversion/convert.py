@@ -4,31 +4,32 @@ import warnings
 from typing import TypeVar
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.nn import Module
 
+from mixprec._core import integration
 from mixprec._core.checks import check_model
 from mixprec._core.numerics import Precision, parse_numerics
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
-from mixprec._hf.label import update_labels
 from mixprec._torch.fsdp import is_managed, is_shard
+from mixprec._torch.tracing import FakeTensor
 from mixprec.nn._conversion.bypasses import never_called, update_fast_paths
 from mixprec.nn._conversion.classes import (
     change_class,
     class_after_convert,
     class_after_revert,
     is_own_forward,
-    is_supported,
-    overridden_method,
-    replaced_methods,
-    supported_base,
-    wraps_stock,
 )
 from mixprec.nn._conversion.coverage import warn_if_much_is_left
+from mixprec.nn._conversion.equivalence import find_equivalence
+from mixprec.nn._conversion.kinds import (
+    has_converted_form,
+    overridden_method,
+    replaced_methods,
+    wraps_stock,
+)
 from mixprec.nn._conversion.loading import guard_loading, unguard_loading
-from mixprec.nn._conversion.respelled import spelling_of
 from mixprec.nn._conversion.reverting import make_stock
 from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
@@ -51,8 +52,8 @@ def convert(
     """
     check_model(model)
     numerics = parse_numerics(precision, recipe)
-    chosen = scope(model, is_supported, include, exclude)
-    layers = [layer for layer in filter(is_supported, chosen) if obstacle(layer) is None]
+    chosen = scope(model, has_converted_form, include, exclude)
+    layers = [x for x in filter(has_converted_form, chosen) if why_not_convertible(x) is None]
     bypassed = never_called(model, converting=layers)
     changes = [(layer, class_after_convert(layer)) for layer in layers if id(layer) not in bypassed]
     if not changes:
@@ -90,27 +91,27 @@ def revert(model: _Model) -> _Model:
     Quantized layers get float parameters with the values of their 8-bit weights.
     """
     check_model(model)
-    change_modules(model, lambda: _revert(model))
+
+    def change() -> None:
+        make_stock(model.modules())
+        update_fast_paths(model)
+        unguard_loading(model)
+        integration.active.after_revert(model)
+
+    change_modules(model, change)
     return model
 
 
-def _revert(model: Module) -> None:
-    make_stock(model.modules())
-    update_fast_paths(model)
-    unguard_loading(model)
-    update_labels(model)
-
-
-def obstacle(layer: Module) -> str | None:
-    """Why a layer of a supported kind cannot be converted, or None if it can."""
+def why_not_convertible(layer: Module) -> str | None:
+    """For a layer of a kind that we have a version of. None means that it can be converted."""
     if isinstance(layer, QuantizedLayer):
         return "its weight is frozen at 8 bits"
-    if override := _override(layer):
-        return override
+    if reason := _lost_override(layer):
+        return reason
     # Stock attention never calls out_proj, so calling an unusual one would change the model.
     if isinstance(layer, torch.nn.MultiheadAttention) and (
         not isinstance(layer.out_proj, torch.nn.Linear)
-        or _override(layer.out_proj)
+        or _lost_override(layer.out_proj)
         or wraps_stock(class_after_revert(layer.out_proj))
     ):
         return "its out_proj is not an ordinary Linear"
@@ -128,7 +129,8 @@ def obstacle(layer: Module) -> str | None:
     return None
 
 
-def _override(layer: Module) -> str | None:
+def _lost_override(layer: Module) -> str | None:
+    """Describes the user's own code that would no longer run, if there is any."""
     if isinstance(layer, OwnLayer):
         return None
     cls = type(layer)
@@ -136,7 +138,7 @@ def _override(layer: Module) -> str | None:
         if method in vars(layer) and not is_own_forward(layer, vars(layer)[method]):
             return f"{method} is replaced on the instance"
     overridden = overridden_method(cls)
-    if overridden is None or wraps_stock(cls) or spelling_of(layer, supported_base(cls)):
+    if overridden is None or wraps_stock(cls) or find_equivalence(layer):
         return None
     return f"{cls.__name__} overrides {overridden}"
 

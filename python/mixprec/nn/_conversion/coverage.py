@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from torch import nn
 
+from mixprec._core import integration
 from mixprec._core.repeats import group_repeats
 from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer
 
-_MUCH = 0.2  # of the bytes
+# The share of the bytes above which we warn. It is a judgement: a few small layers should stay
+# below it, and the experts of a mixture should not.
+_WARNING_SHARE = 0.2
 _MOST_NAMES = 5
-# Also as pruning and parametrizations rename them.
+# The names of weights, with those that pruning and parametrizations give them.
 _WEIGHT = re.compile(r"(parametrizations\.)?((in|q|k|v)_proj_)?weight(_orig|_g|_v|\..*)?$")
 LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -52,17 +55,6 @@ def matrices(model: nn.Module) -> list[Matrix]:
     return list(found.values())
 
 
-def adapters(model: nn.Module) -> set[int]:
-    """The ids of the modules that peft's wrappers name as there to be trained."""
-    return {
-        id(module)
-        for parent in model.modules()
-        for name in getattr(type(parent), "adapter_layer_names", ())
-        if isinstance(child := getattr(parent, name, None), nn.Module)
-        for module in child.modules()
-    }
-
-
 def warn_if_much_is_left(
     model: nn.Module,
     scope: Iterable[nn.Module],
@@ -70,13 +62,13 @@ def warn_if_much_is_left(
     quantized: bool = True,
     stacklevel: int = 2,
 ) -> None:
-    """For a finished model. ``scope`` is what ``_selection.scope`` made of the user's filters.
+    """For a finished model. ``scope`` is what ``selection.scope`` made of the user's filters.
 
     Embeddings count only if it was ``quantized``, since they have no product to convert.
     """
     wanted = set(map(id, scope))
     if quantized:
-        wanted -= adapters(model)
+        wanted -= set(map(id, integration.active.adapters(model)))
     counted = [
         matrix
         for matrix in matrices(model)
@@ -86,7 +78,7 @@ def warn_if_much_is_left(
     converted = {id(layer) for layer in model.modules() if isinstance(layer, ConvertedLayer)}
     left = [x for x in counted if not (x.is_frozen or x.is_weight_of(converted))]
     share = sum(x.bytes for x in left) / max(1, sum(x.bytes for x in counted))
-    if share > _MUCH:
+    if share > _WARNING_SHARE:
         warnings.warn(
             f"mixprec left {share:.0%} of the bytes of the model's matrix weights as they were: "
             f"{_names(left)}. print(mixprec.report(model)) says why; exclude them to accept it",

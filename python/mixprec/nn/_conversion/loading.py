@@ -1,4 +1,4 @@
-"""Checking a whole state dict before any of it is loaded into a model with state of ours."""
+"""Checking a whole state dict before any of it is loaded into quantized layers or histories."""
 
 import warnings
 from typing import Any
@@ -9,8 +9,10 @@ from torch import nn
 from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._core.rollback import change_modules
 from mixprec._ops.checks import holds_dense_data
+from mixprec._torch.modules import load_hook_keys, load_hooks
 from mixprec.nn import _history
-from mixprec.nn._conversion.classes import class_after_revert, overridden_method
+from mixprec.nn._conversion.classes import class_after_revert
+from mixprec.nn._conversion.kinds import overridden_method
 from mixprec.nn._conversion.reverting import make_stock
 from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._frozen.state_dict import FORMAT, FORMAT_MARK, FORMATS
@@ -19,19 +21,14 @@ from mixprec.nn._frozen.weight import FrozenWeight
 
 
 def guard_loading(model: nn.Module) -> None:
-    if not _guards(model):
+    if not load_hook_keys(model, check_state):
         model.register_load_state_dict_pre_hook(check_state)
 
 
 def unguard_loading(model: nn.Module) -> None:
     for module in model.modules():
-        for key in _guards(module):
-            del module._load_state_dict_pre_hooks[key]
-
-
-def _guards(module: nn.Module) -> list[int]:
-    hooks = module._load_state_dict_pre_hooks
-    return [key for key, hook in hooks.items() if getattr(hook, "hook", None) is check_state]
+        for key in load_hook_keys(module, check_state):
+            del load_hooks(module)[key]
 
 
 def check_state(

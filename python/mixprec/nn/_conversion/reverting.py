@@ -1,18 +1,14 @@
-"""Making our layers stock again: for ``revert``, and where peft means to train one."""
+"""Making our layers stock again."""
 
-import functools
 from collections.abc import Iterable
 
 import torch
-from torch.nn import Module, ModuleDict, Parameter
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn import Module, Parameter
 
 from mixprec.nn._conversion.classes import change_class, class_after_revert
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer, OwnLayer
-
-_TRAINS = "_mp_holds_adapters"
 
 
 def make_stock(modules: Iterable[Module]) -> None:
@@ -47,18 +43,3 @@ def _decoded(weight: FrozenWeight, trainable: bool) -> Parameter:
         )
     with torch.inference_mode(False):
         return Parameter(weight.dequantize(), trainable)
-
-
-@functools.cache
-def watch_adapters() -> None:
-    """peft trains a copy of each of its ``modules_to_save``, so that copy must not be quantized."""
-    register_module_module_registration_hook(note_child)
-
-
-def note_child(parent: Module, name: str, child: Module | None) -> None:
-    if torch.compiler.is_dynamo_compiling():  # It fails on a parent that is still being built.
-        return
-    if isinstance(child, ModuleDict) and name in getattr(type(parent), "adapter_layer_names", ()):
-        vars(child)[_TRAINS] = True
-    elif child is not None and _TRAINS in vars(parent):
-        make_stock(module for module in child.modules() if "_mp_frozen" in vars(module))

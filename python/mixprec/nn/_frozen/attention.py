@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mixprec._autocast.regions import Setting, output_dtype
+from mixprec._torch.modules import has_packed_projections
 from mixprec.nn._attention import FP32, AttentionResult, AttentionSteps
 from mixprec.nn._attention_call import AttentionCall
 from mixprec.nn._frozen.base import QuantizedLayer
@@ -14,7 +15,7 @@ from mixprec.nn._frozen.layers import multiply_rows
 
 def projection_names(layer: torch.nn.MultiheadAttention) -> list[str]:
     """Of the parameters that project queries, keys and values."""
-    return [f"{x}_proj_weight" for x in (["in"] if layer._qkv_same_embed_dim else "qkv")]
+    return [f"{x}_proj_weight" for x in (["in"] if has_packed_projections(layer) else "qkv")]
 
 
 class QuantizedMultiheadAttention(AttentionSteps, QuantizedLayer, torch.nn.MultiheadAttention):

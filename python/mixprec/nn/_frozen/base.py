@@ -19,6 +19,7 @@ from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
 from mixprec.nn._layer import OwnLayer, needs_stock, unwatched, with_prefixes
 
+REPLACED = "multiplies as a stock one, since a float tensor has taken the place of its weight"
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
 # A float parameter that was assigned -> the frozen one that took its place.
 _assigned = WeakTensorKeyDictionary()
@@ -39,7 +40,7 @@ class Frozen:
 class QuantizedLayer(OwnLayer):
     """A mixin that goes before a stock layer's class. ``quantize`` makes its instances.
 
-    Only its parameters hold the codes, since torch and accelerate swap them behind its back.
+    Only its parameters hold the codes, since tools swap parameters without telling the layer.
     """
 
     _mp_transposed = False  # whether the stock weight is [in, out]
@@ -48,12 +49,6 @@ class QuantizedLayer(OwnLayer):
 
     # (*arguments of forward) -> its result
     _mp_compute: Callable[..., Any]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        from mixprec.nn._conversion.reverting import watch_adapters  # That module needs this class.
-
-        watch_adapters()
-        return super().__new__(cls)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(with_prefixes(state, {"_frozen": dict}))
@@ -76,7 +71,7 @@ class QuantizedLayer(OwnLayer):
         return self._mp_compute(input, *rest)
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
-        """Those that are in their places. Pruning or ``functional_call`` may have put in others."""
+        """Its frozen weights, but for any that pruning or ``functional_call`` has replaced."""
         weights: dict[str, Any] = {name: self._parameters.get(name) for name in self._mp_frozen}
         return {name: x for name, x in weights.items() if isinstance(x, FrozenWeight)}
 
@@ -101,7 +96,7 @@ class QuantizedLayer(OwnLayer):
         pass
 
     def __getattr__(self, name: str) -> Any:
-        """A trace of a parent that reads a weight holds the codes, for the same reason."""
+        """A traced parent that reads a weight gets its values, so the trace holds the codes."""
         value = super().__getattr__(name)
         return value.dequantize() if is_tracing() and isinstance(value, FrozenWeight) else value
 
@@ -140,12 +135,13 @@ class QuantizedLayer(OwnLayer):
         self._mp_freeze(name, param, scheme, note)
 
     def _mp_without_weights(self, stock_step: Callable[[], object]) -> None:
+        """Hides the frozen weights from a stock method that treats each parameter as float."""
         weights: dict[str, Any] = self._mp_weights()
         try:
             self._parameters.update(dict.fromkeys(weights))
             stock_step()
             self._parameters.update(weights)
-        except BaseException:  # Unlike `finally`, this also covers an interrupt on the way back.
+        except BaseException:  # Unlike `finally`, this also covers an interrupt in the last line.
             self._parameters.update(weights)
             raise
 
@@ -155,7 +151,7 @@ class QuantizedLayer(OwnLayer):
         self._mp_without_weights(lambda: stock_apply(fn, recurse))
         for weight in self._mp_weights().values():
             probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
-            stored = _following(weight.stored, probe)
+            stored = _placed_like(weight.stored, probe)
             if stored is not weight.stored or probe.dtype != weight.dtype:
                 weight.become(stored, probe.dtype)
         return self
@@ -235,9 +231,6 @@ class QuantizedLayer(OwnLayer):
         finish(load)
 
 
-REPLACED = "multiplies as a stock one, since a float tensor has taken the place of its weight"
-
-
 def _frozen_like(old: FrozenWeight, value: Tensor) -> FrozenWeight:
     """Layers of one model that are given the same parameter are tied by it."""
     tie = _assigned.get(value)
@@ -264,7 +257,7 @@ def _read_weight(found: Mapping[str, Any], own: FrozenWeight) -> tuple[Scheme, S
     return scheme, stored
 
 
-def _following(stored: Stored, probe: Tensor) -> Stored:
+def _placed_like(stored: Stored, probe: Tensor) -> Stored:
     """On the probe's device, and in shared memory if it is there."""
     if stored.codes.device != probe.device:
         move: Any = torch.empty_like if stored.codes.is_meta else Tensor.to

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mixprec._torch.pytree import tree_leaves, tree_map_only
+from mixprec._torch.subclass import with_memory_of, written_arguments
+from mixprec._torch.tensors import NO_HANDLER, version
 from mixprec.nn._frozen.stored import ALL_ROWS, Stored
 
 
@@ -20,33 +22,36 @@ class Decoded:
     def __init__(self, weight: Any, rows: slice = ALL_ROWS) -> None:
         self._stored, self._transposed, self._rows = weight.stored, weight.transposed, rows
         self.values = decode(self._stored.part(rows), weight.dtype, self._transposed)
-        # Tracers have stand-ins for the codes, and see to aliasing themselves.
+        # While a compiler traces, the codes are fake, and it keeps track of views itself.
         self.is_real = type(self._stored.codes) is Tensor and not self.values.is_meta
-        self._version = self._stored_version()
+        self._decoded_version = self._stored_version()
 
     def _stored_version(self) -> object:
+        """Inference tensors have no version, so they always count as changed."""
         codes = self._stored.codes
-        return object() if codes.is_inference() else codes._version
+        return object() if codes.is_inference() else version(codes)
 
     def refresh(self) -> None:
-        if self._version != (version := self._stored_version()):
+        if self._decoded_version != (present := self._stored_version()):
             part = self._stored.part(self._rows)
             self.values.copy_(decode(part, self.values.dtype, self._transposed))
-            self._version = version
+            self._decoded_version = present
 
     def write_back(self, written: Tensor) -> None:
         """``written`` is the view of the values that an operator changed."""
-        if self._version != self._stored_version():  # The operator changed another view too.
+        if (
+            self._decoded_version != self._stored_version()
+        ):  # The operator changed another view too.
             values = written.clone()
             self.refresh()
             written.copy_(values)
-        self._version = None
+        self._decoded_version = None
         values = self.values.t() if self._transposed else self.values
-        new = self._stored.rounded_again(values, values.dtype, self._rows)
+        new = self._stored.requantized(values, values.dtype, self._rows)
         if new is not self._stored:
             self._stored.overwrite(new, self._rows)
 
-    def viewed(self, result: Tensor) -> Tensor:
+    def as_view(self, result: Tensor) -> Tensor:
         """An operator's result, as a WeightView if it is a view of the values."""
         is_dense = type(result) is Tensor and result.layout == torch.strided
         if self.is_real and is_dense and result.untyped_storage() is self.values.untyped_storage():
@@ -54,25 +59,26 @@ class Decoded:
         return result
 
 
-class StandIn(Tensor):
+class Decodable(Tensor):
     """A float tensor that stands for a frozen weight, or for a part of one."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_HANDLER
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _open(self) -> tuple[Tensor, Decoded | None]:
-        """Its present values as a plain tensor, and what that is a view of."""
+    def _decode(self) -> tuple[Tensor, Decoded | None]:
+        """Its present values as a plain tensor, and the decoded copy of which that is a view."""
         raise NotImplementedError
 
     def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The operator's result, if it can be had without decoding the whole weight."""
         return None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if args and isinstance(first := args[0], StandIn):
+        if args and isinstance(first := args[0], Decodable):
             # Torch wants a view to be an inference tensor exactly if its base is one.
             if op.is_view and torch.is_inference_mode_enabled() and not first.is_inference():
                 with torch.inference_mode(False), torch.no_grad():
@@ -82,12 +88,12 @@ class StandIn(Tensor):
         return _run_decoded(op, args, kwargs)
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._open()[0].numpy(force=force)
-        array.flags.writeable = False  # We would not see the write.
+        array = self._decode()[0].numpy(force=force)
+        array.flags.writeable = False  # A write would not reach the codes.
         return array
 
     def tolist(self) -> Any:
-        return self._open()[0].tolist()
+        return self._decode()[0].tolist()
 
     def apply_(self, function: Any) -> Tensor:
         return self.copy_(self.clone().apply_(function))
@@ -99,30 +105,30 @@ class StandIn(Tensor):
 
 
 def _run_decoded(op: Any, args: Any, kwargs: Any) -> Any:
-    stand_ins = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, StandIn)}
-    opened = {key: x._open() for key, x in stand_ins.items()}
-    plain_args, plain_kwargs = tree_map_only(StandIn, lambda x: opened[id(x)][0], (args, kwargs))
+    """Runs the operator on decoded values, and rounds what it wrote back into the weights."""
+    wrappers = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, Decodable)}
+    decoded = {key: x._decode() for key, x in wrappers.items()}
+    plain_args, plain_kwargs = tree_map_only(Decodable, lambda x: decoded[id(x)][0], (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
-    if op.is_view and isinstance(args[0], StandIn) and (source := opened[id(args[0])][1]):
-        return tree_map_only(Tensor, source.viewed, result)
-    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-    targets = [named.get(each.name) for each in op._schema.arguments if each.is_write]
+    if op.is_view and isinstance(args[0], Decodable) and (source := decoded[id(args[0])][1]):
+        return tree_map_only(Tensor, source.as_view, result)
+    targets = written_arguments(op, args, kwargs)
     if op.namespace == "c10d" and op.overloadpacket.__name__.endswith("_"):
         # Collectives write in the background, and their schemas do not say so.
         targets = [args[0]]
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
-    for key in filter(opened.__contains__, map(id, tree_leaves(targets))):
-        target, (values, source) = stand_ins[key], opened[key]
+    for key in filter(decoded.__contains__, map(id, tree_leaves(targets))):
+        target, (values, source) = wrappers[key], decoded[key]
         if torch.Tag.inplace_view in op.tags or values.shape != target.shape:
             is_view = isinstance(target, WeightView) and source is not None
-            target.data = source.viewed(values) if is_view else values  # type: ignore[union-attr]
+            target.data = source.as_view(values) if is_view else values  # type: ignore[union-attr]
         elif source is not None:
             source.write_back(values)
-    originals = {id(opened[key][0]): x for key, x in stand_ins.items()}
+    originals = {id(decoded[key][0]): x for key, x in wrappers.items()}
     return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
 
 
-class WeightView(StandIn):
+class WeightView(Decodable):
     """A view or slice of a frozen weight. It follows the weight, and a write to it reaches it.
 
     Its memory is that of the decoded values, so it also serves code that takes a tensor's address.
@@ -135,30 +141,32 @@ class WeightView(StandIn):
     def __new__(
         cls, values: Tensor, source: Decoded | None = None, requires_grad: bool = False
     ) -> Any:
-        if type(values) is not Tensor:  # accelerate builds a parameter anew from its class.
+        if type(values) is not Tensor:  # Tools rebuild a parameter as `type(old)(values)`.
             values = values.clone()
-        view: Any = Tensor._make_subclass(cls, values, requires_grad)
+        view = with_memory_of(cls, values, requires_grad)
         view._plain_values, view._source = values, source
         return view
 
-    def _open(self) -> tuple[Tensor, Decoded | None]:
+    def _decode(self) -> tuple[Tensor, Decoded | None]:
         if self._source is not None:
             self._source.refresh()
         return self._plain_values, self._source
 
     def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
-        if op is torch.ops.aten.detach.default:  # Parameter needs the same class.
+        if op is torch.ops.aten.detach.default:  # Parameter() requires it to keep the class.
             return WeightView(self._plain_values.detach(), self._source)
         return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
-            values, source = value._open() if isinstance(value, StandIn) else (value.detach(), None)
+            values, source = (
+                value._decode() if isinstance(value, Decodable) else (value.detach(), None)
+            )
             super().__setattr__(name, values)
             self._plain_values, self._source = values, source
             return
         if name == "requires_grad" and value and self._source is not None:
-            self.data = self._open()[0].clone()  # To be trained, it must not be rounded.
+            self.data = self._decode()[0].clone()  # To be trained, it must not be rounded.
         super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> "WeightView":
@@ -166,7 +174,7 @@ class WeightView(StandIn):
         return self
 
     def _plain(self) -> Tensor:
-        values = self._open()[0].clone()
+        values = self._decode()[0].clone()
         is_parameter = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(values, self.requires_grad) if is_parameter else values
 

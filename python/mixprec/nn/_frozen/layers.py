@@ -152,6 +152,3 @@ class QuantizedConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d)
 
 class QuantizedConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
     _mp_operators = ("conv_transpose3d",)
-
-
-CONVOLUTIONS = (*_Convolution.__subclasses__(), *_TransposedConvolution.__subclasses__())

@@ -13,14 +13,15 @@ from mixprec._ops.frozen import dequantize_weight, quantize_weight
 
 ALL_ROWS = slice(None)
 _TENSOR_FIELDS = ("codes", "scales", "column_scales", "column_means")
-_PIECE = 1 << 18  # values that are held in float32 at a time
+_PIECE = 1 << 18  # values at a time, so that a float64 copy takes 2 MiB
 
 
 @dataclass(eq=False)
 class Stored:
-    """weight = codes x scales x column_scales + column_means. It is what a storage is to a tensor.
+    """weight = codes x scales x column_scales + column_means.
 
-    A matrix is [out, in]. The column terms come together, and only with a scale for each row.
+    A frozen weight and its aliases share one, as tensors share a storage. A matrix is [out, in].
+    The column terms come together, and only with a scale for each row.
     """
 
     codes: Tensor
@@ -40,18 +41,18 @@ class Stored:
         return replace(self, **changes)
 
     def form(self) -> tuple[Any, ...]:
-        """All that describes it but its sizes."""
+        """Its format: everything about it but its sizes and values."""
         blocks = self.block_rows, self.block_cols
         return self.codes.dtype, self.codes.dim(), self.column_scales is None, blocks
 
     def part(self, rows: slice) -> "Stored":
-        """It shares memory. Blocks cannot be cut."""
+        """A view of some rows. It is not for a weight that is scaled in blocks."""
         if rows == ALL_ROWS:
             return self
         return replace(self, codes=self.codes[rows], scales=self.scales[rows])
 
     def dequantized(self) -> Tensor:
-        if self.codes.is_meta:  # An offloaded weight's scales are not.
+        if self.codes.is_meta:  # The scales of an offloaded weight are still on the CPU.
             return self.codes.float()
         values = dequantize_weight(self.codes, self.scales, self.block_rows, self.block_cols)
         return self._with_columns(values)
@@ -65,7 +66,7 @@ class Stored:
         scales = lookup(indices // self.block_rows, self.scales)
         return codes * scales.repeat_interleave(self.block_cols, -1)[..., : codes.shape[-1]]
 
-    def rounded_again(self, values: Tensor, dtype: torch.dtype, rows: slice = ALL_ROWS) -> "Stored":
+    def requantized(self, values: Tensor, dtype: torch.dtype, rows: slice = ALL_ROWS) -> "Stored":
         """New ``values`` for ``rows``, in this form. Nothing is changed.
 
         A row that still is what it decodes to in ``dtype`` keeps its codes, so errors never add up.
@@ -100,7 +101,7 @@ class Stored:
         """In place, with tensors of the same shapes."""
         own = self.part(rows).tensors()
         pairs = [(own[name], x) for name, x in new.tensors().items() if x is not own[name]]
-        # Views and backward passes go by the version, which __torch_dispatch__ does not count.
+        # Views and backward passes check the version, and no write in __torch_dispatch__ raises it.
         torch.autograd.graph.increment_version(self.codes)
         finish(lambda: [target.copy_(source) for target, source in pairs])
 
@@ -149,7 +150,7 @@ def store_tied_head(weight: Tensor) -> Stored:
     if weight.is_meta or weight.numel() == 0:
         return store(weight, dtype)
     pieces = weight.detach().split(max(1, _PIECE // weight.shape[1]))
-    # Allocated ahead: small results between the pieces would keep malloc from reusing them.
+    # Allocated first, since small results between the pieces keep malloc from reusing memory.
     partial = weight.new_empty(len(pieces), weight.shape[1], dtype=torch.float64)
     for piece, row in zip(pieces, partial.unbind(), strict=True):
         row[:] = _finite(piece).sum(0)

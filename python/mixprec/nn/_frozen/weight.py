@@ -3,38 +3,36 @@
 import copy
 import functools
 import warnings
-import zlib
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mixprec._core import integration
 from mixprec._core.commits import finish
-from mixprec.nn._frozen.decoded import Decoded, StandIn, WeightView, decode
+from mixprec._torch.subclass import CAST, before_data_assignment, without_memory
+from mixprec.nn._frozen.decoded import Decodable, Decoded, WeightView, decode
 from mixprec.nn._frozen.stored import Stored
 
 _aten = torch.ops.aten
 
 
-class FrozenWeight(StandIn):
+class FrozenWeight(Decodable):
     """Has the shape and dtype of the original weight, and decodes it for each operation."""
 
     stored: Stored
     transposed: bool
-    _offloaded: "type[_Offloaded] | None" = None
+    # What `integration.active.offload` noted when this weight was last on the meta device.
+    offload_state: Any = None
 
     @staticmethod
     def __new__(
         cls, stored: Any, dtype: Any = None, transposed: bool = False, requires_grad: bool = False
     ) -> Any:
-        if isinstance(stored, Tensor):  # accelerate builds a parameter anew from its class.
+        if isinstance(stored, Tensor):  # Tools rebuild a parameter as `type(old)(values)`.
             return cls._parameter_for(stored)
         shape, device = stored.codes.shape, stored.codes.device
-        weight: Any = Tensor._make_wrapper_subclass(
-            cls, shape[::-1] if transposed else shape, dtype=dtype, device=device
-        )
-        torch._C._set_throw_on_mutable_data_ptr(weight)  # C++ code would get a null pointer.
+        weight = without_memory(cls, shape[::-1] if transposed else shape, dtype, device)
         weight.stored, weight.transposed = stored, transposed
         return weight
 
@@ -58,8 +56,8 @@ class FrozenWeight(StandIn):
                 f"{self.dim()} dimensions; for anything else call mixprec.revert(model) first"
             )
         with torch.inference_mode(False), torch.no_grad():
-            values = value._open()[0] if isinstance(value, StandIn) else value
-            new = self.stored.rounded_again(values.t() if self.transposed else values, self.dtype)
+            values = value._decode()[0] if isinstance(value, Decodable) else value
+            new = self.stored.requantized(values.t() if self.transposed else values, self.dtype)
             # It must not share memory with the old weight, which may still be in use.
             shared = set(map(id, self.stored.tensors().values()))
             return new.mapped(lambda x: x.clone() if id(x) in shared else x)
@@ -84,19 +82,19 @@ class FrozenWeight(StandIn):
     def data(self, value: Tensor) -> None:
         self.become(self.stored_for(value), value.dtype)
 
-    def _open(self) -> tuple[Tensor, Decoded]:
+    def _decode(self) -> tuple[Tensor, Decoded]:
         source = Decoded(self)
         return source.values, source
 
     def _shortcut(self, op: Any, args: Any, kwargs: Any) -> Tensor | None:
         if op in (_aten.detach.default, _aten.alias.default):
             alias = type(self)(self.stored, self.dtype, self.transposed)
-            alias._offloaded = self._offloaded
+            alias.offload_state = self.offload_state
             return alias
-        if op.overloadpacket is _aten.to:  # It gets here in inference mode.
+        if op.overloadpacket is _aten.to:  # Inference mode does not decompose it for us.
             return op.decompose(*args, **kwargs)
-        if op is _aten._to_copy.default and self.is_cpu and str(kwargs.get("device")) == "meta":
-            return _offload(self, kwargs.get("dtype", self.dtype))
+        if op is CAST and self.is_cpu and str(kwargs.get("device")) == "meta":
+            return integration.active.offload(self, kwargs.get("dtype", self.dtype))
         if self.transposed:
             return None
         if op is _aten.embedding.default:
@@ -106,10 +104,10 @@ class FrozenWeight(StandIn):
         # Writing a few rows must not cost as much as writing all.
         if op is _aten.select.int and args[1] == 0 and -len(self) <= args[2] < len(self):
             source = Decoded(self, slice(args[2], args[2] + 1 or None))
-            return source.viewed(source.values[0])
+            return source.as_view(source.values[0])
         if op is _aten.slice.Tensor and args[1:2] == (0,):
             source = Decoded(self, slice(*args[2:], *[None] * (5 - len(args))))
-            return source.viewed(source.values)
+            return source.as_view(source.values)
         return None
 
     def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
@@ -172,91 +170,30 @@ class FrozenWeight(StandIn):
 
 def frozen_parameter(stored: Stored, dtype: torch.dtype, transposed: bool) -> Any:
     _guard_data_assignment()
+    integration.active.before_freezing()
     with torch.inference_mode(False):
         return torch.nn.Parameter(FrozenWeight(stored, dtype, transposed), requires_grad=False)
 
 
 @functools.cache
 def _guard_data_assignment() -> torch.library.Library:
-    """``tensor.data = weight`` would take the weight's null pointer, and a later read would crash.
+    return before_data_assignment(_give_memory)
 
-    All that torch runs first is this operator. Plain tensors lack the key, and never get here.
+
+def _give_memory(target: Tensor, source: Any) -> None:
+    """``target.data = source`` would take a frozen weight's null pointer, and a read would crash.
+
+    So ``source``, if it is only an alias such as ``weight.data``, first becomes a view with memory.
     """
-    op, key = _aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
-    stock = torch.library.get_kernel(op, key)
-
-    def check(keys: Any, target: Tensor, source: Any) -> bool:
-        if isinstance(source, FrozenWeight) and not isinstance(target, FrozenWeight):
-            if isinstance(source, torch.nn.Parameter):
-                raise TypeError(
-                    "a weight that is frozen at 8 bits has no float memory to share; "
-                    "assign its .data or its .clone()"
-                )
-            with torch.inference_mode(False):
-                values, decoded = source._open()
-                view = decoded.viewed(values)
-                source.__class__, source.__dict__ = WeightView, {}  # type: ignore[assignment]
-                source.data = view
-        return stock.call_boxed(keys, target, source)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(op, check, key, with_keyset=True, allow_override=True)
-    return library
-
-
-class _Offloaded(FrozenWeight):
-    """A weight on the meta device whose scales stay in memory.
-
-    accelerate brings a parameter back by calling its class with its entry of the state dict, here
-    the codes. So each weight has its own subclass, which knows the scales for a checksum of codes.
-    """
-
-    scales_for: ClassVar[dict[int, Stored]]
-    latest: ClassVar[FrozenWeight]
-
-    @property
-    def shape(self) -> Any:  # type: ignore[override]
-        return _EntryShape(self.size())
-
-    @classmethod
-    def _parameter_for(cls, value: Tensor) -> Any:
-        if isinstance(value, FrozenWeight) or value.is_meta:
-            return super()._parameter_for(value)
-        like, dtype = cls.latest, value.dtype
-        with torch.inference_mode(False):
-            if value.dim() == like.dim():  # peft offloads the values of a merged weight.
-                stored = like.stored_for(value)
-            else:
-                codes = value.squeeze(-1).t() if like.transposed else value.squeeze(-1)
-                codes = codes.to(like.codes.dtype, copy=True).contiguous()
-                if (known := cls.scales_for.get(_checksum(codes))) is None:
-                    raise ValueError("these are not the codes that this 8-bit weight offloaded")
-                stored = replace(known.mapped(torch.clone), codes=codes)
-                # accelerate has cast the codes, and would remember us by that copy's address.
-                value.data = value.new_empty(0)
-        weight = frozen_parameter(stored, dtype, like.transposed)
-        weight._offloaded = cls
-        return weight
-
-
-class _EntryShape(tuple[int, ...]):
-    """A weight's shape, which accelerate compares with that of its entry."""
-
-    def __ne__(self, other: Any) -> bool:
-        return other not in (tuple(self), (*self, 1))
-
-    def numel(self) -> int:
-        return torch.Size(self).numel()
-
-
-def _offload(weight: FrozenWeight, dtype: torch.dtype) -> Tensor:
-    cls: Any = weight._offloaded or type("FrozenWeight", (_Offloaded,), {"scales_for": {}})
+    if not isinstance(source, FrozenWeight) or isinstance(target, FrozenWeight):
+        return
+    if isinstance(source, torch.nn.Parameter):
+        raise TypeError(
+            "a weight that is frozen at 8 bits has no float memory to share; "
+            "assign its .data or its .clone()"
+        )
     with torch.inference_mode(False):
-        stored = replace(weight.stored, codes=weight.codes.to("meta"))
-        cls.scales_for[_checksum(weight.codes)] = stored.mapped(torch.clone)
-        cls.latest = FrozenWeight(stored, dtype, weight.transposed)
-        return cls(stored, dtype, weight.transposed)
-
-
-def _checksum(codes: Tensor) -> int:
-    return zlib.crc32(codes.contiguous().view(torch.uint8).numpy().data)
+        decoded = Decoded(source)
+        view = decoded.as_view(decoded.values)
+        source.__class__, source.__dict__ = WeightView, {}  # type: ignore[assignment]
+        source.data = view

@@ -1,16 +1,17 @@
-"""Subclasses whose own code only casts or respells the stock product, so that ours may replace it.
+"""Subclasses whose own ``forward`` is equivalent to the stock one, so that ours may replace it.
 
-Two checks must hold. The code can name nothing but its input, the layer's stock attributes and a
-few functions, so it has no effect and depends on no other state. And on probes, it runs only those
-functions and gives the stock result. Any call unlike the probes runs the subclass's own code.
+Whisper's layers only add casts, and Falcon's write ``x @ weight.T + bias``. Two checks must hold.
+The code names nothing but its input, the layer's stock attributes and a few functions, so it has no
+side effect and depends on no other state. And on trial inputs it calls only those functions and
+gives the stock result. Any call that is unlike the trials runs the subclass's own code.
 """
 
 # ruff: noqa: SIM905
 
 import dis
+import inspect
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,39 +19,44 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mixprec._torch.modules import PAD_WIDTHS, AnyConvolution
+from mixprec.nn._conversion.kinds import kind_of, overrides, replaced_methods
 from mixprec.nn._layer import PARAMETER_DTYPES, OwnLayer
 
-_METHODS = ("forward", "_conv_forward")
-_GEOMETRY = """kernel_size stride padding dilation groups padding_mode output_padding transposed
-    _reversed_padding_repeated_twice""".split()
+_GEOMETRY = "kernel_size stride padding dilation groups padding_mode".split()
+_GEOMETRY += ["output_padding", "transposed", PAD_WIDTHS]
 _SIZES = "shape size dim ndim in_features out_features in_channels out_channels nf nx".split()
 _FUNCTIONS = """to type type_as float half bfloat16 contiguous t transpose permute view reshape
     flatten unflatten unsqueeze size dim add add_ linear matmul mm addmm einsum pad conv1d conv2d
     conv3d conv_transpose1d conv_transpose2d conv_transpose3d""".split()
 _OTHERS = """weight bias T mT dtype device float32 float16 nn functional jit is_scripting Linear
     Conv1d Conv2d Conv3d""".split()
-_NAMES = {*_METHODS, *_GEOMETRY, *_SIZES, *_FUNCTIONS, *_OTHERS}
+_NAMES = {*_GEOMETRY, *_SIZES, *_FUNCTIONS, *_OTHERS}
 _OPERATORS = {"__get__", "__matmul__", "__add__", "__radd__", "__iadd__"}
 
-# The dtypes of the input, of the weight and of autocast, and the input's number of dimensions.
-_Kind = tuple[torch.dtype, torch.dtype, torch.dtype | None, int]
+# The endings of jump instructions that no size can steer. Any other counts as a branch.
+_PLAIN_JUMPS = ("_NONE", "FORWARD", "BACKWARD", "ABSOLUTE", "FOR_ITER")
+# The largest relative error of a trial. It is five times bfloat16's worst for one rounding.
+_TOLERANCE = 0.02
 
 
-class Spelling(NamedTuple):
-    """For a layer with these attributes, the result's dtype in each kind of call that is plain."""
+class Equivalence(NamedTuple):
+    """Under which conditions a subclass's code is equivalent to the stock product."""
 
+    # The values that the layer's attributes must still have.
     attributes: dict[str, Any]
     has_bias: bool
-    dtypes: dict[_Kind, torch.dtype]
+    # The result's dtype, by the dtypes of input, weight and autocast, and the input's rank.
+    dtypes: dict[tuple[torch.dtype, torch.dtype, torch.dtype | None, int], torch.dtype]
 
 
-_known: dict[tuple[type, str], Spelling | None] = {}
+_known: dict[tuple[type, str], Equivalence | None] = {}
 
 
-class Respelled(OwnLayer):
+class EquivalentForward(OwnLayer):
     """A mixin that goes before ours, where the user's class has its own ``forward``."""
 
-    _mp_spelling: Spelling
+    _mp_equivalence: Equivalence
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (*args, *kwargs.values())
@@ -60,11 +66,11 @@ class Respelled(OwnLayer):
         dtype = self._mp_result_dtype(inputs[0], autocast) if len(inputs) == 1 else None
         if dtype is None:
             return self._mp_run_stock(*args, **kwargs)
-        widens = dtype == torch.float32 and autocast is None
-        return super().forward(inputs[0].float() if widens else inputs[0]).to(dtype)
+        needs_fp32 = dtype == torch.float32 and autocast is None
+        return super().forward(inputs[0].float() if needs_fp32 else inputs[0]).to(dtype)
 
     def _mp_result_dtype(self, input: object, autocast: torch.dtype | None) -> torch.dtype | None:
-        attributes, has_bias, dtypes = self._mp_spelling
+        attributes, has_bias, dtypes = self._mp_equivalence
         for name, value in attributes.items():
             present = getattr(self, name)
             if present is not value and (value is None or present != value):
@@ -84,43 +90,39 @@ def _weight_dtype(layer: nn.Module) -> torch.dtype:
     return (next(layer.parameters()) if weight is None else weight).dtype
 
 
-def _own_methods(cls: type, base: type) -> list[Any]:
-    """The versions of the stock methods that ``cls`` adds to ``base``."""
-    added = [each for each in cls.__mro__ if each not in base.__mro__]
-    names = [name for name in _METHODS if hasattr(base, name)]
-    return [vars(each)[name] for each in added for name in names if name in vars(each)]
-
-
-def spelling_of(layer: nn.Module, base: type) -> Spelling | None:
-    """None if the code of its class may do anything but the product of the stock class ``base``."""
+def find_equivalence(layer: nn.Module) -> Equivalence | None:
+    """None if the code of the layer's class may do anything but the stock product."""
     if isinstance(layer, nn.MultiheadAttention | nn.Embedding) or not list(layer.parameters()):
         return None
     cls = nn.utils.parametrize.type_before_parametrizations(layer)
-    named = [_attributes_named(method, cls) for method in _own_methods(cls, base)]
+    base = kind_of(cls).stock
+    named = [_attributes_named(method, cls) for method in overrides(cls, hidden=True)]
     if any(names is None for names in named):
         return None
     names = set().union(*filter(None, named))
     dtypes = {k: v for k, v in vars(layer).items() if k in names and isinstance(v, torch.dtype)}
     # An optional part, such as an adapter, may be named for as long as the layer has none.
-    attributes: dict[str, Any] = dict.fromkeys(sorted(names - _NAMES - dtypes.keys()))
+    attributes: dict[str, Any] = dict.fromkeys(
+        sorted(names - _NAMES - {*replaced_methods(cls), *dtypes})
+    )
     if any(vars(layer).get(name, layer._modules.get(name, 0)) is not None for name in attributes):
         return None
     attributes |= dtypes
     if any(hasattr(cls, name) and not hasattr(base, name) for name in names):
         return None
-    if isinstance(layer, nn.modules.conv._ConvNd):
+    if isinstance(layer, AnyConvolution):
         attributes |= {name: getattr(layer, name) for name in _GEOMETRY}
     key = cls, repr((attributes, _has_bias(layer)))
     if key not in _known:
         # A new thread is outside the caller's regions, modes and transforms.
         with ThreadPoolExecutor(1) as pool:
-            _known[key] = pool.submit(_probe, cls, base, attributes, _has_bias(layer)).result()
+            _known[key] = pool.submit(_run_trials, cls, base, attributes, _has_bias(layer)).result()
     return _known[key]
 
 
 def _attributes_named(method: Any, cls: type) -> set[str] | None:
-    """None if it has an effect, reads an outside value, or branches on a size."""
-    if not isinstance(method, FunctionType):
+    """None if the method has a side effect, reads an outside value, or branches on a size."""
+    if not inspect.isfunction(method):
         return None
     code, steps = method.__code__, list(dis.get_instructions(method))
     loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
@@ -128,15 +130,17 @@ def _attributes_named(method: Any, cls: type) -> set[str] | None:
     outside += [cell.cell_contents for cell in method.__closure__ or ()]
     allowed = [torch, nn, F, *cls.__mro__]
     allowed += [getattr(x, name) for x in (torch, F) for name in _FUNCTIONS if hasattr(x, name)]
-    # All that is not a global, so that a new Python's instructions hide no name.
+    # Any name but a global's counts, so that the instructions of a new Python hide none.
     names = {x.argval for x in steps if x.opcode in dis.hasname and x.opname != "LOAD_GLOBAL"}
     branches = any(
-        step.opname.endswith(("_TRUE", "_FALSE", "_OR_POP")) and before.opname != "IS_OP"
+        step.opcode in dis.hasjrel + dis.hasjabs
+        and not step.opname.endswith(_PLAIN_JUMPS)
+        and before.opname != "IS_OP"
         for before, step in itertools.pairwise(steps)
     )
     is_pure = (
         set(map(id, outside)) <= set(map(id, allowed))
-        and not any(isinstance(constant, CodeType) for constant in code.co_consts)
+        and not any(map(inspect.iscode, code.co_consts))
         and not any(
             step.opname.startswith(("STORE", "DELETE", "IMPORT")) and "FAST" not in step.opname
             for step in steps
@@ -146,8 +150,8 @@ def _attributes_named(method: Any, cls: type) -> set[str] | None:
     return names if is_pure else None
 
 
-class _Watcher(TorchFunctionMode):
-    """Notes whether all calls were of the few functions, with no float and no other dtype."""
+class _CallChecker(TorchFunctionMode):
+    """Notes whether each call was of a listed function, took no float and kept a float dtype."""
 
     is_plain = True
 
@@ -162,7 +166,10 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
-def _probe(cls: type, base: type, attributes: dict[str, Any], has_bias: bool) -> Spelling | None:
+def _run_trials(
+    cls: type, base: type, attributes: dict[str, Any], has_bias: bool
+) -> Equivalence | None:
+    """Runs a small layer of each class. All its sizes differ, so that a mix-up of axes shows."""
     generator = torch.Generator().manual_seed(0)
     groups, kernel = attributes.get("groups") or 1, attributes.get("kernel_size") or ()
     inputs, outputs = 5 * groups, 3 * groups
@@ -172,7 +179,7 @@ def _probe(cls: type, base: type, attributes: dict[str, Any], has_bias: bool) ->
     weight_shape = (inputs, 3, *kernel) if is_transposed else (outputs, 5, *kernel)
     shapes = [(*(2, 4, 6, 7)[:rank], inputs) for rank in range(5)]
     if kernel:
-        margin = 2 + max(attributes["_reversed_padding_repeated_twice"])
+        margin = 2 + max(attributes[PAD_WIDTHS])
         reach = enumerate(zip(kernel, attributes["dilation"], strict=True))
         image = [size * gap + margin + axis for axis, (size, gap) in reach]
         shapes = [(inputs, *image), (2, inputs, *image)]
@@ -183,31 +190,30 @@ def _probe(cls: type, base: type, attributes: dict[str, Any], has_bias: bool) ->
     weight, bias = random(*weight_shape), random(outputs)
     weight /= weight[0].norm()
 
-    def run(kind: Any, input: Tensor, dtype: torch.dtype, watcher: _Watcher) -> Any:
+    def run(kind: Any, input: Tensor, dtype: torch.dtype, checker: _CallChecker) -> Any:
         layer = object.__new__(kind)
         nn.Module.__init__(layer)
         vars(layer).update(sizes | attributes, weight=weight.to(dtype, copy=True))
         vars(layer)["bias"] = bias.to(dtype, copy=True) if has_bias else None
-        with watcher:
+        with checker:
             return layer.forward(input)
 
-    dtypes: dict[_Kind, torch.dtype] = {}
+    dtypes = {}
     autocasts = None, torch.bfloat16, torch.float16
+    calls = list(itertools.product(PARAMETER_DTYPES, PARAMETER_DTYPES, autocasts))
     for shape in shapes:
-        expected = run(base, input := random(*shape), torch.float32, _Watcher())
-        for ours, theirs, autocast in itertools.product(
-            PARAMETER_DTYPES, PARAMETER_DTYPES, autocasts
-        ):
-            x, watcher = input.to(ours, copy=True), _Watcher()
+        expected = run(base, input := random(*shape), torch.float32, _CallChecker())
+        for input_dtype, weight_dtype, autocast in calls:
+            x, checker = input.to(input_dtype, copy=True), _CallChecker()
             try:
                 with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                    result = run(cls, x, theirs, watcher)
+                    result = run(cls, x, weight_dtype, checker)
             except (RuntimeError, TypeError, AttributeError, ValueError, LookupError):
                 continue  # Its own code will raise for such a call.
             is_alike = type(result) is Tensor and result.shape == expected.shape
-            if not (watcher.is_plain and is_alike and x.equal(input.to(ours))):
+            if not (checker.is_plain and is_alike and x.equal(input.to(input_dtype))):
                 return None
-            if not (result - expected).norm() <= 0.02 * expected.norm():
+            if not (result - expected).norm() <= _TOLERANCE * expected.norm():
                 return None
-            dtypes[ours, theirs, autocast, len(shape)] = result.dtype
-    return Spelling(attributes, has_bias, dtypes) if dtypes else None
+            dtypes[input_dtype, weight_dtype, autocast, len(shape)] = result.dtype
+    return Equivalence(attributes, has_bias, dtypes) if dtypes else None

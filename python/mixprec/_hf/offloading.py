@@ -1,0 +1,72 @@
+"""Letting accelerate offload a frozen weight.
+
+accelerate saves the weight's entry of the state dict, which is its codes, and moves the weight to
+the meta device. To bring it back, it calls the weight's class with that entry and nothing else. So
+the class itself has to know the scales.
+"""
+
+import zlib
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
+
+
+class _Offloaded(FrozenWeight):
+    """A weight on the meta device whose scales stay in memory. Each has a subclass of its own."""
+
+    # By the checksum of the codes, since a write to the weight changes both.
+    scales_for: ClassVar[dict[int, Stored]]
+    latest: ClassVar[FrozenWeight]
+
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return _ShapeOfEither(self.size())
+
+    @classmethod
+    def _parameter_for(cls, value: Tensor) -> Any:
+        if isinstance(value, FrozenWeight) or value.is_meta:
+            return super()._parameter_for(value)
+        like, dtype = cls.latest, value.dtype
+        with torch.inference_mode(False):
+            if value.dim() == like.dim():  # peft offloads the values of a merged weight.
+                stored = like.stored_for(value)
+            else:
+                codes = value.squeeze(-1).t() if like.transposed else value.squeeze(-1)
+                codes = codes.to(like.codes.dtype, copy=True).contiguous()
+                if (known := cls.scales_for.get(_checksum(codes))) is None:
+                    raise ValueError("these are not the codes that this 8-bit weight offloaded")
+                stored = replace(known.mapped(torch.clone), codes=codes)
+                # accelerate would cache the result under the address of its float copy of the
+                # codes, so the copy must not keep one.
+                value.data = value.new_empty(0)
+        weight = frozen_parameter(stored, dtype, like.transposed)
+        weight.offload_state = cls
+        return weight
+
+
+class _ShapeOfEither(tuple[int, ...]):
+    """A weight's shape. accelerate compares it with that of the codes, which ends in a 1."""
+
+    def __ne__(self, other: Any) -> bool:
+        return other not in (tuple(self), (*self, 1))
+
+    def numel(self) -> int:
+        return torch.Size(self).numel()
+
+
+def offload(weight: FrozenWeight, dtype: torch.dtype) -> Tensor:
+    cls: Any = weight.offload_state or type("FrozenWeight", (_Offloaded,), {"scales_for": {}})
+    with torch.inference_mode(False):
+        stored = replace(weight.stored, codes=weight.codes.to("meta"))
+        cls.scales_for[_checksum(weight.codes)] = stored.mapped(torch.clone)
+        cls.latest = FrozenWeight(stored, dtype, weight.transposed)
+        return cls(stored, dtype, weight.transposed)
+
+
+def _checksum(codes: Tensor) -> int:
+    return zlib.crc32(codes.contiguous().view(torch.uint8).numpy().data)
