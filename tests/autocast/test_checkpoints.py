@@ -9,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 import mixprec
 from layers.common import assert_same, batch, mlp
 from mixprec._autocast import context, replay
-from mixprec._ops import recording, thread_state
+from mixprec._core.state import thread
+from mixprec._ops import recording
+from mixprec._torch import autograd
 from support.contract import is_block_integer
 
 FP8, BF16, OFF = mixprec.autocast("fp8"), mixprec.autocast("bf16"), mixprec.autocast(enabled=False)
@@ -166,10 +168,10 @@ def test_exact_around_backward_covers_the_gradients_of_a_checkpoint():
 def test_a_torch_whose_checkpoints_lose_the_region_is_refused(monkeypatch, broken):
     gradients(plain_step, functools.partial(checkpoint, use_reentrant=False))
     if broken == "functions":
-        monkeypatch.setattr(BackwardCFunction, "__init__", replay._stock_node_init)
+        monkeypatch.setattr(BackwardCFunction, "__init__", autograd._stock_node_init)
     else:
         hooks = torch.autograd.graph.saved_tensors_hooks
-        monkeypatch.setattr(hooks, "__init__", replay._stock_hooks_init)
+        monkeypatch.setattr(hooks, "__init__", autograd._stock_hooks_init)
     monkeypatch.setattr(context, "replay_in_backward", lambda: None)
     monkeypatch.setattr(replay, "_checkpoints_replay", replay._checkpoints_replay.__wrapped__)
     with pytest.raises(RuntimeError, match="activation checkpoints"), FP8:
@@ -187,12 +189,12 @@ def test_a_program_may_turn_checkpoints_off_by_replacing_them(monkeypatch):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_exact_reaches_a_recompute_before_any_region_or_layer(monkeypatch, reentrant):
     hooks = torch.autograd.graph.saved_tensors_hooks
-    monkeypatch.setattr(BackwardCFunction, "__init__", replay._stock_node_init)
-    monkeypatch.setattr(hooks, "__init__", replay._stock_hooks_init)
+    monkeypatch.setattr(BackwardCFunction, "__init__", autograd._stock_node_init)
+    monkeypatch.setattr(hooks, "__init__", autograd._stock_hooks_init)
     seen = []
 
     def block(x):
-        seen.append(thread_state.exact)
+        seen.append(thread.state.exact)
         return x.sin()
 
     with mixprec.exact():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mixprec
 from layers.common import batch, dense
-from mixprec._ops import thread_state
+from mixprec._core.state import thread
 from support.interrupts import interrupted
 
 LAYER, CONVERTED = dense(), mixprec.convert(dense(), "fp16")
@@ -21,7 +21,7 @@ def state():
     torch.autocast_increment_nesting()
     with torch.no_grad():
         outputs = [layer(batch()).tolist() for layer in (LAYER, CONVERTED)]
-    flags = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), thread_state.exact
+    flags = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), thread.state.exact
     modes = torch._C._len_torch_function_stack()
     return outputs, flags, modes, torch.autocast_decrement_nesting()
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mixprec
 from mixprec import _C
-from mixprec._core.state import recording
+from mixprec._core.recording import recording
 from mixprec._ops.frozen import (
     DYNAMIC,
     PER_ROW,

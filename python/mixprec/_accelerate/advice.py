@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from mixprec._accelerate.native import stock_is_slow
-from mixprec._accelerate.routes import accelerated
+from mixprec._core.precedence import resolve
 from mixprec._torch.dynamo import constant_when_compiled
 
 # A dtype leaves once stock proves fast in it, or it has had its warning.
@@ -23,7 +23,7 @@ usage = _Usage()
 
 @constant_when_compiled
 def warn_if_slow(dtype: torch.dtype) -> None:
-    if dtype not in unchecked or dtype in accelerated:
+    if dtype not in unchecked or resolve(kernel=dtype) is not None:
         return
     unchecked.discard(dtype)
     if stock_is_slow(dtype):

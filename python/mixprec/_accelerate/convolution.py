@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._accelerate.routes import Route
 from mixprec._core.numerics import BF16, FP16, Settings, with_thread_exact
+from mixprec._core.state import Kernel
 from mixprec._ops.conv_geometry import ConvGeometry, conv_geometry
 from mixprec._ops.convolution import CONV
 
@@ -72,4 +72,4 @@ def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: 
 
 
 # `convolution`, traced modules and the out forms all lead to these two.
-ROUTES: dict[str, Route] = {"_convolution": forward, "convolution_backward": backward}
+KERNELS: dict[str, Kernel] = {"_convolution": forward, "convolution_backward": backward}

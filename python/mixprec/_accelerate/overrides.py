@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from mixprec._accelerate import convolution, products, widened
-from mixprec._accelerate.routes import Route, accelerated, float32_routes
+from mixprec._core.precedence import resolve
+from mixprec._core.state import Kernel, Replacement
 
-ROUTES = products.ROUTES | convolution.ROUTES | widened.ROUTES
+ACCELERATED = Replacement("accelerate", products.KERNELS | convolution.KERNELS | widened.KERNELS)
 
 FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
@@ -20,16 +21,10 @@ _Kernel = Callable[..., Any]
 
 
 def _kernel(name: str, stock: _Kernel) -> _Kernel:
-    own = ROUTES.get(name)
-
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-        dtype = arguments[0].dtype
-        if dtype is torch.float32:
-            route = float32_routes.get(name)
-        else:
-            route = own if dtype in accelerated else None
-        if route is not None:
-            result = route(*arguments, **options)
+        replacement = resolve(kernel=arguments[0].dtype)
+        if replacement is not None and name in replacement.kernels:
+            result = replacement.kernels[name](*arguments, **options)
             if result is not None:
                 return result
         return stock(keys, *arguments, **options)
@@ -37,9 +32,9 @@ def _kernel(name: str, stock: _Kernel) -> _Kernel:
     return kernel
 
 
-def _autocast_kernel(route: Route, stock: _Kernel) -> _Kernel:
+def _autocast_kernel(route: Kernel, stock: _Kernel) -> _Kernel:
     def kernel(keys: Any, *arguments: Any) -> Any:
-        if torch.get_autocast_dtype("cpu") in accelerated:
+        if resolve(kernel=torch.get_autocast_dtype("cpu")) is ACCELERATED:
             return route(*arguments)
         return stock(keys, *arguments)
 
@@ -85,7 +80,7 @@ class _Overrides:
 
 _lstm = functools.partial(_autocast_kernel, widened.lstm_layer_under_autocast)
 KERNELS = _Overrides(
-    {(name, "CPU"): functools.partial(_kernel, name) for name in ROUTES}
+    {(name, "CPU"): functools.partial(_kernel, name) for name in ACCELERATED.kernels}
     | {("mkldnn_rnn_layer", "AutocastCPU"): _lstm}
 )
 # At the CPU key a Linear is one more product. A kernel of its own there would stop compilers from

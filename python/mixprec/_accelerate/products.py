@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from mixprec._accelerate.routes import Route
 from mixprec._C import matmul
 from mixprec._core.numerics import DTYPES
-from mixprec._core.state import ALWAYS_EXACT, thread_state
+from mixprec._core.state import Kernel, thread
 from mixprec._ops.autograd import is_lazy
 
 _FORMATS = {dtype: index for index, dtype in enumerate(DTYPES)}
@@ -24,7 +23,7 @@ def _readable(matrices: Tensor) -> Tensor:
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, alpha: float = 1.0) -> Tensor:
     format = _FORMATS[a.dtype]
     left, right = (_readable(a), format, 1.0), (_readable(b), format, 1.0)
-    exact = thread_state.exact or ALWAYS_EXACT or bool(thread_state.exact_outside)
+    exact = thread.state.exact_in_backward
     matmul(left, right, bias, out, alpha, exact, get_num_threads())
     return out
 
@@ -50,7 +49,7 @@ def _is_ordinary(factor: Any) -> bool:
     )
 
 
-def _product(dims: int) -> Route:
+def _product(dims: int) -> Kernel:
     def route(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor | None:
         shape = _result_shape(a, b, dims)
         if shape is None:
@@ -60,7 +59,7 @@ def _product(dims: int) -> Route:
     return route
 
 
-def _sum_with_product(dims: int) -> Route:
+def _sum_with_product(dims: int) -> Kernel:
     def route(
         addend: Tensor,
         a: Tensor,
@@ -124,7 +123,7 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and 0 in tensor.stride()
 
 
-def _with_out(route: Route) -> Route:
+def _with_out(route: Kernel) -> Kernel:
     def out_route(*operands: Tensor, out: Tensor, **options: Any) -> Tensor | None:
         if out.dtype is not operands[0].dtype or _may_overlap_itself(out):
             return None
@@ -142,7 +141,7 @@ def _with_out(route: Route) -> Route:
     return out_route
 
 
-def _in_place(route: Route) -> Route:
+def _in_place(route: Kernel) -> Kernel:
     def in_place_route(addend: Tensor, *operands: Tensor, **options: Any) -> Tensor | None:
         result = None if _may_overlap_itself(addend) else route(addend, *operands, **options)
         return addend.copy_(result) if result is not None and result.shape == addend.shape else None
@@ -150,12 +149,17 @@ def _in_place(route: Route) -> Route:
     return in_place_route
 
 
-_SUMS: dict[str, Route] = {"addmm": addmm, "baddbmm": baddbmm}
+_SUMS: dict[str, Kernel] = {"addmm": addmm, "baddbmm": baddbmm}
 _SUMS.update(addbmm=addbmm, addmv=addmv)
-_WITH_OUT: dict[str, Route] = {"mm": mm, "bmm": bmm, "_addmm_activation": addmm_activation, **_SUMS}
+_WITH_OUT = {
+    "mm": mm,
+    "bmm": bmm,
+    "_addmm_activation": addmm_activation,
+    **_SUMS,
+}
 
 # Stock builds mv from addmv, and the out forms of dot and vdot from the plain ones.
-ROUTES: dict[str, Route] = {
+KERNELS: dict[str, Kernel] = {
     "dot": dot,
     "vdot": dot,
     **_WITH_OUT,

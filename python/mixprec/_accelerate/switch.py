@@ -6,8 +6,8 @@ import torch
 
 from mixprec._accelerate import overrides
 from mixprec._accelerate.native import stock_is_native
-from mixprec._accelerate.routes import Route, accelerated, float32_routes
 from mixprec._core.checks import check_flag
+from mixprec._core.state import Replacement, process
 
 _DTYPES = (torch.bfloat16, torch.float16)
 
@@ -25,13 +25,13 @@ class Acceleration:
         """Withdraw this call. Stock returns once every call is withdrawn. Safe to repeat."""
         with _lock:
             _active.discard(self)
-            _apply()
+            _apply(process.state.replacements.get(torch.float32))
 
     def __enter__(self) -> "Acceleration":
         try:
             with _lock:
                 _active.add(self)
-                _apply()
+                _apply(process.state.replacements.get(torch.float32))
             return self
         except BaseException:  # The caller has nothing to undo it with.
             self.undo()
@@ -48,21 +48,20 @@ class Acceleration:
         return f"Acceleration(dtypes={self.dtypes}, active={self in _active})"
 
 
-def _apply() -> None:
-    wanted = {dtype for acceleration in _active for dtype in acceleration.dtypes}
-    overrides.KERNELS.set_installed(bool(wanted or float32_routes))
-    overrides.LAYERS.set_installed("linear" in float32_routes)
-    accelerated.update(wanted)
-    accelerated.difference_update(accelerated - wanted)
+def _apply(for_float32: Replacement | None) -> None:
+    replacements = {dtype: overrides.ACCELERATED for each in _active for dtype in each.dtypes}
+    if for_float32 is not None:
+        replacements[torch.float32] = for_float32
+    operators = {name for each in replacements.values() for name in each.kernels}
+    overrides.KERNELS.set_installed(bool(operators))
+    overrides.LAYERS.set_installed("linear" in operators)
+    process.state = process.state._replace(replacements=replacements)
 
 
-def route_float32(routes: dict[str, Route]) -> None:
-    """Offer float32 calls of these operators, and of no others, to ``routes``."""
+def replace_float32_kernels(replacement: Replacement | None) -> None:
+    """In every thread, and instead of any earlier replacement. None restores stock's."""
     with _lock:
-        float32_routes.update(routes)
-        for name in float32_routes.keys() - routes.keys():
-            del float32_routes[name]
-        _apply()
+        _apply(replacement)
 
 
 def accelerate(*, force: bool = False) -> Acceleration:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._accelerate.routes import Route
+from mixprec._core.state import Kernel
 
 _aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ def attention_backward(*arguments: Any, **options: Any) -> Any:
     return tuple(gradient.to(dtype) for gradient in gradients)
 
 
-ROUTES: dict[str, Route] = {
+KERNELS: dict[str, Kernel] = {
     "_scaled_dot_product_flash_attention_for_cpu": attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention_backward,
 }

@@ -8,15 +8,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from mixprec._autocast.casts import call_in, cast_and_call
 from mixprec._autocast.lists import ATTENTION_LAYER, name_of
 from mixprec._autocast.operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
 from mixprec._autocast.products import HANDLERS, KEYWORDS
-from mixprec._autocast.regions import NO_OVERRIDES, NOT_IN_BACKWARD, Overrides, Setting, regions
 from mixprec._core.numerics import Numerics
+from mixprec._core.precedence import STOCK, Setting, resolve
+from mixprec._core.state import NO_OVERRIDES, thread, update_thread
+from mixprec._torch.autograd import in_backward
 from mixprec._torch.dynamo import never_compiled_alone
+from mixprec._torch.modes import (
+    function_mode_at,
+    function_mode_count,
+    pop_function_mode,
+    push_function_mode,
+)
 
 # The products whose operands torch.autocast does not cast.
 _NEVER_AUTOCAST = ("mv", "addmv", "dot")
@@ -71,28 +79,29 @@ def _in_one_dtype(name: str, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _may_mix_dtypes(function: Any, args: Any, kwargs: Any) -> bool:
     return (
-        torch._C._current_graph_task_id() != NOT_IN_BACKWARD
+        in_backward()
         and function not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         and differ_in_dtype([*args, *kwargs.values()])
     )
 
 
 class FunctionalCalls(TorchFunctionMode):
-    """Has no state: ``regions.calls`` says what to do. A thread needs it on its stack once."""
+    """Has no state: the thread's says what to do. A thread needs it on its stack once."""
 
     # Dynamo would reuse one call's graph for another method, such as sin's for cos.
     @never_compiled_alone
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = name_of(function)
-        setting = regions.calls.current() if name else None
+        setting = resolve() if name else STOCK
         if is_compiling():
             # Dynamo would trace into this method's body, and cannot follow its call of super().
             function = torch.unflatten if function is Tensor.unflatten else function
             return self._run(name, setting, function, args, kwargs)[0]
-        if name and regions.observer is not None and name != ATTENTION_LAYER:
-            return regions.observer.watch_call(name, self._run, setting, function, args, kwargs)
-        listed = setting is not None and (name in setting.allowed or name in setting.denied)
+        observer = thread.state.observer
+        if observer is not None and name and name != ATTENTION_LAYER:
+            return observer.watch_call(name, self._run, setting, function, args, kwargs)
+        listed = name in setting.allowed or name in setting.denied
         if listed and kwargs.get("out") is None:
             return self._run(name, setting, function, args, kwargs)[0]
         try:
@@ -103,10 +112,10 @@ class FunctionalCalls(TorchFunctionMode):
         return _in_one_dtype(name, function, args, kwargs)
 
     def _run(
-        self, name: str, setting: Setting | None, function: Any, args: Any, kwargs: Any
+        self, name: str, setting: Setting, function: Any, args: Any, kwargs: Any
     ) -> tuple[Any, Numerics | None]:
         """The result, and the numerics if our kernels computed it."""
-        if setting is None or (name not in setting.allowed and name not in setting.denied):
+        if name not in setting.allowed and name not in setting.denied:
             return function(*args, **kwargs), None
         numerics = setting.numerics
         if numerics is None or kwargs.get("out") is not None or kwargs.get("inplace"):
@@ -126,10 +135,44 @@ class FunctionalCalls(TorchFunctionMode):
             return _attention_layer(*args, **kwargs), None
 
 
-def is_watching() -> bool:
-    """False outside regions, and during a backward pass that was started in one."""
-    return any(isinstance(mode, FunctionalCalls) for mode in _get_current_function_mode_stack())
+def is_intercepting() -> bool:
+    """Whether the mode is on the stack.
+
+    It is not outside regions, nor inside a call that it passed on to stock, such as ``backward``.
+    """
+    modes = [function_mode_at(index) for index in range(function_mode_count())]
+    return any(isinstance(mode, FunctionalCalls) for mode in modes)
 
 
-def calls_in_force() -> Overrides:
-    return regions.calls if is_watching() else NO_OVERRIDES
+def set_intercepting(wanted: bool) -> None:
+    """Pushes or pops the mode. It is safe to repeat."""
+    if wanted == is_intercepting():
+        return
+    if wanted:
+        push_function_mode(FunctionalCalls())
+    else:
+        pop_function_mode()
+
+
+def function_setting() -> Setting:
+    """What a functional call would follow here."""
+    return resolve() if is_intercepting() else STOCK
+
+
+def call_unintercepted(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A region must not apply its lists to a layer's own steps, or pay for looking at each."""
+    count = function_mode_count()
+    if count == 0:
+        return function(*arguments)
+    if not isinstance(function_mode_at(count - 1), FunctionalCalls):  # Another mode is on top.
+        functions = thread.state.functions
+        try:
+            update_thread(functions=NO_OVERRIDES)
+            return function(*arguments)
+        finally:
+            update_thread(functions=functions)
+    mode = pop_function_mode()
+    try:
+        return function(*arguments)
+    finally:
+        push_function_mode(mode)

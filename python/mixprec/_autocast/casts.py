@@ -1,17 +1,30 @@
-"""Running a stock function on operands that were cast to one dtype."""
+"""The dtype that stock would return, and running stock on operands cast to one dtype."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, get_autocast_dtype, is_autocast_enabled
 from torch.compiler import is_compiling
 
+from mixprec._accelerate.advice import warn_if_slow
 from mixprec._autocast.operands import floats_in, is_ordinary
 from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._core.state import thread
 
 # These update running statistics in place.
 _STATEFUL = ("batch_norm", "instance_norm")
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """What a stock layer would return. If that is 16-bit, stock's products may get it next."""
+    autocasts = is_autocast_enabled("cpu") and input.is_cpu
+    dtype = get_autocast_dtype("cpu") if autocasts else input.dtype
+    if dtype is not float32:
+        region = thread.state.region
+        if region is None or not region.takes_products:
+            warn_if_slow(dtype)
+    return dtype
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
@@ -27,7 +40,7 @@ def _without_autocast(function: Callable[..., Any], args: Any, kwargs: dict[str,
         with torch.autocast("cpu", enabled=False):
             return function(*args, **kwargs)
     # The context manager would take as long as a step of a small recurrent cell.
-    enabled = torch.is_autocast_enabled("cpu")
+    enabled = is_autocast_enabled("cpu")
     try:
         torch.set_autocast_enabled("cpu", False)
         return function(*args, **kwargs)
@@ -55,8 +68,7 @@ def cast_and_call(
     stateful = name in _STATEFUL
     # Stock's 16-bit normalisations take float32 statistics, which must not be rounded.
     cast = [
-        x if stateful and dtype != torch.float32 and _is_vector(x) else _cast(x, dtype)
-        for x in given
+        x if stateful and dtype != float32 and _is_vector(x) else _cast(x, dtype) for x in given
     ]
     named = dict(zip(kwargs, cast[len(args) :], strict=True))
     result = _without_autocast(function, cast[: len(args)], named)

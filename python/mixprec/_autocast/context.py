@@ -8,17 +8,17 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_compiling
-from torch.overrides import _pop_mode, _push_mode
-from torch.utils._contextlib import context_decorator
 
 from mixprec._accelerate.advice import usage
-from mixprec._autocast.calls import FunctionalCalls, is_watching
+from mixprec._autocast.calls import is_intercepting, set_intercepting
 from mixprec._autocast.lists import Operators, parse_lists
-from mixprec._autocast.regions import NO_OVERRIDES, Region, Setting, overrides_of, regions
-from mixprec._autocast.replay import Snapshot, check_replay, replay_in_backward
+from mixprec._autocast.replay import Replay, check_replay, replay_in_backward
 from mixprec._core.checks import check_flag
 from mixprec._core.numerics import Precision, parse_numerics
+from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.state import NO_OVERRIDES, Overrides, Region, thread, update_thread
+from mixprec._torch.autograd import decorate_generator
 from mixprec._torch.dynamo import never_compiled_alone
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,22 +33,27 @@ def _torch_autocast(dtype: torch.dtype, enabled: bool) -> Iterator[None]:
         yield
 
 
+def _nested(outer: Overrides, setting: Setting, suspendable: bool) -> Overrides:
+    """The overrides inside one more region."""
+    return Overrides(setting, outer.without_torch_autocast if suspendable else setting)
+
+
 def _leave(checks: bool) -> None:
     """Leaves the innermost region. Until its last line it may be interrupted and repeated."""
-    region = regions.innermost
+    region = thread.state.region
     if region is None:
         raise RuntimeError("mixprec.autocast was left by a thread that had not entered it")
-    if region.mode is not None and is_watching():
-        _pop_mode()
+    if region.pushed_mode:
+        set_intercepting(False)
     if region.torch_autocast is not None:
         region.torch_autocast.__exit__(None, None, None)
     if checks:
         check_replay()
-    regions.innermost, regions.calls = region.outer, region.calls_outside
+    update_thread(region=region.outer, functions=region.functions_outside)
 
 
 def _leave_until(outer: Region | None) -> None:
-    while regions.innermost is not None and regions.innermost is not outer:
+    while thread.state.region is not None and thread.state.region is not outer:
         _leave(False)
 
 
@@ -90,7 +95,6 @@ class autocast:
         else:
             self._setting = Setting(numerics if calibrating else None, calibrating)
         self._dtype = _TORCH_AUTOCAST_DTYPES.get(numerics.precision)
-        self._enabled = enabled
 
     @property
     def allowed(self) -> frozenset[str]:
@@ -103,42 +107,40 @@ class autocast:
         return self._setting.denied
 
     @staticmethod
-    def context_fn() -> tuple[contextlib.AbstractContextManager[None], Snapshot]:
+    def context_fn() -> tuple[contextlib.AbstractContextManager[None], Replay]:
         """For ``torch.utils.checkpoint``: recomputes under the regions that are open now."""
-        return contextlib.nullcontext(), Snapshot()
+        return contextlib.nullcontext(), Replay()
 
     @never_compiled_alone
     def __enter__(self) -> None:
         replay_in_backward()
-        outer, watching = regions.innermost, is_watching()
-        calls, mode = regions.calls if watching else NO_OVERRIDES, None
-        suspendable = self._enabled and self._dtype is not None
+        setting, dtype, outer = self._setting, self._dtype, thread.state.region
+        enables_autocast = dtype is not None and setting.numerics is not None
+        layers = _nested(NO_OVERRIDES if outer is None else outer.layers, setting, enables_autocast)
+        intercepting, outside = is_intercepting(), thread.state.functions
+        functions, pushes_mode = outside if intercepting else NO_OVERRIDES, False
         if self._reaches_functions:
-            calls = calls.under(self._setting, suspendable)
-            if (self.allowed or self.denied) and not watching:
-                mode = FunctionalCalls()
-        torch_autocast: Any = None
-        if self._dtype is not None:
-            # Unlike torch.autocast, an ExitStack may be left twice, or before it holds anything.
-            torch_autocast = (
-                _torch_autocast(self._dtype, self._enabled)
-                if is_compiling()
-                else contextlib.ExitStack()
-            )
-        overrides = overrides_of(outer).under(self._setting, suspendable)
-        setting = calls.with_torch_autocast
-        takes_products = setting is not None and len(setting.allowed) > 0
+            functions = _nested(functions, setting, enables_autocast)
+            pushes_mode = not intercepting and len(setting.allowed) + len(setting.denied) > 0
+        followed = functions.with_torch_autocast
+        takes_products = followed is not None and len(followed.allowed) > 0
         if takes_products:
             usage.has_region = True
-        region = Region(outer, overrides, takes_products, torch_autocast, regions.calls, mode)
+        torch_autocast: Any = None
+        if dtype is not None and is_compiling():
+            torch_autocast = _torch_autocast(dtype, enables_autocast)
+        elif dtype is not None:
+            # Unlike torch.autocast, an ExitStack may be left twice, or before it holds anything.
+            torch_autocast = contextlib.ExitStack()
+        region = Region(outer, layers, takes_products, torch_autocast, outside, pushes_mode)
         try:
-            regions.innermost, regions.calls = region, calls
-            if torch_autocast is not None and is_compiling():
+            update_thread(region=region, functions=functions)
+            if dtype is not None and is_compiling():
                 torch_autocast.__enter__()
-            elif torch_autocast is not None:
-                torch_autocast.enter_context(torch.autocast("cpu", self._dtype, self._enabled))
-            if mode is not None:
-                _push_mode(mode)
+            elif dtype is not None:
+                torch_autocast.enter_context(torch.autocast("cpu", dtype, enables_autocast))
+            if pushes_mode:
+                set_intercepting(True)
         except BaseException:
             _leave_until(outer)
             raise
@@ -155,11 +157,11 @@ class autocast:
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("autocast is per thread, so it cannot decorate an async function")
         if inspect.isgeneratorfunction(function):
-            return cast(_Function, context_decorator(lambda: self, function))
+            return cast(_Function, decorate_generator(lambda: self, function))
 
         @functools.wraps(function)
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            outer = regions.innermost
+            outer = thread.state.region
             try:
                 with _entered(self):
                     return function(*args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._autocast.regions import output_dtype
+from mixprec._autocast.casts import output_dtype
 from mixprec._core.numerics import Numerics
 from mixprec._ops import matmul
 

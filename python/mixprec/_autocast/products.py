@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _ops
+from mixprec._autocast.casts import output_dtype
 from mixprec._autocast.contractions import einsum, tensordot
-from mixprec._autocast.regions import output_dtype
 from mixprec._core.numerics import Numerics
 from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
 from mixprec._ops.checks import broadcasts_to

@@ -1,4 +1,4 @@
-"""Runs the Python code of a backward pass in the regions of its forward pass.
+"""Runs the Python code of a backward pass in the thread state of its forward pass.
 
 torch restores its own autocast state when it recomputes activations, but not ours, and has no hook
 for other state. Every kind of checkpoint recomputes either in a custom function's ``backward`` or
@@ -12,131 +12,78 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
-from torch.overrides import _pop_mode, _push_mode
 
-from mixprec import _ops
-from mixprec._autocast.calls import FunctionalCalls, calls_in_force, is_watching
-from mixprec._autocast.regions import NO_OVERRIDES, Overrides, Region, regions
-from mixprec._ops import thread_state
-from mixprec._torch.dynamo import constant_when_compiled, never_compiled_alone
-
-# The innermost region, what functional calls follow, and the `exact` flag.
-_State = tuple[Region | None, Overrides, bool]
-
-# Their functions are handed their precision, and may compile code in the backward pass.
-_EXEMPT_MODULES = ("mixprec.", "torch._")
-# But these call a user's backward: that of a custom operator, or of a function under torch.func.
-_WRAPPING_MODULES = ("torch._library.", "torch._functorch.autograd_function")
+from mixprec._autocast.calls import is_intercepting, set_intercepting
+from mixprec._core.state import NO_OVERRIDES, ThreadState, thread, update_thread
+from mixprec._torch.autograd import backward_code_patch
+from mixprec._torch.dynamo import never_compiled_alone
 
 
-def _current() -> _State:
-    region = regions.innermost
-    return region, NO_OVERRIDES if region is None else calls_in_force(), thread_state.exact
+def _capture() -> ThreadState:
+    """Functional calls follow no region while its mode is off the stack, as in a custom op."""
+    state = thread.state
+    if state.region is None or is_intercepting():
+        return state
+    return state._replace(functions=NO_OVERRIDES)
 
 
-def _adopt(state: _State, watching: bool) -> None:
-    regions.innermost, regions.calls, thread_state.exact = state
-    if watching and not is_watching():
-        _push_mode(FunctionalCalls())
-    elif is_watching() and not watching:
-        _pop_mode()
+def _assign(state: ThreadState, intercepting: bool) -> None:
+    thread.state = state
+    set_intercepting(intercepting)
 
 
-def _switch_to(state: _State, watching: bool) -> None:
-    region, calls, _ = state
+def _resume(saved: ThreadState) -> None:
+    """The ``exact`` blocks and the report that are open around the backward pass stay open."""
+    now, region = thread.state, saved.region
     # A region does not see into a custom operator, whose backward may still mix dtypes.
-    in_region = calls != NO_OVERRIDES or (region is not None and region.takes_products)
-    _adopt(state, watching or in_region)
-
-
-def _way_back() -> tuple[_State, bool]:
-    return (regions.innermost, regions.calls, thread_state.exact), is_watching()
+    needs_mode = saved.functions != NO_OVERRIDES or (region is not None and region.takes_products)
+    state = saved._replace(exact_outside=now.exact_outside, observer=now.observer)
+    _assign(state, needs_mode or is_intercepting())
 
 
 @never_compiled_alone
-def _call_in(state: _State, function: Callable[..., Any], *arguments: Any) -> Any:
-    if state == _current():
+def _call_in(saved: ThreadState, function: Callable[..., Any], *arguments: Any) -> Any:
+    if saved == _capture():
         return function(*arguments)
     if is_compiling():  # By compiled autograd, which must not trace the switch.
-        return torch.compiler.disable(_switch_and_call)(state, function, *arguments)
-    return _switch_and_call(state, function, *arguments)
+        return torch.compiler.disable(_switch_and_call)(saved, function, *arguments)
+    return _switch_and_call(saved, function, *arguments)
 
 
-def _switch_and_call(state: _State, function: Callable[..., Any], *arguments: Any) -> Any:
-    outside, watching = _way_back()
+def _switch_and_call(saved: ThreadState, function: Callable[..., Any], *arguments: Any) -> Any:
+    outside, intercepting = thread.state, is_intercepting()
     try:
-        _switch_to(state, watching)
+        _resume(saved)
         result = function(*arguments)
-        _adopt(outside, watching)
-    except BaseException:  # Unlike `finally`, this also covers an interrupt on the way back.
-        _adopt(outside, watching)
+        _assign(outside, intercepting)
+    except BaseException:  # Unlike `finally`, this also covers an interrupt of the line above.
+        _assign(outside, intercepting)
         raise
     return result
 
 
-class Snapshot:
-    """This thread's regions and ``exact`` flag, as a context to enter for each recompute."""
+def _bind_to_state(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.partial(_call_in, _capture(), function)
+
+
+# Regions, converted layers and `exact` call this, so a process that has none is not patched.
+replay_in_backward = backward_code_patch(_bind_to_state)
+
+
+class Replay:
+    """This thread's present state, as a context to enter for each recomputation."""
 
     def __init__(self) -> None:
-        self._state = _current()
-        self._outside: list[tuple[_State, bool]] = []
+        self._saved = _capture()
+        self._outside: list[tuple[ThreadState, bool]] = []
 
     def __enter__(self) -> None:
-        self._outside.append(_way_back())
-        _switch_to(self._state, is_watching())
+        self._outside.append((thread.state, is_intercepting()))
+        _resume(self._saved)
 
     def __exit__(self, *exception: object) -> None:
-        _adopt(*self._outside.pop())
-
-
-class _ReplayingFunction:
-    """Stands in for a custom function's class on the node of one call."""
-
-    def __init__(self, function: Any) -> None:
-        self._mp_function = function
-        name = "backward" if function.vjp is torch.autograd.Function.vjp else "vjp"
-        setattr(self, name, functools.partial(_call_in, _current(), getattr(function, name)))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._mp_function, name)
-
-
-_stock_node_init, _stock_hooks_init = BackwardCFunction.__init__, saved_tensors_hooks.__init__
-
-
-@never_compiled_alone
-def _node_init(node: Any) -> None:
-    module = node._forward_cls.__module__
-    if module.startswith(_EXEMPT_MODULES) and not module.startswith(_WRAPPING_MODULES):
-        type(node).__init__ = _stock_node_init  # Its later calls then cost nothing.
-    else:
-        node._forward_cls = _ReplayingFunction(node._forward_cls)
-
-
-@never_compiled_alone
-def _hooks_init(hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
-    if not isinstance(unpack_hook, torch.fx.GraphModule):  # torch.compile inlines those.
-        unpack_hook = functools.partial(_call_in, _current(), unpack_hook)
-    _stock_hooks_init(hooks, pack_hook, unpack_hook)
-
-
-@constant_when_compiled
-def replay_in_backward() -> None:
-    """Wraps torch's two constructors for good. Regions, converted layers and `exact` call it."""
-    if BackwardCFunction.__init__ is not _node_init:
-        saved_tensors_hooks.__init__ = _hooks_init  # type: ignore[assignment]
-        BackwardCFunction.__init__ = _node_init  # type: ignore[assignment]
-
-
-class exact(_ops.exact):
-    """Rules out the block-integer route in this thread, and in the backward pass of its calls."""
-
-    def __enter__(self) -> None:
-        replay_in_backward()
-        super().__enter__()
+        _assign(*self._outside.pop())
 
 
 def check_replay() -> None:
@@ -158,18 +105,19 @@ def _checkpoints_replay() -> bool:
     seen = []
 
     def block(x: torch.Tensor) -> torch.Tensor:
-        seen.append(thread_state.exact)
+        seen.append(thread.state.exact)
         return x.sin()
 
     def try_both() -> None:
         for reentrant in (True, False):
-            x, thread_state.exact = torch.ones((), device="cpu", requires_grad=True), True
+            x = torch.ones((), device="cpu", requires_grad=True)
+            update_thread(exact=True)
             y = checkpoint(block, x, use_reentrant=reentrant, preserve_rng_state=False)
-            thread_state.exact = False
+            update_thread(exact=False)
             y.backward()
 
     # A new thread has none of the caller's modes and hooks.
-    thread = threading.Thread(target=try_both)
-    thread.start()
-    thread.join()
+    trial = threading.Thread(target=try_both)
+    trial.start()
+    trial.join()
     return all(seen)  # Programs replace `checkpoint`, also with one that recomputes nothing.

@@ -7,6 +7,7 @@ from types import ModuleType
 
 # Relative to the package. A "module:name" entry takes precedence over its module's.
 MOVED = {
+    "_autocast.regions": "_core.precedence",
     "_backends": "_core.backends",
     "_checkpoints.load": "_tools.checkpoints.load",
     "_checkpoints.save": "_tools.checkpoints.save",

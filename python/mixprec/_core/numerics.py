@@ -13,7 +13,7 @@ from mixprec._core.recipes import (
     Recipe,
     parse_format,
 )
-from mixprec._core.state import ALWAYS_EXACT, thread_state
+from mixprec._core.state import thread
 
 # In the order of mp_dtype.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -59,7 +59,7 @@ class Numerics:
 
     def settings(self, records: bool) -> Settings:
         """With ``records``, passes note their amax values in the layer's history."""
-        exact = thread_state.exact or ALWAYS_EXACT
+        exact = thread.state.exact
         return (*self._rounding, 1 if exact else 0, 1 if records else 0)
 
 
@@ -74,7 +74,7 @@ def with_records(settings: Settings, records: bool) -> Settings:
 
 def with_thread_exact(settings: Settings, backward: bool = False) -> Settings:
     """A compiled graph or a backward pass may run under `exact` though it was not built there."""
-    if not (thread_state.exact or (backward and thread_state.exact_outside)):
+    if not (thread.state.exact_in_backward if backward else thread.state.exact):
         return settings
     return (*settings[:EXACT], 1, *settings[EXACT + 1 :])
 

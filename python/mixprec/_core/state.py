@@ -1,12 +1,81 @@
-"""Per-thread switches of the operators: exact mode, and the record of what ran."""
+"""The precision state: one immutable value for each thread, and one for the process.
 
-import contextlib
+A change assigns a new value, so an interrupt cannot leave half of it. torch.compile traces
+``thread.state``, and guards on the fields that it reads. ``precedence.resolve`` says what follows
+from the two values and a layer's own setting.
+"""
+
 import os
 import threading
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
-from mixprec import _C
+import torch
+
+# Takes an ATen operator's arguments. It returns None to leave the call to the stock kernel, which
+# is how unusual and invalid calls keep stock's results and errors.
+Kernel = Callable[..., Any]
+
+
+class Replacement(NamedTuple):
+    """What runs in place of stock's kernels, for operands of one dtype."""
+
+    source: str  # who asked for it, in words that `report` prints
+    kernels: Mapping[str, Kernel]  # by operator
+
+
+class ProcessState(NamedTuple):
+    """What holds in every thread."""
+
+    exact: bool  # MIXPREC_EXACT, which is what each thread's `exact` starts as
+    replacements: Mapping[torch.dtype, Replacement]
+
+
+class Overrides(NamedTuple):
+    """The ``Setting`` that the open regions ask for, or None if they ask for nothing.
+
+    There are two answers because turning ``torch.autocast`` off suspends 16-bit regions.
+    """
+
+    with_torch_autocast: Any = None
+    without_torch_autocast: Any = None
+
+
+NO_OVERRIDES = Overrides()
+
+
+class Region(NamedTuple):
+    """One entry into a ``mixprec.autocast`` object."""
+
+    outer: "Region | None"
+    layers: Overrides  # what converted layers follow
+    takes_products: bool  # whether functions such as `matmul` run on our kernels
+    # What leaving it must undo.
+    torch_autocast: AbstractContextManager[None] | None
+    functions_outside: Overrides
+    pushed_mode: bool
+
+
+class ThreadState(NamedTuple):
+    """What this thread's ``with`` blocks have set."""
+
+    region: Region | None = None  # the innermost
+    # What functional calls follow. Only the regions' function mode reads it.
+    functions: Overrides = NO_OVERRIDES
+    # Whether forward products must avoid the block-integer route.
+    exact: bool = False
+    # What `exact` was outside each open `mixprec.exact` block.
+    exact_outside: tuple[bool, ...] = ()
+    # Whether this thread keeps stock's float32 kernels, though the process replaces them.
+    float32_suspended: bool = False
+    # The log of a running `report`.
+    observer: Any = None
+
+    @property
+    def exact_in_backward(self) -> bool:
+        """A recomputation takes ``exact`` from its forward pass, but open blocks count too."""
+        return self.exact or bool(self.exact_outside)
 
 
 def _exact_by_environment() -> bool:
@@ -16,55 +85,28 @@ def _exact_by_environment() -> bool:
     return value in ("1", "true")
 
 
-ALWAYS_EXACT = _exact_by_environment()
-
-
-class Product(NamedTuple):
-    """One matrix product that ran."""
-
-    kernel: str
-    backend: str
-    reason: str
-    redone: float  # the share of outputs that the guard computed again with FMA
-
-
-class _ThreadState(threading.local):
+class _Process:
     def __init__(self) -> None:
-        # For forward calls. While activations are recomputed, it is what their forward pass had.
-        self.exact = False
-        # What it was outside each block that is open.
-        self.exact_outside: tuple[bool, ...] = ()
-        self.records: list[list[Product]] = []
+        self.state = ProcessState(_exact_by_environment(), {})
 
 
-thread_state = _state = _ThreadState()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState(exact=process.state.exact)
 
 
-class exact(contextlib.ContextDecorator):
-    """Rules out the block-integer route in this thread, and in the backward pass of its calls."""
-
-    def __enter__(self) -> None:
-        _state.exact, _state.exact_outside = True, (*_state.exact_outside, _state.exact)
-
-    def __exit__(self, *exception: object) -> None:
-        _state.exact, _state.exact_outside = _state.exact_outside[-1], _state.exact_outside[:-1]
+process = _Process()
+thread = _Thread()
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Product]]:
-    """Lists the products that this thread runs. The list is complete once the block has ended."""
-    records = thread_state.records
-    products: list[Product] = []
+def update_thread(**fields: Any) -> None:
+    """Sets these fields and keeps the others, since blocks of different kinds need not nest."""
+    state = thread.state  # Dynamo cannot be relied on to trace `_replace`.
+    values = [fields[x] if x in fields else getattr(state, x) for x in ThreadState._fields]
+    thread.state = ThreadState(*values)
 
-    def collect(keep_listing: bool) -> None:
-        taken = [Product(*trace) for trace in _C.take_traces(keep_listing)]
-        for record in records:
-            record.extend(taken)
 
-    collect(True)
-    records.append(products)
-    try:
-        yield products
-    finally:
-        collect(len(records) > 1)
-        records.pop()
+def describe_call(precision: str, note: str) -> None:
+    """Tells a running ``report`` how a kernel computed, which a float32 result does not show."""
+    if (observer := thread.state.observer) is not None:
+        observer.description = precision, note

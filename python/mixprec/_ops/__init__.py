@@ -1,6 +1,6 @@
 """The operators ``torch.ops.mp.*``, and what the layers build on."""
 
-from mixprec._core.state import Product, exact, recording, thread_state
+from mixprec._core.recording import Product, recording
 from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
 from mixprec._ops.history import new_history, observe, roll_history
@@ -11,7 +11,6 @@ __all__ = [
     "Product",
     "casts",
     "convolution",
-    "exact",
     "frozen",
     "linear",
     "matmul",
@@ -19,5 +18,4 @@ __all__ = [
     "observe",
     "recording",
     "roll_history",
-    "thread_state",
 ]

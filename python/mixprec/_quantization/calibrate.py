@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mixprec._autocast import call_unintercepted
 from mixprec._core.checks import check_model
 from mixprec._core.selection import Patterns, select
 from mixprec._quantization.calibration import Calibration
 from mixprec._quantization.observers import MinMax, MovingAverage, Percentile
 from mixprec._quantization.static import takes_scale, weight_shape
 from mixprec.nn._conversion.bypasses import never_called
-from mixprec.nn._layer import unwatched
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ class _RangeHook:
             record(layer, input)
 
     def _record(self, layer: nn.Module, input: Tensor) -> None:
-        unwatched(self._observer.observe, input)
+        call_unintercepted(self._observer.observe, input)
         self._calibration.layers[self._name] = self._observer.range()
         if (shape := weight_shape(layer)) is not None:
             self._calibration.shapes[self._name] = shape

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear as _StockOutProj
 
+from mixprec._autocast import output_dtype
 from mixprec._autocast.lists import ATTENTION_LAYER
-from mixprec._autocast.regions import Setting, output_dtype
 from mixprec._core.numerics import Numerics, Precision
+from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._ops import linear
 from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics

@@ -7,30 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
-from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 
-from mixprec._autocast.calls import FunctionalCalls
-from mixprec._autocast.regions import (
-    NO_OVERRIDES,
-    NOT_IN_BACKWARD,
-    Overrides,
-    Setting,
-    output_dtype,
-    regions,
-)
+from mixprec._autocast import call_unintercepted, output_dtype
 from mixprec._autocast.replay import replay_in_backward
 from mixprec._core.numerics import Numerics, Precision, parse_numerics
+from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.state import thread
 from mixprec._ops import observe, roll_history
 from mixprec._ops.autograd import is_recorded
+from mixprec._torch.autograd import in_backward
 from mixprec.nn import _history
 from mixprec.nn._scale_updates import follow_optimizer_steps
 
 PARAMETER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_STOCK = Setting(None)
 
 
 def check_parameter_dtype(dtype: torch.dtype | None) -> None:
@@ -40,7 +31,7 @@ def check_parameter_dtype(dtype: torch.dtype | None) -> None:
 
 def note_calibration(history: Tensor, input: Tensor, weight: Tensor) -> None:
     """Add one step to a history, unless activation checkpointing is repeating the call."""
-    if is_compiling() or torch._C._current_graph_task_id() == NOT_IN_BACKWARD:
+    if is_compiling() or not in_backward():
         observe(history, input.detach(), weight.detach())
         roll_history(history)
 
@@ -54,23 +45,6 @@ def needs_stock(input: Tensor) -> bool:
 
 def widened(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.float()
-
-
-def unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A region must not apply its lists to our own steps, or pay for looking at each."""
-    if not _len_torch_function_stack():
-        return function(*arguments)
-    if not isinstance(_get_current_function_mode(), FunctionalCalls):  # Another is on top.
-        calls, regions.calls = regions.calls, NO_OVERRIDES
-        try:
-            return function(*arguments)
-        finally:
-            regions.calls = calls
-    mode = _pop_mode()
-    try:
-        return function(*arguments)
-    finally:
-        _push_mode(mode)
 
 
 def with_prefixes(state: dict[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
@@ -135,7 +109,7 @@ class ConvertedLayer(OwnLayer):
     # (input, *rest) -> the stock result for float32 operands, which errors are measured against
     _mp_multiply_in_fp32: Callable[..., Tensor]
 
-    _mp_own_setting = _STOCK
+    _mp_own_setting = STOCK
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -197,31 +171,18 @@ class ConvertedLayer(OwnLayer):
             else:
                 vars(self).pop(_history.attribute_for(name), None)
 
-    def _mp_setting_under(self, overrides: Overrides) -> Setting:
-        setting = overrides.current()
-        if setting is None:
-            return self._mp_own_setting
-        for name in self._mp_operators:
-            if name in setting.denied:
-                return _STOCK  # The region then treats the stock forward's calls as any others.
-        return setting
-
     def _mp_current_setting(self) -> Setting:
-        region = regions.innermost
-        return self._mp_own_setting if region is None else self._mp_setting_under(region.overrides)
+        return resolve(layer=self._mp_own_setting, operators=self._mp_operators)
 
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
-        setting = self._mp_own_setting if regions.innermost is None else self._mp_current_setting()
-        if not _len_torch_function_stack():
-            return self._mp_run(setting, input, *rest)
-        return self._mp_run_unwatched(setting, input, *rest)
-
-    def _mp_run_unwatched(self, setting: Setting, *arguments: Any) -> Any:
+        if thread.state.region is None:  # The usual case is spared two Python frames.
+            return self._mp_run(self._mp_own_setting, input, *rest)
+        setting = self._mp_current_setting()
         if setting.numerics is None:
-            return self._mp_run(setting, *arguments)
-        return unwatched(self._mp_run, setting, *arguments)
+            return self._mp_run(setting, input, *rest)
+        return call_unintercepted(self._mp_run, setting, input, *rest)
 
     def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> Any:
         numerics = setting.numerics

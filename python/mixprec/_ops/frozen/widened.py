@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._core.state import ALWAYS_EXACT, thread_state
+from mixprec._core.state import thread
 from mixprec._ops.conv_geometry import ConvGeometry
 from mixprec._ops.convolution import CONV
 from mixprec._ops.frozen.scheme import Scheme
@@ -19,7 +19,7 @@ def linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """All tensors are contiguous."""
-    exact = ALWAYS_EXACT or thread_state.exact
+    exact = thread.state.exact
     threads = torch.get_num_threads()
     return _C.widened_linear(input, codes, scales, bias, scheme, dtype, exact, threads)
 
@@ -51,7 +51,7 @@ def convolution(
         output,
         bool(conv.transposed),
         (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last)),
-        ALWAYS_EXACT or thread_state.exact,
+        thread.state.exact,
         torch.get_num_threads(),
     )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mixprec._autocast import autocast
-from mixprec._autocast.regions import regions
+from mixprec._core.state import thread
 from mixprec._optim.optimizer import MasterOptimizer
 from mixprec._torch.scaler import StepRecord
 from mixprec._torch.tensors import version
@@ -30,7 +30,7 @@ class Update:
         optimizer, scaler = self._optimizer, self._scaler
         self._stateless = [p for p in self._parameters if not optimizer.state.get(p)]
         self._before = self._progress()
-        in_region = regions.innermost is not None or torch.is_autocast_enabled("cpu")
+        in_region = thread.state.region is not None or torch.is_autocast_enabled("cpu")
         with autocast(enabled=False) if in_region else contextlib.nullcontext():
             if scaler is None:
                 _, self.returned = optimizer.step(), True

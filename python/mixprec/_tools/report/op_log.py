@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mixprec._accelerate.routes import last_call
-from mixprec._autocast.regions import NO_OVERRIDES, Setting, regions
 from mixprec._core.numerics import FORWARD_FORMAT, Numerics
+from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling
+from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._torch.pytree import tree_leaves
@@ -89,6 +89,7 @@ class OpLog(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.description: tuple[str, str] | None = None  # set by `describe_call`
         self._names = {id(module): name for name, module in model.named_modules()}
         self._paused = False
         self._produced: NonFinite | None = None
@@ -100,22 +101,25 @@ class OpLog(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        outer, regions.observer = regions.observer, self
+        outer = thread.state.observer
         try:
+            update_thread(observer=self)
             with self:
                 yield
         finally:
-            regions.observer = outer
+            update_thread(observer=outer)
 
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
         """For the report's own arithmetic, which regions must not change either."""
-        before = self._paused, regions.calls
-        self._paused, regions.calls = True, NO_OVERRIDES
+        paused, functions = self._paused, thread.state.functions
         try:
+            self._paused = True
+            update_thread(functions=NO_OVERRIDES)
             yield
         finally:
-            self._paused, regions.calls = before
+            self._paused = paused
+            update_thread(functions=functions)
 
     def first_non_finite(self, output: Any) -> NonFinite | None:
         # Masks and unfilled memory are passed around too, so that alone is no finding.
@@ -134,7 +138,7 @@ class OpLog(TorchDispatchMode):
         return self.watch(name, lambda: (op(*args, **kwargs), precision, None), (args, kwargs))
 
     def watch_call(
-        self, name: str, run: Any, setting: Setting | None, function: Any, args: Any, kwargs: Any
+        self, name: str, run: Any, setting: Setting, function: Any, args: Any, kwargs: Any
     ) -> Any:
         """A functional call in a region."""
 
@@ -153,10 +157,10 @@ class OpLog(TorchDispatchMode):
                 return call()[0]
         with self.unseen():
             received = _worst(operands) if name.endswith("_") else None
-        last_call.description = None
+        self.description = None
         with self._pause(), recording() as products:
             result, precision, note = call()
-        precision, note = last_call.description or (precision, note)
+        precision, note = self.description or (precision, note)
         with self.unseen():
             if precision := precision or _precision_of(result):
                 self.calls.append(Call(name, self._running_module(), precision, products, note))

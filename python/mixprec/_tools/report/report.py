@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mixprec._autocast.calls import calls_in_force
-from mixprec._autocast.regions import Setting
+from mixprec._autocast.calls import function_setting
 from mixprec._core.checks import check_model
 from mixprec._core.numerics import Numerics
+from mixprec._core.precedence import Setting, resolve
 from mixprec._core.recipes import DelayedScaling
 from mixprec._ops import Product, recording
 from mixprec._quantization.quantize import why_not_quantized
@@ -18,7 +18,6 @@ from mixprec._tools.dry_run import dry_run
 from mixprec._tools.report.op_log import CURRENT_SCALING, Call, NonFinite, OpLog
 from mixprec._tools.report.quantized import describe, float_result
 from mixprec._tools.report.rows import STOCK, Left, Op, Ops, Report, Row, distinct
-from mixprec.compat.ipex._toggles import remark_on_toggles
 from mixprec.nn._conversion.bypasses import behind_open_fast_path, never_called
 from mixprec.nn._conversion.classes import class_after_convert
 from mixprec.nn._conversion.convert import why_not_convertible
@@ -101,9 +100,10 @@ def _note_coverage(result: Report, model: nn.Module) -> None:
 def _note_region(row: Row, module: nn.Module) -> None:
     """What the region around the report does to a layer that was not converted."""
     layer: Any = class_after_convert(module)
-    row.note = remark_on_toggles()
-    setting = calls_in_force().current()
-    if setting is None or setting.numerics is None:
+    if replacement := resolve(kernel=torch.float32):
+        row.note = f"{replacement.source} is on: give example inputs to see what it does here"
+    setting = function_setting()
+    if setting.numerics is None:
         return
     if setting.allowed.issuperset(layer._mp_operators):
         delayed = isinstance(setting.numerics.recipe, DelayedScaling)
@@ -169,8 +169,7 @@ def _note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments:
         row.precision, row.recipe = STOCK, None
         if calibrating:
             return "calibrating"
-        region = calls_in_force().current()
-        if region is not None and not region.denied.isdisjoint(layer._mp_operators):
+        if not function_setting().denied.isdisjoint(layer._mp_operators):
             return "stock maths: its region denies it"
         return "stock maths until a region sets a precision"
     row.precision, row.recipe = numerics.precision, numerics.recipe

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._autocast.regions import Setting, output_dtype
+from mixprec._autocast import output_dtype
+from mixprec._core.precedence import Setting
 from mixprec._torch.modules import has_packed_projections
 from mixprec.nn._attention import FP32, AttentionResult, AttentionSteps
 from mixprec.nn._attention_call import AttentionCall

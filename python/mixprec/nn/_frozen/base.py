@@ -12,12 +12,13 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from mixprec._autocast import call_unintercepted
 from mixprec._core.commits import finish
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme
 from mixprec.nn._frozen import state_dict as state
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
-from mixprec.nn._layer import OwnLayer, needs_stock, unwatched, with_prefixes
+from mixprec.nn._layer import OwnLayer, needs_stock, with_prefixes
 
 REPLACED = "multiplies as a stock one, since a float tensor has taken the place of its weight"
 _HEAD_IS_DYNAMIC = "a tied head scales its input by column, so no calibrated range applies"
@@ -57,7 +58,7 @@ class QuantizedLayer(OwnLayer):
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
         if _len_torch_function_stack():
-            return unwatched(self._mp_run, input, *rest)
+            return call_unintercepted(self._mp_run, input, *rest)
         return self._mp_run(input, *rest)
 
     def _mp_run(self, input: Tensor, *rest: Any) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_function_stack
 from torch.compiler import is_dynamo_compiling
 
-from mixprec._autocast.regions import output_dtype
+from mixprec._autocast import output_dtype
 from mixprec._ops.frozen import Scheme, frozen_convolution, frozen_linear
 from mixprec.nn._convolution import padded_for, transposed_geometry
 from mixprec.nn._frozen.base import QuantizedLayer

@@ -2,7 +2,7 @@
 
 from mixprec.compat.ipex._toggles.by_layer import calibration_by_running
 from mixprec.compat.ipex._toggles.passes import forget_run
-from mixprec.compat.ipex._toggles.state import current, remark_on_toggles, suspended
+from mixprec.compat.ipex._toggles.state import current, suspended
 from mixprec.compat.ipex._toggles.switch import change, changed
 from mixprec.compat.ipex._toggles.table import (
     ScaleTable,
@@ -21,7 +21,6 @@ __all__ = [
     "forget_run",
     "parse_table",
     "read_table",
-    "remark_on_toggles",
     "suspended",
     "table_document",
     "write_table",

@@ -3,8 +3,7 @@
 from typing import Any
 
 from mixprec._accelerate import convolution, products
-from mixprec._accelerate.routes import Route, last_call
-from mixprec.compat.ipex._toggles.state import are_followed
+from mixprec._core.state import Kernel, describe_call
 
 NOTE = "by the bf16 toggle"
 
@@ -12,23 +11,23 @@ NOTE = "by the bf16 toggle"
 _MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation")
 
 
-def _toggled(name: str, route: Route) -> Route:
+def _toggled(name: str, kernel: Kernel) -> Kernel:
     is_bmm = name.startswith("bmm")
 
     def toggled(*arguments: Any, **options: Any) -> Any:
         # Rotary embeddings form an outer product with positions, which bf16 cannot hold.
-        if not are_followed() or (is_bmm and arguments[0].shape[-1:] == (1,)):
+        if is_bmm and arguments[0].shape[-1:] == (1,):
             return None
-        result = route(*arguments, **options)
+        result = kernel(*arguments, **options)
         if result is not None:
-            last_call.description = "bf16", NOTE
+            describe_call("bf16", NOTE)
         return result
 
     return toggled
 
 
-ROUTES = {
-    name: _toggled(name, route)
-    for name, route in (products.ROUTES | convolution.ROUTES).items()
-    if name in convolution.ROUTES or name.removesuffix(".out").rstrip("_") in _MATRIX_PRODUCTS
+KERNELS = {
+    name: _toggled(name, kernel)
+    for name, kernel in (products.KERNELS | convolution.KERNELS).items()
+    if name in convolution.KERNELS or name.removesuffix(".out").rstrip("_") in _MATRIX_PRODUCTS
 }

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mixprec._accelerate import convolution as convolutions
 from mixprec._accelerate.overrides import FUSED_LAYERS
-from mixprec._accelerate.routes import Route, last_call
-from mixprec._autocast.regions import regions
+from mixprec._core.state import Kernel, describe_call, thread
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.frozen import (
     DYNAMIC,
@@ -22,8 +21,9 @@ from mixprec._ops.frozen import (
     quantize_weight,
 )
 from mixprec._quantization.ipex_format import CONVOLUTION, LINEAR
+from mixprec._torch.autograd import in_backward
 from mixprec.compat.ipex._toggles.passes import entry_for
-from mixprec.compat.ipex._toggles.state import are_followed, in_backward, process, suspended
+from mixprec.compat.ipex._toggles.state import stored, suspended
 
 NOTE = "by the int8 toggle"
 
@@ -54,7 +54,7 @@ def _warn_of_float32(what: str) -> None:
 
 
 def _takes(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not input.is_cpu or not are_followed() or in_backward():
+    if not input.is_cpu or in_backward():
         return False
     tensors = (input, weight) if bias is None else (input, weight, bias)
     if any(type(x) not in PLAIN_TYPES or x.is_nested for x in tensors):
@@ -75,20 +75,20 @@ def _run(
     multiply: Callable[[Tensor, Tensor, Scheme], Tensor],
     groups: int = 1,
 ) -> Tensor:
-    toggles = process.toggles
+    toggles = stored.toggles
     table = toggles.table
     with suspended():
         if toggles.calibrating:
             output = stock()
-            if regions.observer is None:  # `report` changes no state.
+            if thread.state.observer is None:  # `report` changes no state.
                 with table.lock:
                     if entry := entry_for(table, kind, weight, True):
                         table.observe(entry, input, output)
-            last_call.description = "fp32", "calibrating"
+            describe_call("fp32", "calibrating")
             return output
         entry = entry_for(table, kind, weight, False) if table.entries else None
         if entry is not None and not entry.quantized:
-            last_call.description = "fp32", f"{table.source} marks it as not quantized"
+            describe_call("fp32", f"{table.source} marks it as not quantized")
             return stock()
         static = entry and entry.input and entry.input.scheme(torch.int8)
         scheme = static or Scheme(DYNAMIC)
@@ -96,7 +96,7 @@ def _run(
         codes, scales = quantize_weight(weight, torch.int8)
         if not multiplies_integers(codes, scheme, False, groups):
             note = f"{NOTE}; depthwise, so only the weight is rounded"
-        last_call.description = "int8", note
+        describe_call("int8", note)
         return multiply(codes, scales, scheme)
 
 
@@ -113,10 +113,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor 
 
     stock = functools.partial(torch.ops.aten.linear.default, input, weight, bias)
     run = functools.partial(_run, LINEAR, input, weight, stock, multiply)
-    if regions.observer is None:
+    if thread.state.observer is None:
         return run()
     # This is above the dispatch mode, which would list each step of the rounding.
-    return regions.observer.watch("linear", lambda: (run(), None, None), (input, weight, bias))
+    return thread.state.observer.watch("linear", lambda: (run(), None, None), (input, weight, bias))
 
 
 def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
@@ -138,9 +138,8 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: An
 
 def fused_layer(*arguments: Any, **options: Any) -> None:
     """Only TorchScript gets here, since it ignores the switch that closes the fused paths."""
-    if are_followed():
-        _warn_of_float32("scripted attention layers that take their fused path")
+    _warn_of_float32("scripted attention layers that take their fused path")
 
 
-ROUTES: dict[str, Route] = {"linear": linear, "_convolution": convolution}
-ROUTES.update(dict.fromkeys(FUSED_LAYERS, fused_layer))
+KERNELS: dict[str, Kernel] = {"linear": linear, "_convolution": convolution}
+KERNELS.update(dict.fromkeys(FUSED_LAYERS, fused_layer))

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from mixprec._accelerate.switch import route_float32
+from mixprec._accelerate.switch import replace_float32_kernels
 from mixprec._core.commits import afterwards, finish
+from mixprec._core.state import Replacement
 from mixprec.compat.ipex._toggles import bf16, int8
 from mixprec.compat.ipex._toggles.passes import end_run, forget_run
-from mixprec.compat.ipex._toggles.state import Toggles, process
+from mixprec.compat.ipex._toggles.state import Toggles, stored
 
 _lock = threading.RLock()
 _while_int8 = contextlib.ExitStack()
@@ -32,16 +33,22 @@ def _close_bypasses() -> None:
         _while_int8.enter_context(torch.compiler.set_stance("force_eager"))
 
 
+def _replacement(toggles: Toggles) -> Replacement | None:
+    if not (toggles.bf16 or toggles.int8):
+        return None
+    kernels = bf16.KERNELS if toggles.bf16 and toggles.uses_our_kernels else {}
+    if _runs_int8(toggles):
+        kernels = int8.KERNELS if toggles.calibrating else kernels | int8.KERNELS
+    return Replacement(f"the {'int8' if toggles.int8 else 'bf16'} toggle", kernels)
+
+
 def _switch(old: Toggles, new: Toggles) -> None:
-    routes = bf16.ROUTES if new.bf16 and new.uses_our_kernels else {}
-    if _runs_int8(new):
-        routes = int8.ROUTES if new.calibrating else routes | int8.ROUTES
-    route_float32(routes)
+    replace_float32_kernels(_replacement(new))
     if not _runs_int8(new):
         _while_int8.close()
     elif not _runs_int8(old):
         _close_bypasses()
-    process.toggles = new
+    stored.toggles = new
     if new.table is not old.table or new.calibrating != old.calibrating:
         forget_run()
 
@@ -49,13 +56,13 @@ def _switch(old: Toggles, new: Toggles) -> None:
 def change(**fields: Any) -> None:
     """Set fields of ``Toggles``, for every thread."""
     with _lock:
-        finish(functools.partial(_switch, process.toggles, process.toggles._replace(**fields)))
+        finish(functools.partial(_switch, stored.toggles, stored.toggles._replace(**fields)))
 
 
 @contextlib.contextmanager
 def changed(**fields: Any) -> Iterator[None]:
     """The fields return to their old values afterwards, and unused scales are an error."""
-    before = {name: getattr(process.toggles, name) for name in fields}
+    before = {name: getattr(stored.toggles, name) for name in fields}
 
     def restore() -> None:
         change(**before)
