@@ -18,7 +18,7 @@ RECIPE = mixprec.DelayedScaling(amax_history_len=2)
 @pytest.fixture(autouse=True)
 def fuse_early(monkeypatch):
     """Sequences count as long from LONG on, which keeps the tests quick."""
-    monkeypatch.setattr("mixprec.nn._attention.FUSED_FROM_SCORES", LONG * LONG)
+    monkeypatch.setattr("mixprec._ops.attention.FUSED_FROM_SCORES", LONG * LONG)
 
 
 def pair(precision="fp16", recipe=None, **options):

@@ -16,7 +16,7 @@ from mixprec import _ops
 from mixprec._autocast.casts import output_dtype
 from mixprec._autocast.contractions import einsum, tensordot
 from mixprec._core.numerics import Numerics
-from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from mixprec._ops.attention import attend, attend_fused, is_fusable, product_numerics, runs_fused
 from mixprec._ops.checks import broadcasts_to
 
 _Result = Tensor | None
@@ -201,12 +201,11 @@ def attention(
         mask = mask.float() if mask.is_floating_point() else torch.where(mask, 0.0, -math.inf)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     numerics = product_numerics(numerics)
-    fusable = dropout_p == 0 and not (mask is not None and mask.requires_grad)
-    if fusable and query.shape[-2] * key.shape[-2] >= FUSED_FROM_SCORES:
+    if runs_fused(query.shape[-2], key.shape[-2], dropout_p, mask):
         rounded = [x.to(_16_BIT_DTYPES[numerics.precision]).float() for x in heads]
         return attend_fused(rounded, mask, is_causal, scale).to(output_dtype(query))
     attended, _ = attend(heads, mask, is_causal, dropout_p, False, numerics, scale)
-    if fusable and _stock_fuses(query, heads[1], heads[2], mask):
+    if is_fusable(dropout_p, mask) and _stock_fuses(query, heads[1], heads[2], mask):
         return _laid_out_like(query, attended, output_dtype(query))
     return attended.to(output_dtype(query))
 

@@ -15,7 +15,7 @@ from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._ops import linear
-from mixprec._ops.attention import FUSED_FROM_SCORES, attend, attend_fused, product_numerics
+from mixprec._ops.attention import attend, attend_fused, product_numerics, runs_fused
 from mixprec._torch.modules import has_packed_projections
 from mixprec.nn import _history
 from mixprec.nn._attention_call import AttentionCall, combined_mask, find_fault, sizes
@@ -113,14 +113,12 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         return output.transpose(0, 1) if self.batch_first else output
 
     def _mp_fuses(self, call: AttentionCall) -> bool:
-        """Whether torch's fused kernel applies, and the sequences are long enough to need it."""
-        masks = (call.attn_mask, call.key_padding_mask)
-        if call.need_weights or (self.training and self.dropout > 0):
-            return False
-        if any(mask is not None and mask.requires_grad for mask in masks):
+        """Whether torch's fused kernel runs the call. It cannot return the weights."""
+        if call.need_weights:
             return False
         queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
-        return bool(queries * keys >= FUSED_FROM_SCORES)
+        dropout = self.dropout if self.training else 0.0
+        return runs_fused(queries, keys, dropout, call.attn_mask, call.key_padding_mask)
 
     def _mp_takes_nested(self, call: AttentionCall) -> bool:
         """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
