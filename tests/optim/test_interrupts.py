@@ -1,7 +1,6 @@
 """Ctrl-C or a failed allocation at any line leaves a call undone or done, and nothing between."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -183,16 +182,14 @@ def test_a_wrapper_goes_on_averaging():
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     runs = interrupted_per_line(
-        make, lambda run: mixprec.master_weights(*run), within="_optim/wrappers"
+        make, lambda run: mixprec.master_weights(*run), within=("_optim/ddp", "_torch/ddp")
     )
-    gc.freeze()  # Each call looks through the live objects.
     try:
         for wrapper, optimizer in runs:
             mixprec.master_weights(wrapper, optimizer)
             wrapper(torch.ones(1, dtype=torch.bfloat16)).backward()
             assert wrapper.module.weight.grad.item() == 0.5
     finally:
-        gc.unfreeze()
         torch.distributed.destroy_process_group()
 
 

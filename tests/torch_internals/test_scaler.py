@@ -54,6 +54,12 @@ def test_torch_goes_on_from_our_unscale(slope, end, scale, sparse):
     assert (weight.tolist(), scaler.get_scale()) == ([end, end], scale)
 
 
+def test_torch_checks_a_gradient_before_it_multiplies():
+    gradient, found = torch.tensor([6e4], dtype=torch.float16), torch.zeros(())
+    torch._amp_foreach_non_finite_check_and_unscale_([gradient], found, torch.tensor(2.0))
+    assert (gradient, found) == (torch.inf, 0)
+
+
 def test_the_scale_and_the_count_are_the_scalers_own():
     with pytest.raises(AssertionError, match="caller"):
         scale_and_good_steps(GradScaler("cpu"), "caller")

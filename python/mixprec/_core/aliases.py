@@ -21,6 +21,8 @@ MOVED = {
     "_executor.schedule": "_tools.executor.schedule",
     "_ops.numerics": "_core.numerics",
     "_ops.state:exact": "_autocast:exact",
+    "_optim.checkpoints": "_optim.state_dicts",
+    "_optim.masters:CopyMaster": "_optim.masters:Master",
     "_pretrained.entry": "_hf.pretrained.entry",
     "_quantization.ipex_table": "compat.ipex._toggles.table",
     "_recipes": "_core.recipes",

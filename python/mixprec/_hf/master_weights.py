@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from mixprec._hf.models import pretrained_models
-from mixprec._optim.checkpoints import masters_of
+from mixprec._optim.state_dicts import live_masters
 
 
 def save_as_fp32(model: Module) -> None:
@@ -20,7 +20,7 @@ def save_as_fp32(model: Module) -> None:
 
 
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    if any(master.is_live() for module in model.modules() for master in masters_of(module)):
+    if live_masters(model):
         # A shallow copy claims the dtype, since the model's forward pass reads the real one.
         kind: type = type(model)
         view: Any = object.__new__(_in_fp32(kind))

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
 from mixprec._optim.links import Link, give_master, in_fp32, link_of, master_of, version_of
 from mixprec._optim.masters import Master
+from mixprec._torch.optim import FOREACH_PREFIX
+from mixprec._torch.parameters import surely_in_func_transform
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 
-_ALIASES = {"detach"}
 _COPIES = {"clone", "contiguous", "double", "float", "to", "type", "type_as"}
 _ELEMENTWISE = {"add", "addcdiv", "addcmul", "div", "lerp", "mul", "neg", "sub", "true_divide"}
 _FOREACH = {"add", "copy", "div", "lerp", "mul", "neg", "sub"}
@@ -26,27 +26,36 @@ IN_PLACE |= {f"__i{operator}__": name for operator, name in _OPERATORS.items()}
 _OUT_OF_PLACE = _ELEMENTWISE | {f"__{r}{operator}__" for operator in _OPERATORS for r in ("", "r")}
 _KEEP_VALUES = {"detach_", "requires_grad_", "share_memory_"}
 _NARROW = (torch.bfloat16, torch.float16)
-# Below this share of a bf16 tensor, rounding takes a large part of a change.
+# These tell an average from other sums. They are judgements, and only decide whether to raise.
+# Neighbouring bf16 values are up to 2^-7 of themselves apart, so rounding takes much of a change
+# below this share of a tensor.
 _SMALL_CHANGE = 2**-6
+# The limit for a tensor that is nearly parallel to the weights, as an average of them is.
+_SMALL_ALIGNED_CHANGE = 1 / 4
+_ALIGNED_COSINE = 0.9
+_ALIGNED_BY_CHANCE = 16  # Up to this many values, two tensors may be parallel by chance.
 
 
 def run(function: Any, args: Arguments, kwargs: Options) -> Any:
-    """Subclasses' handlers must be off. A result that has a master gets its ``_mp_link``."""
+    """Calls the function, on fp32 values if it is one of those above.
+
+    Subclasses' handlers must be off. A result that has a master gets its ``_mp_link``.
+    """
     name = getattr(function, "__name__", "")
-    if not args or torch.jit.is_tracing() or _are_functorch_transforms_active():
+    if not args or torch.jit.is_tracing() or surely_in_func_transform():
         return function(*args, **kwargs)
-    if name.startswith("_foreach_"):
-        return _each(name.removeprefix("_foreach_"), function, args, kwargs)
-    if name in _ALIASES:
+    if name.startswith(FOREACH_PREFIX):
+        return _foreach(name.removeprefix(FOREACH_PREFIX), function, args, kwargs)
+    if name == "detach":
         result = function(*args, **kwargs)
         vars(result)["_mp_link"] = link_of(args[0])
         return result
     if name in _COPIES:
         return _copy(function, args, kwargs)
     if name in _OUT_OF_PLACE:
-        return _compute(function, args, kwargs)
+        return _out_of_place(function, args, kwargs)
     if name in IN_PLACE:
-        result = _update(IN_PLACE[name], function, args, kwargs)
+        result = _in_place(IN_PLACE[name], function, args, kwargs)
     else:
         result = function(*args, **kwargs)
     writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
@@ -55,8 +64,8 @@ def run(function: Any, args: Arguments, kwargs: Options) -> Any:
     return result
 
 
-def _each(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
-    """One tensor at a time, so that few fp32 values exist at once."""
+def _foreach(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
+    """A foreach call runs on one tensor at a time, so that few fp32 values exist at once."""
     lengths = {len(x) for x in args if isinstance(x, (list, tuple))}
     if name.removesuffix("_") not in _FOREACH or len(lengths) != 1:
         return function(*args, **kwargs)
@@ -76,7 +85,7 @@ def _copy(function: Any, args: Arguments, kwargs: Options) -> Any:
     return result
 
 
-def _compute(function: Any, args: Arguments, kwargs: Options) -> Any:
+def _out_of_place(function: Any, args: Arguments, kwargs: Options) -> Any:
     options = {key: value for key, value in kwargs.items() if key != "out"}
     tensors = [x for x in (*args, *options.values()) if isinstance(x, Tensor)]
     shapes, out = {x.shape for x in tensors if x.dim()}, kwargs.get("out")
@@ -84,23 +93,25 @@ def _compute(function: Any, args: Arguments, kwargs: Options) -> Any:
     if len(shapes) > 1 or _is_recorded(tensors) or not any(map(master_of, tensors)):
         result = function(*args, **kwargs)
     elif out is not None and out.shape == max(shapes, default=()):
-        return run(Tensor.copy_, (out, _compute(function, args, options)), {})
+        return run(Tensor.copy_, (out, _out_of_place(function, args, options)), {})
     else:
         result = function(*args, **kwargs)
         if result.dtype in _NARROW and result.layout == torch.strided:
-            # It may go into a plain tensor's .data or slice, where nothing can follow it.
+            # Check now: assigning the result to a plain tensor's .data or slice runs no handler.
             _refuse_stall(function, args, options, tensors)
-            give_master(result, _call_in_fp32(function, args, options)).source = _source(tensors)
+            give_master(result, _call_in_fp32(function, args, options)).source = _trained_source(
+                tensors
+            )
         elif result.is_floating_point():
             result = _call_in_fp32(function, args, options).to(result.dtype)
     if out is not None:
         _write_through(out)
-    elif len(tensors) == 1 or function.__name__ == "lerp":  # It is being weighted.
+    elif len(tensors) == 1 or function.__name__ == "lerp":  # As an average weights a term.
         _warn_of_outdated(tensors)
     return result
 
 
-def _update(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
+def _in_place(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
     target, *others = tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     master = master_of(target)
     if name in ("add", "lerp"):
@@ -120,7 +131,7 @@ def _update(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
         return function(*args, **kwargs)
     with torch.no_grad():
         if name == "copy":
-            value = _loaded(master, others[0] if others else torch.as_tensor(args[1]))
+            value = _value_to_copy(master, others[0] if others else torch.as_tensor(args[1]))
         else:
             value = _call_in_fp32(function, args, kwargs)
     if _is_recorded(tensors):
@@ -129,11 +140,12 @@ def _update(name: str, function: Any, args: Arguments, kwargs: Options) -> Any:
     return target
 
 
-def _loaded(master: Master, source: Tensor) -> Tensor:
+def _value_to_copy(master: Master, source: Tensor) -> Tensor:
     weight = master.parameter
     value = torch.empty_like(weight, dtype=torch.float32).copy_(in_fp32(source))
     if master_of(source) is None:
-        # An edit of the rounded weights, such as a clamp, leaves the other values as they were.
+        # A source that mostly equals the 16-bit weights is an edit of them, such as a clamp.
+        # The weights that it leaves alone keep their fp32 values.
         same = value == weight
         if 2 * (same & (value != 0)).count_nonzero() > value.count_nonzero():
             return torch.where(same, master.read(), value)
@@ -148,7 +160,8 @@ def _is_recorded(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-def _source(tensors: list[Tensor]) -> Tensor | None:
+def _trained_source(tensors: list[Tensor]) -> Tensor | None:
+    """The trained parameter that one of the tensors is, or was computed from."""
     for tensor in tensors:
         if (master := master_of(tensor)) is not None:
             if master.trained:
@@ -159,19 +172,19 @@ def _source(tensors: list[Tensor]) -> Tensor | None:
 
 
 def _refuse_stall(function: Any, args: Arguments, kwargs: Options, tensors: list[Tensor]) -> None:
-    """For a sum of weights and a 16-bit tensor without a master. Weight decay is no average."""
-    name, source = function.__name__, _source(tensors)
+    """Raises if this adds weights to a 16-bit average that has no master, to little effect."""
+    name, source = function.__name__, _trained_source(tensors)
     target = next((x for x in tensors if x.dtype in _NARROW and not master_of(x)), None)
     if source is None or target is None or source.shape != target.shape:
         return
     if not name.rstrip("_").endswith(("add", "lerp", "sub")):
         return
     if source.grad is not None and not source.grad.is_sparse and source.grad.is_set_to(target):
-        return
+        return  # Weight decay, added to the gradient by hand.
     with torch.no_grad():
         value, limit = target.float(), _SMALL_CHANGE
         if "add" in name and _is_aligned(value, source.float()):
-            limit = 1 / 4  # Scaled down just before, or a running sum.
+            limit = _SMALL_ALIGNED_CHANGE  # An average after its `mul_(decay)`, or a running sum.
         elif len(args) == 2 and not kwargs and any(map(source.is_set_to, tensors)):
             return  # Such as a forward pass's `x += position_embedding`.
         if 0 < _call_in_fp32(function, args, kwargs).sub_(value).norm() < limit * value.norm():
@@ -183,11 +196,12 @@ def _refuse_stall(function: Any, args: Arguments, kwargs: Options, tensors: list
 
 
 def _is_aligned(a: Tensor, b: Tensor) -> bool:
-    """Short tensors may be so by chance."""
-    return a.numel() > 16 and bool((a * b).sum() > 0.9 * a.norm() * b.norm())
+    is_long = a.numel() > _ALIGNED_BY_CHANCE
+    return is_long and bool((a * b).sum() > _ALIGNED_COSINE * a.norm() * b.norm())
 
 
 def _entry_of(tensor: Any) -> tuple[Link, Master] | None:
+    """The link and the master of a tensor from ``state_dict()``."""
     link = link_of(tensor)
     master = None if link is None or link.version is None else link.master()
     return None if link is None or master is None or not master.is_live() else (link, master)

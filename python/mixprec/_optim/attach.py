@@ -1,8 +1,6 @@
 """``master_weights``: checks its arguments, and chooses the parameters to narrow."""
 
 import collections
-import weakref
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,26 +10,24 @@ from torch.optim import Optimizer
 from mixprec._accelerate.advice import warn_after_steps
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
-from mixprec._core.commits import commit, finish
+from mixprec._core.commits import finish
 from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns, select
 from mixprec._ops.checks import PLAIN_TYPES
-from mixprec._optim.checkpoints import masters_of, save_in_fp32
-from mixprec._optim.masters import DATA, Storage, new_master, stored
-from mixprec._optim.optimizer import MasterOptimizer, Plan, models_of, prepare_adoption
-from mixprec._optim.wrappers import (
-    follow_later_wrappers,
-    prepare_renewal,
-    refuse_later_sharding,
-    refuse_sharded,
-)
+from mixprec._optim.ddp import follow_later_wrappers, prepare_narrowing
+from mixprec._optim.fsdp import refuse_later_sharding, refuse_sharded
+from mixprec._optim.masters import Storage, new_master
+from mixprec._optim.optimizer import MasterOptimizer, Plan, parameters_of, prepare_adoption
+from mixprec._optim.state_dicts import masters_of, save_in_fp32
+from mixprec._torch.modules import NormWithStatistics
+from mixprec._torch.optim import is_scheduler_wrapper
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # With fp32 weights they take any input. With 16-bit ones they refuse fp32 input and statistics.
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (NormWithStatistics, nn.LayerNorm, nn.GroupNorm)
 
 
 def master_weights(
@@ -52,12 +48,12 @@ def master_weights(
     values, and rounds each update at random instead, by ``seed``.
     ``optimizer.update_paths()`` says how each parameter is updated, and why.
     """
-    _check_model(model)
+    check_narrowable(model)
     check_optimizer(optimizer, model)
     check_options(fp32_gradients, stochastic_rounding, seed, fused)
     storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
-    left_alone = _left_alone(model, exclude)
+    left_alone = parameters_left_alone(model, exclude)
     masters = {m.parameter: m for module in model.modules() for m in masters_of(module)}
     for parameter, name in names.items():
         master = masters.get(parameter)
@@ -68,7 +64,6 @@ def master_weights(
             masters.pop(parameter, None)
         elif master is None or master.storage != storage:
             masters[parameter] = new_master(parameter, storage)
-    renew_buckets = prepare_renewal(masters, storage)
     plan = Plan(seed, fused, masters, names, left_alone)
     if isinstance(optimizer, MasterOptimizer):  # It trains another model too.
         earlier = optimizer._mp_plan
@@ -81,12 +76,12 @@ def master_weights(
             save_in_fp32(module, [masters[p] for p in module.parameters(False) if p in masters])
         integration.active.after_master_weights(model)
         adopt()
-        models_of.setdefault(optimizer, weakref.WeakSet()).add(model)
         follow_later_wrappers()
-        refuse_later_sharding(model)
-        renew_buckets()
+        refuse_later_sharding(model, optimizer)
 
-    finish(change)
+    trained = [p for p in parameters_of(optimizer) if p in masters and p.requires_grad]
+    narrowed = {p for p in trained if p.dtype != storage.dtype}
+    finish(prepare_narrowing(model, narrowed, storage, change))
     warn_after_steps(optimizer, storage.dtype)
     return model, optimizer
 
@@ -99,25 +94,6 @@ def check_options(fp32_gradients: bool, stochastic_rounding: bool, seed: int, fu
         raise TypeError(f"seed must be an integer, got {seed!r}")
 
 
-def widen_gradients_for_stock_scaler(model: nn.Module) -> None:
-    """torch's own ``GradScaler`` refuses fp16 gradients."""
-    for master in (master for module in model.modules() for master in masters_of(module)):
-        master.widen_after_backward()
-
-
-def narrow_for_inference(model: nn.Module, dtype: Precision, exclude: Patterns = None) -> None:
-    """Rounds the parameters that ``master_weights`` would narrow, and keeps no fp32 values."""
-    _check_model(model)
-    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules()):
-        raise ValueError("narrow the model's weights before wrapping it in DistributedDataParallel")
-    narrow, left_alone = _parse_dtype(dtype), _left_alone(model, exclude)
-    chosen = [p for p in model.parameters() if p not in left_alone]
-    commit(
-        *(partial(setattr, p, "grad", None) for p in chosen),
-        *(partial(DATA.__set__, p, stored(p).to(narrow)) for p in chosen),
-    )
-
-
 def _parse_dtype(dtype: Precision) -> torch.dtype:
     parsed = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
     if parsed is None or parsed not in _DTYPES.values():
@@ -125,7 +101,7 @@ def _parse_dtype(dtype: Precision) -> torch.dtype:
     return parsed
 
 
-def _check_model(model: nn.Module) -> None:
+def check_narrowable(model: nn.Module) -> None:
     check_model(model)
     refuse_sharded(model)
     for name, parameter in model.named_parameters():
@@ -141,18 +117,15 @@ def check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
     patch = vars(optimizer).get("step")
-    if "param_groups" not in vars(optimizer) or (
-        patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
-    ):
+    if "param_groups" not in vars(optimizer) or not (patch is None or is_scheduler_wrapper(patch)):
         raise ValueError("optimizer or its step is wrapped: add master weights before wrapping it")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("optimizer must not be differentiable: rounding has no gradient")
-    held = (p for group in optimizer.param_groups for p in group["params"])
-    if set(model.parameters()).isdisjoint(held):
+    if set(model.parameters()).isdisjoint(parameters_of(optimizer)):
         raise ValueError("optimizer holds none of the model's parameters")
 
 
-def _left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, str]:
+def parameters_left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, str]:
     """The parameters that keep their dtype, each with the reason."""
     included = set(select(model, lambda module: bool(module._parameters), None, exclude))
     reasons: dict[Tensor, str] = {}

@@ -11,39 +11,47 @@ from torch import Tensor
 from mixprec import _C
 from mixprec._core.commits import Action, commit
 from mixprec._optim.masters import Master, SplitMaster, allocate_like, is_dense
+from mixprec._torch.optim import add_to_each
 
 Options = dict[str, Any]
 
 
 class Factors(NamedTuple):
-    """The numbers of mp_update_args."""
+    """The numbers of ``mp_update_args``, in the order in which the extension reads them."""
 
-    sign: float
-    decay: float
-    shrink: float
-    rate: float
-    epsilon: float = 0.0
-    mean_keep: float = 0.0
-    mean_gain: float = 0.0
-    square_keep: float = 0.0
-    square_gain: float = 0.0
-    root_scale: float = 1.0
+    sign: float  # -1 to maximize
+    weight_decay: float  # Times the weight, it is added to the gradient.
+    decoupled_decay: float  # The weight is multiplied by it.
+    lr: float  # With Adam's first bias correction, or Adagrad's decay.
+    eps: float = 0.0
+    momentum: float = 0.0  # SGD's
+    one_minus_beta1: float = 0.0  # For SGD, 1 - dampening.
+    beta2: float = 0.0
+    one_minus_beta2: float = 0.0
+    rsqrt_bias_correction2: float = 1.0
     nesterov: float = 0.0
 
 
 class Job(NamedTuple):
+    """One parameter's part in a step."""
+
     master: Master
     group: Options
-    noise: int
+    noise: int  # The seed of its stochastic rounding.
 
 
 class Rule(NamedTuple):
+    """How the kernel stands in for one optimizer."""
+
     code: int  # mp_update_rule
-    # The state's keys for the mean, the square and the peak.
+    # The state's keys for the first moment, the second moment and its maximum, where it has them.
     buffers: Callable[[Options], tuple[str | None, str | None, str | None]]
-    # For a step's number. SGD counts only to tell its first step from the others.
+    # From a group and the step's number. For SGD, that is 1 in the first step and then 2.
     factors: Callable[[Options, float], Factors]
     counts_steps: bool
+
+
+_SGD_CODE, _ADAGRAD_CODE, _ADAM_CODE = range(3)
 
 
 def _common(group: Options) -> tuple[float, float, float]:
@@ -51,52 +59,60 @@ def _common(group: Options) -> tuple[float, float, float]:
 
 
 def _sgd(group: Options, step: float) -> Factors:
-    sign, decay, rate = _common(group)
-    keep = float(group["momentum"])
-    gain = 1.0 if step == 1 else 1.0 - float(group["dampening"])
-    nesterov = float(group["nesterov"])
-    return Factors(sign, decay, 1.0, rate, mean_keep=keep, mean_gain=gain, nesterov=nesterov)
+    sign, weight_decay, lr = _common(group)
+    return Factors(
+        sign,
+        weight_decay,
+        decoupled_decay=1.0,
+        lr=lr,
+        momentum=float(group["momentum"]),
+        one_minus_beta1=1.0 if step == 1 else 1.0 - float(group["dampening"]),
+        nesterov=float(group["nesterov"]),
+    )
 
 
 def _adagrad(group: Options, step: float) -> Factors:
-    sign, decay, rate = _common(group)
-    rate /= 1 + (step - 1) * float(group["lr_decay"])
-    return Factors(sign, decay, 1.0, rate, float(group["eps"]))
+    sign, weight_decay, lr = _common(group)
+    lr /= 1 + (step - 1) * float(group["lr_decay"])
+    return Factors(sign, weight_decay, decoupled_decay=1.0, lr=lr, eps=float(group["eps"]))
 
 
 def _adam(group: Options, step: float) -> Factors:
-    sign, decay, rate = _common(group)
+    sign, weight_decay, lr = _common(group)
     beta1, beta2 = map(float, group["betas"])
     decoupled = group["decoupled_weight_decay"]
     return Factors(
         sign,
-        decay=0.0 if decoupled else decay,
-        shrink=1.0 - rate * decay if decoupled else 1.0,
-        rate=rate / (1 - beta1**step),
-        epsilon=float(group["eps"]),
-        mean_gain=1 - beta1,
-        square_keep=beta2,
-        square_gain=1 - beta2,
-        root_scale=1 / math.sqrt(1 - beta2**step),
+        weight_decay=0.0 if decoupled else weight_decay,
+        decoupled_decay=1.0 - lr * weight_decay if decoupled else 1.0,
+        lr=lr / (1 - beta1**step),
+        eps=float(group["eps"]),
+        one_minus_beta1=1 - beta1,
+        beta2=beta2,
+        one_minus_beta2=1 - beta2,
+        rsqrt_bias_correction2=1 / math.sqrt(1 - beta2**step),
     )
 
 
 _ADAM = Rule(
-    2, lambda g: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if g["amsgrad"] else None), _adam, True
+    _ADAM_CODE,
+    lambda g: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq" if g["amsgrad"] else None),
+    _adam,
+    True,
 )
 # By exact class, since a subclass may change the step.
 RULES: dict[type, Rule] = {
     torch.optim.SGD: Rule(
-        0, lambda g: ("momentum_buffer" if g["momentum"] else None, None, None), _sgd, False
+        _SGD_CODE, lambda g: ("momentum_buffer" if g["momentum"] else None, None, None), _sgd, False
     ),
-    torch.optim.Adagrad: Rule(1, lambda g: (None, "sum", None), _adagrad, True),
+    torch.optim.Adagrad: Rule(_ADAGRAD_CODE, lambda g: (None, "sum", None), _adagrad, True),
     torch.optim.Adam: _ADAM,
     torch.optim.AdamW: _ADAM,
 }
 
 
-def obstacle(parameter: Tensor, gradient: Tensor | None) -> str | None:
-    """Why the kernel cannot update this parameter now."""
+def why_not(parameter: Tensor, gradient: Tensor | None) -> str | None:
+    """Why the kernel cannot update this parameter now, or None if it can."""
     if parameter.dtype != torch.bfloat16:
         return "fused updates are for bf16"
     if gradient is not None and gradient.layout != torch.strided:
@@ -146,7 +162,7 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
         updates.append((weight, low, gradient, *buffers, noise, factors))
     pending.insert(0, partial(_C.update, rule.code, updates, torch.get_num_threads()))
     if counters:
-        pending.append(partial(torch._foreach_add_, counters, torch.ones(()), alpha=1))
+        pending.append(partial(add_to_each, counters, torch.ones(()), alpha=1))
 
     def step() -> None:
         commit(pending.clear, *pending)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from mixprec._core.commits import Action, commit
 from mixprec._optim.fused import Job
-from mixprec._optim.masters import stored
+from mixprec._optim.masters import plain_data
 
 
 class Substitution:
@@ -63,7 +63,7 @@ def step(
 ) -> Any:
     """Calls ``own_step(closure)``. The closure sees the real parameters, brought up to date.
 
-    Once that has returned, ``rest`` follows in spite of an interrupt. It must be safe to repeat.
+    Once that has returned, ``rest`` runs even after an interrupt, so it must be safe to repeat.
     """
     stand_ins = {job.master.parameter: _stand_in(job) for job in jobs}
     substitution = Substitution(optimizer, stand_ins, hidden)
@@ -79,7 +79,7 @@ def step(
     def leave() -> None:
         substitution.undo()
         for stand_in in stand_ins.values():
-            stand_in.grad = None  # This frees more than writing needs.
+            stand_in.grad = None  # This frees at least the memory that the writes below need.
         while unwritten:
             master, _, noise = unwritten[-1]
             master.write(stand_ins[master.parameter].detach(), noise)
@@ -89,12 +89,12 @@ def step(
 
     def evaluate() -> Any:
         leave()
-        shown = [stored(parameter).clone() for parameter in stand_ins]
+        shown = [plain_data(parameter).clone() for parameter in stand_ins]
         try:
             return closure()
         finally:
             for (master, _, _), before in zip(jobs, shown, strict=True):
-                weight, value = stored(master.parameter), stand_ins[master.parameter].detach()
+                weight, value = plain_data(master.parameter), stand_ins[master.parameter].detach()
                 if not torch.equal(weight, before):  # The closure edited it.
                     value.copy_(torch.where(weight == before, value, master.read()))
             enter()
@@ -112,6 +112,6 @@ def step(
 def _stand_in(job: Job) -> Tensor:
     parameter = job.master.parameter
     stand_in = torch.nn.Parameter(job.master.read(), parameter.requires_grad)
-    # Some optimizers read marks on parameters.
+    # Some optimizers read attributes that the user has set on parameters.
     vars(stand_in).update({key: x for key, x in vars(parameter).items() if key != "_mp_link"})
     return stand_in

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._optim.masters import Master, Storage, stored
+from mixprec._optim.masters import Master, Storage, plain_data
+from mixprec._torch.tensors import version
 
 
 @dataclass(eq=False)
@@ -21,9 +22,12 @@ class Link:
 
 
 def link_to(master: Master) -> Link:
-    """For a parameter, which may outlive its model. A cycle would delay freeing the two."""
-    reference, heir = weakref.ref(master), master.heir()
-    return Link(lambda: reference() or heir)
+    """A parameter's link. It is weak, since a cycle would delay freeing the model.
+
+    The parameter or its ``.data`` may outlive the model and its master, and then finds the twin.
+    """
+    reference, twin = weakref.ref(master), master.weak_twin()
+    return Link(lambda: reference() or twin)
 
 
 def link_of(value: Any) -> Link | None:
@@ -41,13 +45,13 @@ def master_of(value: Any) -> Master | None:
 
 
 def version_of(master: Master) -> int:
-    return 0 if master.parameter.is_inference() else master.parameter._version
+    return 0 if master.parameter.is_inference() else version(master.parameter)
 
 
 def give_master(tensor: Tensor, value: Tensor, like: Master | None = None) -> Link:
     """Fills a new 16-bit tensor and keeps the fp32 value. It rounds as ``like`` does."""
     kind = Master if like is None else type(like)
-    master = kind(stored(tensor), Storage(tensor.dtype, False, False))
+    master = kind(plain_data(tensor), Storage(tensor.dtype, False, False))
     master.write(value)
     master.started = True
     vars(tensor)["_mp_link"] = link = Link(lambda: master)
@@ -55,7 +59,7 @@ def give_master(tensor: Tensor, value: Tensor, like: Master | None = None) -> Li
 
 
 def as_saved(tensor: Tensor) -> Tensor:
-    """A copy's fp32 value, so that a saved average goes on. A parameter stays as it is."""
+    """What to save: a copy's fp32 value, from which an average can resume, or else the tensor."""
     master = None if isinstance(tensor, torch.nn.Parameter) else master_of(tensor)
     return tensor if master is None else master.read()
 

@@ -1,7 +1,6 @@
 """What an optimizer gains from ``master_weights``: it becomes a subclass of its own class."""
 
 import functools
-import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,24 +11,25 @@ from torch.optim import Optimizer
 
 from mixprec._core.commits import Action, commit, finish
 from mixprec._optim import fused, general
-from mixprec._optim.masters import Master, is_distributed, unhandled
+from mixprec._optim.ddp import follow_later_wrappers
+from mixprec._optim.masters import Master, is_distributed
 from mixprec._optim.rounding import noise_for
 from mixprec._optim.tensors import connect
-from mixprec._optim.wrappers import follow_later_wrappers, refuse_sharded
-
-# Not part of a Plan, which is pickled with its optimizer.
-models_of: weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[torch.nn.Module]]
-models_of = weakref.WeakKeyDictionary()
+from mixprec._torch import optim as torch_optim
+from mixprec._torch.dynamo import disable
+from mixprec._torch.tensors import without_handlers
 
 
 @dataclass
 class Plan:
+    """What ``master_weights`` has decided for an optimizer. It is pickled with that optimizer."""
+
     seed: int
     fused: bool
     # Of the model's parameters. A master starts once the optimizer trains its parameter.
     masters: dict[Tensor, Master] = field(default_factory=dict)
     names: dict[Tensor, str] = field(default_factory=dict)
-    left_alone: dict[Tensor, str] = field(default_factory=dict)  # and why
+    left_alone: dict[Tensor, str] = field(default_factory=dict)  # With the reason for each.
     steps: int = 0  # It tells a scaler whether an interrupted step took place.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -46,19 +46,14 @@ class MasterOptimizer(Optimizer):
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self._mp_step(closure, args, kwargs)
 
-    @torch._disable_dynamo
+    @disable
     def _mp_step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A later fully_shard takes the parameters away, and they get no more gradients.
-        if is_distributed() and any(p.grad is None for _, p in self._mp_parameters()):
-            for model in models_of.get(self, ()):
-                refuse_sharded(model)
-        stock_step = self._mp_stock_class.step
-        if getattr(stock_step, "hooked", False):  # The hooks already run around this step.
-            stock_step = stock_step.__wrapped__
-
         def own_step(closure: Any) -> Any:
             first = () if closure is None and not args else (closure,)
-            return stock_step(self, *first, *args, **kwargs)
+            # The hooks already run around our step.
+            return torch_optim.without_hooks(self._mp_stock_class.step)(
+                self, *first, *args, **kwargs
+            )
 
         rule = fused.RULES.get(self._mp_stock_class)
         if rule is None or args or kwargs:
@@ -68,27 +63,32 @@ class MasterOptimizer(Optimizer):
         # These optimizers call the closure once, first, and skip what has no gradient.
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # Trained parameters have no handler, and torch spends time on finding that out.
-        slow, hidden, rest = unhandled(self._mp_prepare, rule)
+        # With handlers off, torch does not look for one at each use of a parameter.
+        slow, hidden, rest = without_handlers(self._mp_prepare, rule)
         if hidden is None:
-            unhandled(finish, rest)
+            without_handlers(finish, rest)
         else:
             general.step(self, own_step, None, slow, hidden, rest)
         return loss
 
     def _mp_prepare(self, rule: fused.Rule) -> tuple[list[fused.Job], set[int] | None, Action]:
-        """Returns what is left for the optimizer's own step, the ids of the parameters to hide
-        from it or None if it has no work, and the fused step."""
+        """Divides a step between the kernel and the optimizer's own code, and changes nothing.
+
+        Returns the jobs for the optimizer's own code, the ids of the parameters to hide from it
+        (None if it has nothing to do), and the action that runs the kernel.
+        """
         fast: list[fused.Job] = []
         slow: list[fused.Job] = []
-        held = [p for group in self.param_groups for p in group["params"]]
+        held = parameters_of(self)
         repeated = _has_repeats(held)
         jobs, count = self._mp_jobs()
-        obstacles = {id(group): self._mp_obstacle(group, repeated) for group in self.param_groups}
+        reasons = {
+            id(group): self._mp_why_not_fused(group, repeated) for group in self.param_groups
+        }
         for job in jobs:
             parameter = job.master.parameter
             if (gradient := parameter.grad) is not None:
-                why = obstacles[id(job.group)] or fused.obstacle(parameter, gradient)
+                why = reasons[id(job.group)] or fused.why_not(parameter, gradient)
                 (slow if why else fast).append(job)
         rest = _in_turn([fused.prepare(self, rule, fast), count]) if fast else count
         if len(fast) == len(held):
@@ -99,17 +99,13 @@ class MasterOptimizer(Optimizer):
 
     def update_paths(self) -> dict[str, str]:
         """For each parameter, by name: "fused", "general: why" or "stock: why"."""
-        plan, repeated, paths = (
-            self._mp_plan,
-            _has_repeats([p for _, p in self._mp_parameters()]),
-            {},
-        )
+        plan, repeated = self._mp_plan, _has_repeats(parameters_of(self))
+        paths = {}
         for index, (group, parameter) in enumerate(self._mp_parameters()):
             master = plan.masters.get(parameter)
             if master is not None and master.is_live():
-                why = self._mp_obstacle(group, repeated) or fused.obstacle(
-                    parameter, parameter.grad
-                )
+                why = self._mp_why_not_fused(group, repeated)
+                why = why or fused.why_not(parameter, parameter.grad)
                 path = "fused" if why is None else f"general: {why}"
             elif master is None:
                 path = f"stock: {plan.left_alone.get(parameter, 'it is not in the model')}"
@@ -132,8 +128,8 @@ class MasterOptimizer(Optimizer):
             raise
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # torch casts state to its parameter's dtype. Only that part sees the stand-ins, not the
-        # user's hooks.
+        # torch casts the state to its parameter's dtype, so it is shown fp32 stand-ins. They go
+        # in after the user's hooks that run before loading, and out before those that run after.
         live = [p for p, master in self._mp_plan.masters.items() if master.is_live()]
         stand_ins = {p: torch.empty((), dtype=torch.float32).expand(p.shape) for p in live}
         substitution = general.Substitution(self, stand_ins)
@@ -160,14 +156,14 @@ class MasterOptimizer(Optimizer):
             state["_mp_plan"] = state.pop("_plan")
         if "_mp_plan" in state:  # A subclass may restore only the keys that it knows.
             self._mp_plan = state["_mp_plan"]
-            self._step_supports_amp_scaling = False
+            torch_optim.decline_unscaling(self)
         super().__setstate__(state)
 
     def _mp_parameters(self) -> list[tuple[dict[str, Any], Tensor]]:
         return [(group, p) for group in self.param_groups for p in group["params"]]
 
     def _mp_jobs(self) -> tuple[list[fused.Job], Action]:
-        """One for each live master, and the action that counts a step of stochastic rounding."""
+        """A job for each live master, and the action that counts the step."""
         jobs, masters, first = [], self._mp_plan.masters, self.param_groups[0]
         seed = first.get("rounding_seed", self._mp_plan.seed)
         number = first.get("rounding_step", 0) + 1
@@ -178,14 +174,14 @@ class MasterOptimizer(Optimizer):
                 continue
             noise = 0
             if master.storage.stochastic_rounding:
-                # In a group, these two reach the optimizer's checkpoint.
+                # They are kept in a group, so that the optimizer's state dict has them.
                 counted = {"rounding_seed": seed, "rounding_step": number}
                 noise = noise_for(seed, number, index)
             jobs.append(fused.Job(master, group, noise))
         note = partial(setattr, self._mp_plan, "steps", self._mp_plan.steps + 1)
         return jobs, partial(commit, partial(first.update, counted), note)
 
-    def _mp_obstacle(self, group: dict[str, Any], repeated: bool) -> str | None:
+    def _mp_why_not_fused(self, group: dict[str, Any], repeated: bool) -> str | None:
         if not self._mp_plan.fused:
             return "fused=False was given"
         if self._mp_stock_class not in fused.RULES:
@@ -193,6 +189,10 @@ class MasterOptimizer(Optimizer):
         if group.get("capturable"):
             return "the group is capturable"
         return "a parameter is listed twice" if repeated else None
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
@@ -204,7 +204,7 @@ def _in_turn(actions: list[Action]) -> Action:
 
 
 def _prepare_masters(optimizer: Optimizer, plan: Plan, groups: Any, may_cast: bool) -> Action:
-    """Changes nothing. The result starts the groups' masters, and widens their state."""
+    """Changes nothing. The result starts the groups' masters, and makes their state fp32."""
     actions: list[Action] = []
     for parameter in dict.fromkeys(p for group in groups for p in group["params"]):
         master = plan.masters.get(parameter)
@@ -218,7 +218,7 @@ def _prepare_masters(optimizer: Optimizer, plan: Plan, groups: Any, may_cast: bo
             actions.append(master.prepare_start())
         actions += [master.note_training, partial(connect, master)]
         if parameter in optimizer.state:
-            state = {parameter: _widened(optimizer.state[parameter])}
+            state = {parameter: _in_fp32(optimizer.state[parameter])}
             actions.append(partial(optimizer.state.update, state))
     return _in_turn(actions)
 
@@ -227,17 +227,18 @@ def _has_repeats(parameters: list[Tensor]) -> bool:
     return len(set(map(id, parameters))) < len(parameters)
 
 
-def _widened(state: Any) -> Any:
+def _in_fp32(state: Any) -> Any:
     if isinstance(state, Tensor):
         return state.float() if state.dtype in (torch.bfloat16, torch.float16) else state
     if type(state) is dict:
-        return {key: _widened(value) for key, value in state.items()}
-    return list(map(_widened, state)) if type(state) is list else state
+        return {key: _in_fp32(value) for key, value in state.items()}
+    return list(map(_in_fp32, state)) if type(state) is list else state
 
 
 @functools.cache
 def _subclass(stock: type) -> Any:
-    namespace = {"__module__": __name__, "_mp_stock_class": stock}
+    step = torch_optim.with_hooks(MasterOptimizer.step)
+    namespace = {"__module__": __name__, "_mp_stock_class": stock, "step": step}
     return type(stock.__name__, (MasterOptimizer, stock), namespace)
 
 
@@ -255,25 +256,9 @@ def prepare_adoption(optimizer: Any, plan: Plan) -> Action:
     def adopt() -> None:
         optimizer._mp_plan = plan
         optimizer.__class__ = subclass
-        optimizer._patch_step_function()
         if "step" in vars(optimizer) and subclass is not kind:
-            _rewrap_for_scheduler(optimizer)
-        # torch's fused optimizers offer to unscale gradients for a scaler, and our kernels do not.
-        optimizer._step_supports_amp_scaling = False
+            torch_optim.renew_scheduler_wrapper(optimizer)
+        torch_optim.decline_unscaling(optimizer)  # Our kernels cannot unscale.
         start_masters()
 
     return adopt
-
-
-def _rewrap_for_scheduler(optimizer: Any) -> None:
-    """A scheduler watches for steps through a wrapper, which holds the old class's method."""
-    reference = weakref.ref(optimizer)
-
-    @functools.wraps(type(optimizer).step)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        watched: Any = reference()
-        watched._opt_called = True
-        return type(watched).step(watched, *args, **kwargs)
-
-    vars(step)["_wrapped_by_lr_sched"] = True
-    optimizer.step = step

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_INFINITY = 0x7F80
+_INFINITY = 0x7F80  # Its bits in bf16.
 
 
 def split(value: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,7 +19,7 @@ def join(weight: Tensor, low: Tensor) -> Tensor:
     if magnitude.numel() and magnitude.max() >= _INFINITY:
         low = low.masked_fill((magnitude == _INFINITY) & (low > 0), 0)
     value = weight.float()
-    # A product, since masks are several times slower.
+    # The clamp is 0 for a zero weight and else 1. Multiplying is quicker than masking.
     value.view(torch.int32).add_(magnitude.clamp_(max=1).mul_(low).int())
     return value
 
@@ -36,7 +36,7 @@ def round_stochastically(value: Tensor, dtype: torch.dtype, noise: int) -> Tenso
 
 
 def noise_for(seed: int, step: int, index: int) -> int:
-    """32 bits that start the noise of one parameter in one step."""
+    """A 32-bit seed for one parameter in one step. The multipliers are SplitMix64's."""
     mixed = 0
     for part in (seed, step, index):
         mixed = (mixed + part + 1) * 0x9E3779B97F4A7C15 % 2**64

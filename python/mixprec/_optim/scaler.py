@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from mixprec._core.checks import check_between, check_count
 from mixprec._core.commits import commit
-from mixprec._optim.masters import widen_gradient
-from mixprec._optim.optimizer import MasterOptimizer, masters_in
+from mixprec._optim.masters import cast_gradient_to_fp32
+from mixprec._optim.optimizer import MasterOptimizer, masters_in, parameters_of
 from mixprec._torch.scaler import StepRecord, overflow_flags, scale_and_good_steps, step_records
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
@@ -172,14 +172,14 @@ def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
     """Its gradients, in a form that is safe to unscale in place."""
     masters = masters_in(optimizer)
     gradients = []
-    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+    for parameter in parameters_of(optimizer):
         # In fp16, unscaling would flush the small gradients that scaling has just saved.
         if (
             parameter.dtype == torch.float16
             and parameter in masters
             and masters[parameter].is_live()
         ):
-            widen_gradient(parameter)
+            cast_gradient_to_fp32(parameter)
         if (gradient := parameter.grad) is None:
             continue
         if gradient.is_sparse and gradient.dtype == torch.float16:  # Adding repeats may overflow.

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from mixprec._core.commits import commit, finish
 from mixprec._ops.checks import PLAIN_TYPES
@@ -23,9 +22,11 @@ from mixprec._optim.links import (
     master_of,
     version_of,
 )
-from mixprec._optim.masters import DATA, Master, stored, unhandled
-
-_NO_HANDLER = Parameter.__torch_function__
+from mixprec._optim.masters import DATA, Master, plain_data
+from mixprec._torch.dynamo import disable
+from mixprec._torch.parameters import GraphInput, in_dispatch_mode, is_compiling_builtin
+from mixprec._torch.tensors import NO_HANDLER, handlers_off, without_handlers
+from mixprec._torch.tracing import is_jit_tracing
 
 
 class _Meta(type(Parameter)):  # type: ignore[misc]
@@ -34,19 +35,8 @@ class _Meta(type(Parameter)):  # type: ignore[misc]
         return isinstance(instance, Tensor)
 
 
-class _ParameterOnFirstRun:
-    """A compiled graph first runs under a mode that refuses any subclass but a parameter's."""
-
-    def __get__(self, tensor: Tensor, _: type) -> bool:
-        # The graph turns handlers off, which tells it from a user's code under another mode.
-        in_mode = is_in_torch_dispatch_mode(False) and not is_compiling()
-        return in_mode and not torch.overrides.has_torch_function_unary(tensor)
-
-
-class MasterTensor(Tensor, metaclass=_Meta):
-    """Stock's tensor in every way, but for what ``arithmetic`` does. Its memory is ordinary."""
-
-    _is_param = _ParameterOnFirstRun()
+class MasterTensor(Tensor, GraphInput, metaclass=_Meta):
+    """Behaves as a stock tensor, apart from the calls that ``arithmetic`` runs on fp32 values."""
 
     @classmethod
     def __torch_function__(
@@ -58,23 +48,23 @@ class MasterTensor(Tensor, metaclass=_Meta):
         name = getattr(function, "__name__", "")
         if not is_compiling():
             if name == "__get__":  # Such as .shape or .grad.
-                return _NO_HANDLER(function, (), args)
+                return NO_HANDLER(function, (), args)
             return _run(function, args, kwargs or {})
         if name in arithmetic.IN_PLACE:
             return _run_outside_the_graph(function, args, kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with handlers_off():
             return function(*args, **kwargs or {})
 
     @property
     def data(self) -> Tensor:
         if is_compiling():
             return self.detach()
-        # That mode also looks at the class of a parameter's data.
-        return stored(self) if is_in_torch_dispatch_mode() else _linked(stored(self), link_of(self))
+        # A compiled graph's first run also refuses a parameter whose data is a subclass.
+        return plain_data(self) if in_dispatch_mode() else _linked(plain_data(self), link_of(self))
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        unhandled(_set_data, self, value)
+        without_handlers(_set_data, self, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         # Parameter(x) calls this on x.detach(), and demands that the result has x's class.
@@ -85,19 +75,19 @@ class MasterTensor(Tensor, metaclass=_Meta):
         return super().requires_grad_(requires_grad)
 
     def __format__(self, spec: str) -> str:
-        return super().__format__(spec) if self.dim() else format(stored(self), spec)
+        return super().__format__(spec) if self.dim() else format(plain_data(self), spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self) not in memo:
-            memo[id(self)] = copy = self._mp_as_stock(stored(self).clone())
+            memo[id(self)] = copy = self._mp_as_stock(plain_data(self).clone())
             if (master := master_of(self)) is not None:
                 give_master(copy, master.read(), like=master)
                 copy.__class__ = _class_for(type(copy), False)
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A stock tensor. A model's pickle holds the masters of its parameters."""
-        return self._mp_as_stock(stored(as_saved(self))).__reduce_ex__(protocol)
+        """Pickles as a stock tensor. A parameter's master is pickled with its module."""
+        return self._mp_as_stock(plain_data(as_saved(self))).__reduce_ex__(protocol)
 
     def _mp_as_stock(self, data: Tensor) -> Tensor:
         if isinstance(self, Parameter):
@@ -107,7 +97,8 @@ class MasterTensor(Tensor, metaclass=_Meta):
         return data.requires_grad_(self.requires_grad)
 
 
-def _method(name: str) -> Any:
+def _handled_method(name: str) -> Any:
+    """A method of Tensor that goes to ``arithmetic`` even while the tensor has no handler."""
     stock = getattr(Tensor, name)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -120,19 +111,21 @@ def _method(name: str) -> Any:
 
 
 def _handler_outside_forward() -> Any:
-    """torch asks a tensor for its handler at each call, and is quick if there is none.
+    """A ``__torch_function__`` that is absent in a forward pass, and MasterTensor's outside one.
 
-    It drops whatever the asking raises, so this runs no Python code, where Ctrl-C could land.
+    torch reads the attribute at each call, and drops any exception from that, even Ctrl-C. So the
+    property is made of builtins, which run no Python code for Ctrl-C to land in. It amounts to
+    ``NO_HANDLER if any(ask() for ask in questions) else MasterTensor.__torch_function__``.
     """
     questions = (
         torch.is_grad_enabled,
         functools.partial(torch.is_autocast_enabled, "cpu"),
-        functools.partial(getattr, torch.compiler, "_is_compiling_flag"),
-        torch._C._is_tracing,
+        is_compiling_builtin,
+        is_jit_tracing,
     )
     answers = [iter(ask, None) for ask in questions]
     is_forward = map(any, map(functools.partial(map, next), itertools.repeat(answers)))
-    handlers = map((MasterTensor.__torch_function__, _NO_HANDLER).__getitem__, is_forward)
+    handlers = map((MasterTensor.__torch_function__, NO_HANDLER).__getitem__, is_forward)
     return property(functools.partial(next, handlers))
 
 
@@ -141,15 +134,17 @@ class _TrainedMeta(_Meta):
 
 
 class _Trained:
-    """A forward pass reads its 16 bits at stock's speed. A few methods always know more."""
+    """A mixin for trained parameters, whose 16 bits a forward pass reads at stock's speed."""
 
     __torch_function__ = _handler_outside_forward()
 
 
+# These see the fp32 values even with gradients or autocast on.
 _ALWAYS = "clone detach copy_ add_ sub_ mul_ div_ lerp_ __iadd__ __isub__ __imul__"
+# These are set on a state dict's entry, which has stock's class.
 _BORROWED = ("copy_", "add_", "sub_", "mul_", "lerp_", "detach", "__deepcopy__", "__reduce_ex__")
 for _name in _ALWAYS.split():
-    setattr(_Trained, _name, _method(_name))
+    setattr(_Trained, _name, _handled_method(_name))
 
 
 @functools.cache
@@ -199,7 +194,7 @@ def _linked(tensor: Tensor, link: Link | None) -> Tensor:
 
 
 def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = unhandled(arithmetic.run, function, args, kwargs)
+    result = without_handlers(arithmetic.run, function, args, kwargs)
     for x in result if type(result) is tuple else (result,):
         if type(x) is Tensor and vars(x).keys() == {"_mp_link"}:
             x.__class__ = MasterTensor
@@ -208,40 +203,43 @@ def _run(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-_run_outside_the_graph = torch._disable_dynamo(_run)
+_run_outside_the_graph = disable(_run)
 
 
 def _for_other_handlers(value: Any) -> Any:
+    """Our tensors as plain ones, for a call that another subclass should handle."""
     if type(value) in (list, tuple):
         return type(value)(map(_for_other_handlers, value))
     return (
-        unhandled(Tensor.as_subclass, value, Tensor)
+        without_handlers(Tensor.as_subclass, value, Tensor)
         if issubclass(type(value), MasterTensor)
         else value
     )
 
 
 def _set_data(tensor: Tensor, data: Tensor) -> None:
-    """The new data's fp32 values come along, and aliases of the old data keep theirs."""
-    link, brought = link_of(tensor), master_of(data)
+    """``tensor.data = data``. It takes data's fp32 values, and aliases of the old keep theirs."""
+    link, incoming = link_of(tensor), master_of(data)
     own = None if link is None else link.master()
-    point = functools.partial(DATA.__set__, tensor, data)
+    assign = functools.partial(DATA.__set__, tensor, data)
     if link is None or own is None or own.parameter is not tensor:
-        commit(point, functools.partial(vars(tensor).update, _mp_link=brought and link_of(data)))
+        commit(assign, functools.partial(vars(tensor).update, _mp_link=incoming and link_of(data)))
         return
-    if brought is own or not isinstance(data, Tensor):
-        point()
+    if incoming is own or not isinstance(data, Tensor):
+        assign()
         return
-    left = (
-        give_master(stored(tensor), own.read(), like=own) if own.is_live() else Link(lambda: None)
+    for_aliases = (
+        give_master(plain_data(tensor), own.read(), like=own)
+        if own.is_live()
+        else Link(lambda: None)
     )
-    value = None if brought is None else brought.read()
+    value = None if incoming is None else incoming.read()
 
     def change() -> None:
-        point()
-        link.master = left.master
+        assign()
+        link.master = for_aliases.master
         vars(tensor)["_mp_link"] = link_to(own)
         if value is not None and own.is_live():
-            own.write(value, alias=stored(tensor))
+            own.write(value, alias=plain_data(tensor))
 
     finish(change)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from mixprec._core.checks import check_model
+from mixprec._torch.dynamo import disable
 from mixprec.distributed._groups import Group, size_of
 from mixprec.nn import _history
 
@@ -21,7 +22,7 @@ from mixprec.nn import _history
 _PENDING = slice(0, 3)
 _LENGTH, _CHECKSUM, _NEGATED_LENGTH, _NEGATED_CHECKSUM = range(3, 7)
 _COLUMNS = 7
-_FEWEST_ROWS = 256
+_MIN_ROWS = 256  # A judgement: 14 KiB, in which all small models have messages of one size.
 # A pending -0.0 says that a step saw only zeros. It has to beat 0.0, and lose to any other fp32.
 _ONLY_ZEROS = 1e-300
 
@@ -85,7 +86,7 @@ def reduce_amax_at_each_step(
         reduce_amax(model, group, timeout=timeout)
 
     # This runs after a closure's passes, and before the global hook that rolls the histories.
-    return optimizer.register_step_post_hook(torch._disable_dynamo(after_step))
+    return optimizer.register_step_post_hook(disable(after_step))
 
 
 def _check(model: Module, timeout: float | None) -> None:
@@ -95,8 +96,9 @@ def _check(model: Module, timeout: float | None) -> None:
 
 
 def _describe(slots: list[_Slot], module_count: int) -> Tensor:
-    # gloo ends the process if sizes differ. Padded, ranks that converted other layers get an error.
-    count = max(_FEWEST_ROWS, 1 << max(len(slots), module_count).bit_length())
+    # gloo aborts if the ranks' sizes differ. Padding to a power of two makes that unlikely, so
+    # ranks that converted different layers get our error instead.
+    count = max(_MIN_ROWS, 1 << max(len(slots), module_count).bit_length())
     rows = [_row_for(slot.history()) for slot in slots]
     layout = zlib.crc32(repr([(slot.path, slot.name) for slot in slots]).encode())
     message = torch.zeros(count, _COLUMNS, dtype=torch.float64)
@@ -106,7 +108,7 @@ def _describe(slots: list[_Slot], module_count: int) -> Tensor:
 
 
 def _row_for(history: Tensor | None) -> list[float]:
-    if history is None:  # It suits any length, and has the past of a new history.
+    if history is None:  # This row agrees with any length, and with a history of zeros.
         return [0, 0, 0, 0, 0, -math.inf, 0]
     values, length = history.numpy(), _history.length_of(history)
     past = values[:, 1:]

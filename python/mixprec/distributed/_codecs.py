@@ -10,7 +10,7 @@ from mixprec._core.numerics import DTYPES
 
 # A shard's length is a multiple of this.
 ALIGNMENT = 32
-_VALUES_PER_SCALE = 128
+_VALUES_PER_SCALE = 128  # A judgement: the fp32 scales then add 3% to a message.
 
 
 class Codec(Protocol):

@@ -11,6 +11,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from mixprec._core.numerics import Precision
+from mixprec._torch.ddp import communication_hooks
 from mixprec.distributed._codecs import ScaledFp8, SixteenBits
 from mixprec.distributed._exchange import average, new_shards
 from mixprec.distributed._residuals import Residuals
@@ -38,7 +39,7 @@ def compress_gradients(
     if model.device_type != "cpu":
         raise ValueError(f"model must be on the CPU, not on {model.device_type}")
     state: Any
-    for _, state in model._comm_hooks:
+    for _, state in communication_hooks(model):
         ours = isinstance(state, GradientCompression)
         if ours and state._fp8 == _IS_FP8[precision] and state._scaler is scaler:
             return state
@@ -54,7 +55,7 @@ class GradientCompression:
     def __init__(
         self, model: DistributedDataParallel, fp8: bool, scaler: GradScaler | None
     ) -> None:
-        # None, unlike a group, lets the model be copied.
+        # A group cannot be copied with the model, so None stands for the default one.
         self._group = None if model.process_group is dist.group.WORLD else model.process_group
         self._rank, self._ranks = model.process_group.rank(), model.process_group.size()
         self._fp8, self._scaler = fp8, scaler
@@ -92,7 +93,7 @@ class GradientCompression:
         return mean.then(self._residuals.note_result)
 
 
-# torch accepts no annotation here but a class that builds without torch.distributed lack.
+# Not annotated: torch accepts only GradBucket, which a build without torch.distributed lacks.
 def _compression_hook(state, bucket):  # type: ignore[no-untyped-def]
     with torch.no_grad():
         return state._average(bucket)

@@ -42,7 +42,8 @@ def average(
     for shard, message in zip((*shards[:rank], *shards[rank + 1 :]), outgoing, strict=True):
         encode(shard, message)
     rows = [int(other != rank) for other in range(ranks)]
-    # Started from a callback, the second collective could come in another order on each rank.
+    # This one blocks. If a callback started the all-gather, the buckets' collectives could come in
+    # a different order on each rank.
     dist.all_to_all_single(incoming, outgoing, rows, rows, group)
 
     own.div_(ranks)
@@ -51,7 +52,7 @@ def average(
         own.add_(decoded, alpha=1 / ranks)
     encode(own, outgoing[0])
     if keep_errors:
-        own.mul_(ranks)  # This rank alone answers for the rounding of the mean.
+        own.mul_(ranks)  # Only this rank knows the mean's error, so it carries all of it.
     means = list(outgoing.new_empty(ranks, outgoing.shape[1]))
 
     def finish(gathered: Future[list[Tensor]]) -> Tensor:

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from mixprec._core.checks import check_between, check_flag, check_model
 from mixprec._core.commits import afterwards, ctrl_c_postponed
-from mixprec._optim.checkpoints import masters_of
 from mixprec._optim.optimizer import masters_in
+from mixprec._optim.state_dicts import live_masters
 from mixprec._tools.executor import gradients, outputs, randomness, start
 from mixprec._tools.executor.batch import Batch
 from mixprec._tools.executor.errors import ExecutorError
@@ -353,7 +353,7 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     held = {p for group in optimizer.param_groups for p in group["params"]}
     if held.isdisjoint(model.parameters()):
         raise ValueError("optimizer holds none of the model's parameters")
-    mastered = {m.parameter for part in model.modules() for m in masters_of(part) if m.is_live()}
+    mastered = live_masters(model).keys()
     if (held & mastered).difference(masters_in(optimizer)):
         raise ValueError(
             "the model has master weights, and this optimizer would update only their 16 bits: "

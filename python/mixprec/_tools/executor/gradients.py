@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from mixprec._optim.masters import is_dense, widen_gradient
+from mixprec._optim.masters import cast_gradient_to_fp32, is_dense
 from mixprec._optim.optimizer import masters_in
 from mixprec._tools.ranks import Ranks
 
@@ -30,7 +30,7 @@ def clear(parameters: list[Tensor], optimizer: Optimizer) -> None:
 def upcast(parameters: list[Tensor]) -> None:
     for parameter in parameters:
         if parameter.grad is not None and not parameter.grad.is_sparse:
-            widen_gradient(parameter)
+            cast_gradient_to_fp32(parameter)
 
 
 def downcast(parameters: list[Tensor], optimizer: Optimizer) -> None:

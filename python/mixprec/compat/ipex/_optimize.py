@@ -7,11 +7,10 @@ import torch
 
 import mixprec
 from mixprec._core.checks import check_model
-from mixprec._optim.attach import (
-    check_optimizer,
-    narrow_for_inference,
-    widen_gradients_for_stock_scaler,
-)
+from mixprec._optim.attach import check_optimizer
+from mixprec._optim.masters import cast_gradient_to_fp32, is_distributed
+from mixprec._optim.optimizer import masters_in
+from mixprec.compat._narrowing import narrow_for_inference
 from mixprec.compat.ipex._copies import copy_together
 from mixprec.compat.ipex._folding import fold_batch_norms, remove_dropouts
 from mixprec.nn._conversion.kinds import has_converted_form
@@ -65,7 +64,8 @@ def optimize(
         if optimizer is not None:
             mixprec.master_weights(model, optimizer, dtype, fused=is_on(fuse_update_step))
             if dtype == torch.float16:
-                widen_gradients_for_stock_scaler(model)
+                for master in masters_in(optimizer).values():
+                    master.set_gradient_hook(_suit_stock_scaler)
         elif for_inference:
             narrow_for_inference(model, dtype)
         if any(map(has_converted_form, model.modules())):
@@ -74,6 +74,13 @@ def optimize(
             own = vars(model).get("forward") or functools.partial(type(model).forward, model)
             model.forward = functools.partial(_in_region, dtype, own)
     return model if optimizer is None else (model, optimizer)
+
+
+def _suit_stock_scaler(parameter: torch.Tensor) -> None:
+    """IPEX's users have torch's own ``GradScaler``, which refuses fp16 gradients."""
+    # DistributedDataParallel's buckets take only the parameter's own dtype.
+    if parameter.dtype == torch.float16 and not is_distributed():
+        cast_gradient_to_fp32(parameter)
 
 
 def _in_region(dtype: torch.dtype, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,9 @@ from torch.nn import Module
 import mixprec
 from mixprec._core.checks import check_model
 from mixprec._core.commits import finish
-from mixprec._optim.attach import check_optimizer, narrow_for_inference
+from mixprec._optim.attach import check_optimizer
+from mixprec._torch.modules import state_dict_hooks
+from mixprec.compat._narrowing import narrow_for_inference
 from mixprec.compat.paddle._operators import PROMOTING, translate
 from mixprec.compat.paddle._scaler import GradScaler
 
@@ -85,7 +87,7 @@ def decorate(
                 stacklevel=2,
             )
 
-        def commit() -> None:
+        def change() -> None:
             if not mastered:
                 narrow_for_inference(together, narrow, exclude)
             for optimizer in mastered:
@@ -96,7 +98,7 @@ def decorate(
                 for layer in model.modules():
                     _save_as(layer, saved)
 
-        finish(commit)
+        finish(change)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -107,7 +109,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _exclusion(model: Module, entries: list[Any]) -> list[Any]:
-    """As patterns. An entry that matches nothing is no error in Paddle."""
+    """``excluded_layers`` as our ``exclude``. Paddle lets it match nothing, and we do not."""
     excluded: set[Module] = set()
     for entry in entries:
         if isinstance(entry, Module):
@@ -121,8 +123,8 @@ def _exclusion(model: Module, entries: list[Any]) -> list[Any]:
 
 
 def _save_as(layer: Module, dtype: torch.dtype) -> None:
-    """After the layer's other hooks, and in place of an earlier call's."""
-    hooks = layer._state_dict_hooks
+    """Adds the hook that casts the state dict, last, and removes one from an earlier call."""
+    hooks = state_dict_hooks(layer)
     for key in [key for key, hook in hooks.items() if isinstance(hook, _SaveAs)]:
         del hooks[key]
     layer.register_state_dict_post_hook(_SaveAs(dtype))

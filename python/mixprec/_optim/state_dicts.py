@@ -1,4 +1,4 @@
-"""Module hooks that put fp32 values in a model's checkpoint, and take them from one."""
+"""Module hooks that put fp32 values in a model's state dict, and take them from one."""
 
 import weakref
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from mixprec._optim.masters import Master
 from mixprec._optim.tensors import connect, entry_for
+from mixprec._torch.modules import state_dict_hooks
 
 # The key and the tensor that each master last gave, so that tied weights stay tied when saved.
 _last_saved: weakref.WeakKeyDictionary[Master, tuple[str, weakref.ref[Tensor]]]
@@ -69,14 +70,19 @@ class _Load(_Hook):
 
 def masters_of(module: Module) -> list[Master]:
     """Those of the module's own parameters."""
-    hooks = module._state_dict_hooks.values()
+    hooks = state_dict_hooks(module).values()
     return next((hook.masters for hook in hooks if isinstance(hook, _Save)), [])
+
+
+def live_masters(model: Module) -> dict[Tensor, Master]:
+    """Those in use anywhere in the model, by parameter."""
+    return {m.parameter: m for module in model.modules() for m in masters_of(module) if m.is_live()}
 
 
 def save_in_fp32(module: Module, masters: list[Master]) -> None:
     if known := masters_of(module):
         known[:] = masters or known
     elif masters:
-        # In this order, calling again after an interrupt leaves neither out.
+        # `masters_of` looks for the second hook, so a call after an interrupt adds both.
         module.register_load_state_dict_pre_hook(_Load(masters))
         module.register_state_dict_post_hook(_Save(masters))

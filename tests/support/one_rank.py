@@ -1,0 +1,28 @@
+"""DistributedDataParallel in this process, with a hook that shows whether it is averaging."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+
+@contextlib.contextmanager
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def halving(model, **options):
+    """A wrapper whose gradients are half of the model's own."""
+
+    def halve(_, bucket):
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer() / 2)
+        return done
+
+    wrapper = torch.nn.parallel.DistributedDataParallel(model, **options)
+    wrapper.register_comm_hook(None, halve)
+    return wrapper
