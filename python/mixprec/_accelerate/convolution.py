@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec._core.numerics import BF16, FP16, Settings, with_thread_exact
+from mixprec._core.numerics import BF16, FP16, with_thread_exact
 from mixprec._core.state import Kernel
+from mixprec._ops.bilinear import BilinearCall, Operands, Saved
 from mixprec._ops.conv_geometry import ConvGeometry, conv_geometry
 from mixprec._ops.convolution import CONV
 
 
-def _settings(dtype: torch.dtype) -> Settings:
-    settings = (FP16 if dtype is torch.float16 else BF16).settings(False)
-    return with_thread_exact(settings, backward=True)
+def _call(conv: ConvGeometry, dtype: torch.dtype) -> BilinearCall:
+    settings = (FP16 if dtype is torch.float16 else BF16).settings()
+    return BilinearCall(CONV, with_thread_exact(settings, backward=True), conv.flatten(), dtype)
 
 
 def geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:
@@ -48,9 +49,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
         return None
     if bias is not None and (bias.dtype, bias.shape) != (dtype, (_output_channels(weight, conv),)):
         return None
-    return CONV.run_forward(
-        input, weight, bias, None, None, None, _settings(dtype), conv.flatten(), dtype, False
-    )[0]
+    return CONV.run_forward(Operands(input, weight, bias), _call(conv, dtype), False)[0]
 
 
 def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
@@ -60,14 +59,12 @@ def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: 
     if gradient.shape != (input.shape[0], _output_channels(weight, conv), *conv.output_size):
         return None
     wants_input, wants_weight, wants_bias = options[6]
-    flat = conv.flatten()
-    gradient = CONV.arrange(gradient, flat)
-    for_input = CONV.new_input(gradient, weight, flat, dtype) if wants_input else None
-    for_weight = CONV.new_weight(weight, flat, dtype) if wants_weight else None
-    CONV.run_backward(
-        gradient, input, weight, None, None, _settings(dtype), flat, for_input, for_weight
+    call, saved = _call(conv, dtype), Saved(input, weight)
+    gradient = CONV.arrange(gradient, call.geometry)
+    for_input, for_weight = CONV.run_backward(
+        gradient, saved, call, dtype, wants_input, wants_weight
     )
-    for_bias = CONV.bias_gradient(gradient, flat).to(dtype) if wants_bias else None
+    for_bias = CONV.bias_gradient(gradient, call.geometry).to(dtype) if wants_bias else None
     return for_input, for_weight, for_bias
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads
 from mixprec._C import matmul
 from mixprec._core.numerics import DTYPES
 from mixprec._core.state import Kernel, thread
-from mixprec._ops.autograd import is_lazy
+from mixprec._torch.tensors import is_lazy
 
 _FORMATS = {dtype: index for index, dtype in enumerate(DTYPES)}
 # float32 operands come here only to be rounded.

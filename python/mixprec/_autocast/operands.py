@@ -10,8 +10,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from mixprec._core.numerics import FLOAT_DTYPES
-from mixprec._ops.autograd import is_lazy
 from mixprec._ops.checks import PLAIN_TYPES, is_dense
+from mixprec._torch.tensors import is_lazy
 
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
 _PLAIN_OPTIONS = (type(None), bool, int, float, str)

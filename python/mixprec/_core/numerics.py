@@ -1,7 +1,7 @@
 """How a layer rounds, and the integers that tell the kernels so."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,12 +14,14 @@ from mixprec._core.recipes import (
     parse_format,
 )
 from mixprec._core.state import thread
+from mixprec._torch.dynamo import cached_constant
 
-# In the order of mp_dtype.
+# In the order of mp_dtype, in the C header.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_DTYPES = DTYPES[:3]
 FP8_DTYPES = DTYPES[3:]
 
+# The indices into DTYPES of the forward format and the gradient format.
 _FORMAT_CODES = {
     "bf16": (1, 1),
     "fp16": (2, 2),
@@ -28,17 +30,37 @@ _FORMAT_CODES = {
     Format.HYBRID.value: (3, 4),
 }
 
-# The fields of the kernels' settings. Formats are indices into DTYPES.
-FORWARD_FORMAT, GRADIENT_FORMAT, _MARGIN, POWER_OF_TWO, _MOST_RECENT = range(5)
-BF16_WEIGHT_GRADIENT, EXACT, _RECORDS = range(5, 8)
-Settings = Sequence[int]
+
+class KernelSettings(NamedTuple):
+    """The eight integers that the extension and the operators take. Saved graphs hold them."""
+
+    # Indices into DTYPES.
+    forward_format: int
+    gradient_format: int
+    # How an fp8 scale follows from an amax, or from a history of them.
+    margin: int = 0
+    power_of_two: int = 0
+    most_recent: int = 0
+    bf16_weight_gradient: int = 0
+    exact: int = 0
+    notes_amax: int = 0  # whether the call adds its amax values to the history
+
+    def copy_dtype(self) -> torch.dtype:
+        """What the input is kept in for the weight's gradient."""
+        return torch.bfloat16 if self.bf16_weight_gradient else DTYPES[self.forward_format]
+
+    def with_notes(self, notes_amax: bool) -> "KernelSettings":
+        return self._replace(notes_amax=int(notes_amax)) if self.notes_amax != notes_amax else self
 
 
 @dataclass(frozen=True)
 class Numerics:
+    """A precision, and for fp8 its recipe."""
+
     precision: str
     recipe: Recipe | None = None
-    _rounding: tuple[int, ...] = field(init=False, repr=False, compare=False)
+    # By `exact` and `notes_amax`. Building one in each call would slow a small layer.
+    _settings: list[list[KernelSettings]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.precision == "fp8":
@@ -51,41 +73,45 @@ class Numerics:
             rounding = (*formats, *rule, int(recipe.bf16_weight_gradient))
         else:
             rounding = (*_FORMAT_CODES[self.precision], 0, 0, 0, 0)
-        object.__setattr__(self, "_rounding", rounding)
+        table = [[KernelSettings(*rounding, exact, notes) for notes in (0, 1)] for exact in (0, 1)]
+        object.__setattr__(self, "_settings", table)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"precision": self.precision, "recipe": self.recipe}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Numerics.__init__(self, state["precision"], state["recipe"])
 
     @property
     def operand_dtypes(self) -> tuple[torch.dtype, ...]:
         return DTYPES if self.precision == "fp8" else FLOAT_DTYPES
 
-    def settings(self, records: bool) -> Settings:
-        """With ``records``, passes note their amax values in the layer's history."""
-        exact = thread.state.exact
-        return (*self._rounding, 1 if exact else 0, 1 if records else 0)
+    def settings(self, notes_amax: bool = False) -> KernelSettings:
+        return self._settings[thread.state.exact][notes_amax]
 
 
-def copy_dtype(settings: Settings) -> torch.dtype:
-    """What the input is kept in for the weight's gradient."""
-    return torch.bfloat16 if settings[BF16_WEIGHT_GRADIENT] else DTYPES[settings[FORWARD_FORMAT]]
-
-
-def with_records(settings: Settings, records: bool) -> Settings:
-    return (*settings[:_RECORDS], 1 if records else 0)
-
-
-def with_thread_exact(settings: Settings, backward: bool = False) -> Settings:
+def with_thread_exact(settings: KernelSettings, backward: bool = False) -> KernelSettings:
     """A compiled graph or a backward pass may run under `exact` though it was not built there."""
     if not (thread.state.exact_in_backward if backward else thread.state.exact):
         return settings
-    return (*settings[:EXACT], 1, *settings[EXACT + 1 :])
+    return settings._replace(exact=1)
 
 
 BF16 = Numerics("bf16")
 FP16 = Numerics("fp16")
-_FP8 = {member: Numerics("fp8", CurrentScaling(fp8_format=member)) for member in Format}
 
 
+@cached_constant
 def fp8_numerics(fp8_format: str) -> Numerics:
-    return _FP8[parse_format(fp8_format)]
+    return Numerics("fp8", CurrentScaling(fp8_format=parse_format(fp8_format)))
+
+
+@cached_constant
+def delayed_numerics(fp8_format: str, margin: int, amax_compute_algo: str) -> Numerics:
+    """For a call that brings its own history, so the recipe's length does not count."""
+    formats = parse_format(fp8_format)
+    recipe = DelayedScaling(fp8_format=formats, margin=margin, amax_compute_algo=amax_compute_algo)
+    return Numerics("fp8", recipe)
 
 
 Precision = str | torch.dtype

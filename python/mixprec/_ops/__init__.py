@@ -3,7 +3,7 @@
 from mixprec._core.recording import Product, recording
 from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
-from mixprec._ops.history import new_history, observe, roll_history
+from mixprec._ops.history import observe, roll_history
 from mixprec._ops.linear import linear
 from mixprec._ops.matmul import matmul
 
@@ -14,7 +14,6 @@ __all__ = [
     "frozen",
     "linear",
     "matmul",
-    "new_history",
     "observe",
     "recording",
     "roll_history",

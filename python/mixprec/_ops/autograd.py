@@ -1,48 +1,20 @@
-"""Gradients for bilinear layers: one function each for eager mode, compilers and torch.func."""
+"""Runs a bilinear product with its gradients: in eager mode, compiled, or under torch.func."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling
 
-from mixprec._core.numerics import FP8_DTYPES, Settings, copy_dtype, with_records
-from mixprec._ops.bilinear import Bilinear, Call, Scales
-from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._core.numerics import FP8_DTYPES, KernelSettings
+from mixprec._ops.bilinear import Bilinear, BilinearCall, Operands, Saved
+from mixprec._ops.checks import is_plain
 from mixprec._ops.library import define_composite
 from mixprec._torch.dynamo import never_compiled_alone
-
-# Input, weight, bias, input scale, weight scale and amax history.
-Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+from mixprec._torch.tensors import NO_HANDLER, any_lazy, is_lazy
+from mixprec._torch.tracing import in_forward_ad, in_func_transform, is_recorded
 
 _NO_GRADIENTS = (None,) * 4
-# Takes a function, () and its arguments. A master weight's handler would slow each look at it.
-_unhandled: Any = torch.nn.Parameter.__torch_function__
-
-
-def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether nothing needs to see the call, so that it may skip the dispatcher."""
-    return (
-        not is_dynamo_compiling()  # other compilers use tensor subclasses
-        and type(input) in PLAIN_TYPES
-        and type(weight) in PLAIN_TYPES
-        and (bias is None or type(bias) in PLAIN_TYPES)
-        and not (
-            _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-            or forward_ad._current_level >= 0
-            or profiler._is_profiler_enabled
-        )
-    )
-
-
-def is_lazy(tensor: Tensor) -> bool:
-    """Whether its memory is not its values, though its class and layout do not say so."""
-    return tensor.is_neg() or tensor._is_zerotensor() or is_legacy_batchedtensor(tensor)
 
 
 def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -51,196 +23,194 @@ def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def apply_plain(operands: Operands, call: Call) -> Tensor:
-    """Runs a layer straight on its kernels. `is_plain` must hold."""
-    input, weight, bias, _, _, _ = operands
+def can_run_directly(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return is_plain(input, weight, bias) and not any_lazy(input, weight, bias)
+
+
+def run_directly(operands: Operands, call: BilinearCall) -> Tensor:
+    """Calls the kernels without the dispatcher. `can_run_directly` must hold."""
+    input, weight, bias = operands.input, operands.weight, operands.bias
     if _needs_gradient(input, weight, bias):
         result = _apply_eager(input, weight, bias, operands, call, True)
         return result[0] if type(result) is tuple else result
-    arguments = (*operands, call.settings, call.geometry, call.dtype, False)
-    return _unhandled(call.layer.run_forward, (), arguments)[0]
+    # A master weight's `__torch_function__` would slow each attribute that the kernel reads.
+    return NO_HANDLER(call.kind.run_forward, (), (operands, call, False))[0]
 
 
-def apply(operands: Operands, call: Call) -> Tensor:
-    """Runs a layer through the dispatcher. Its arguments must have been checked."""
+def _dispatch(operands: Operands, call: BilinearCall) -> Tensor:
+    input, weight, bias = operands.input, operands.weight, operands.bias
     compiling = is_compiling()
-    if not compiling and (_are_functorch_transforms_active() or forward_ad._current_level >= 0):
+    if not compiling and (in_func_transform() or in_forward_ad()):
         return _Transformable.apply(*operands, call)[0]
-    if not _needs_gradient(*operands[:3]):
-        arguments = (*operands, call.settings, call.geometry, call.dtype, False)
-        return call.layer.forward_operator(*arguments)[0]
+    if not _needs_gradient(input, weight, bias):
+        return call.kind.dispatch_forward(operands, call, False)[0]
     if compiling:
         return _Compiled.apply(*operands, call)
-    result = _Eager.apply(*operands[:3], operands, call, False)
+    result = _Eager.apply(input, weight, bias, operands, call, False)
     return result[0] if type(result) is tuple else result
 
 
-def run(operands: Operands, call: Call) -> Tensor:
-    """Runs a layer whose arguments have been checked, by the shortest way."""
-    input, weight, bias, _, _, _ = operands
-    if not (is_plain(input, weight, bias) and input.is_cpu):
-        return apply(operands, call)
-    negated = input.is_neg() or weight.is_neg() or (bias is not None and bias.is_neg())
-    return apply(operands, call) if negated else apply_plain(operands, call)
+def run(operands: Operands, call: BilinearCall) -> Tensor:
+    """Runs a product whose arguments have been checked, by the shortest way."""
+    is_direct = can_run_directly(operands.input, operands.weight, operands.bias)
+    return run_directly(operands, call) if is_direct else _dispatch(operands, call)
 
 
-def is_recorded() -> bool:
-    """Whether torch.export or torch.jit.trace is recording. Neither keeps an autograd.Function."""
-    return is_exporting() if is_compiling() else _is_tracing()
-
-
-def record(operands: Operands, call: Call) -> Tensor:
-    """Runs a layer as one differentiable operator. The call has options in place of a geometry."""
-    operator = getattr(torch.ops.mp, f"_{call.layer.name}")
-    return operator(*operands, with_records(call.settings, False), call.geometry, call.dtype)
-
-
-def run_with_options(operands: Operands, call: Call) -> Tensor:
-    """`run` or `record`, for a call that has options in place of a geometry."""
+def run_with_options(operands: Operands, call: BilinearCall) -> Tensor:
+    """`run`, for a call that has options in place of a geometry. A trace or export keeps those."""
+    kind, options = call.kind, call.geometry
     if is_recorded():
-        return record(operands, call)
-    geometry = call.layer.geometry(operands[0], operands[1], call.geometry)
-    return run(operands, Call(call.layer, call.settings, geometry, call.dtype))
+        name = f"_{kind.name}" if operands.history is None else f"_{kind.name}_delayed"
+        return getattr(torch.ops.mp, name)(*operands, list(call.settings), options, call.dtype)
+    geometry = kind.geometry(operands.input, operands.weight, options)
+    return run(operands, BilinearCall(kind, call.settings, geometry, call.dtype))
 
 
-def make_traceable(layer: Bilinear) -> Bilinear:
-    """Defines the operator that `record` calls for the layer."""
+def define_recorded(kind: Bilinear, delayed: bool = False) -> None:
+    """Defines the differentiable operator that stands for the product in a trace or an export.
 
-    def traced(*arguments: Any) -> Tensor:
-        settings = with_records(arguments[6], torch.is_grad_enabled())
-        geometry = layer.geometry(arguments[0], arguments[1], arguments[7])
-        return apply(arguments[:6], Call(layer, settings, geometry, arguments[8]))
+    The ``delayed`` one adds to the history. It is a second operator because an export decomposes
+    any that declares a write, and loses its gradient.
+    """
 
+    def function(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        *tensors, fields, options, dtype = rest
+        settings = KernelSettings(*fields).with_notes(delayed and torch.is_grad_enabled())
+        call = BilinearCall(kind, settings, kind.geometry(input, weight, options), dtype)
+        return _dispatch(Operands(input, weight, *tensors), call)
+
+    suffix, history = ("_delayed", "Tensor(a!)") if delayed else ("", "Tensor?")
     define_composite(
-        f"_{layer.name}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
-        " Tensor? weight_scale, Tensor? history, int[] settings, int[] options,"
+        f"_{kind.name}{suffix}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
+        f" Tensor? weight_scale, {history} history, int[] settings, int[] options,"
         " ScalarType dtype) -> Tensor",
-        traced,
+        function,
     )
-    return layer
 
 
-def _needs_copy(input: Tensor, settings: Settings) -> bool:
+def _needs_copy(input: Tensor, settings: KernelSettings) -> bool:
     dtype = input.dtype
-    return dtype is torch.float32 or dtype not in (copy_dtype(settings), *FP8_DTYPES)
+    return dtype is torch.float32 or dtype not in (settings.copy_dtype(), *FP8_DTYPES)
 
 
-def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: Call) -> None:
+def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: BilinearCall) -> None:
     # The history is not saved for backward: a hook that moves saved tensors would copy it.
     ctx.call, ctx.history, ctx.input_dtype = call, history, input.dtype
 
 
 def _gradients(
-    ctx: Any, backward: Any, gradient: Tensor, input: Tensor | None, weight: Tensor, scales: Tensor
+    ctx: Any, backward: Any, gradient: Tensor, input: Tensor | None, weight: Tensor, scales: Any
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of the input, the weight and the bias. ``backward`` is called like `run_backward`."""
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
-    operands = (gradient, input, weight, scales, ctx.history)
-    gradients = backward(*operands, ctx.call, ctx.input_dtype, for_input, for_weight)
+    call, saved = ctx.call, Saved(input, weight, scales, ctx.history)
+    of_input, of_weight = backward(gradient, saved, call, ctx.input_dtype, for_input, for_weight)
     return (
-        gradients[0] if for_input else None,
-        gradients[1] if for_weight else None,
-        ctx.call.layer.bias_gradient(gradient, ctx.call.geometry) if for_bias else None,
+        of_input if for_input else None,
+        of_weight if for_weight else None,
+        call.kind.bias_gradient(gradient, call.geometry) if for_bias else None,
     )
 
 
-def _run_backward(
-    gradient: Tensor,
-    input: Tensor | None,
-    weight: Tensor,
-    scales: Tensor | Scales | None,
-    history: Tensor | None,
-    call: Call,
-    input_dtype: torch.dtype,
-    for_input: bool,
-    for_weight: bool,
-) -> Any:
-    operands = (gradient, input, weight, scales, history)
-    arguments = (*operands, call.settings, call.geometry, input_dtype, for_input, for_weight)
-    if isinstance(scales, tuple):
-        return _unhandled(call.layer.backward, (), arguments)
-    return call.layer.backward_operator(*arguments)
+def _backward_directly(gradient: Tensor, saved: Saved, call: BilinearCall, *wanted: Any) -> Any:
+    return NO_HANDLER(call.kind.run_backward, (), (gradient, saved, call, *wanted))
+
+
+def _backward_differentiably(gradient: Tensor, saved: Saved, *rest: Any) -> Any:
+    return _Backward.apply(gradient, *saved, *rest)
 
 
 class _Eager(torch.autograd.Function):
-    """Keeps the rounded input. A second output lets higher derivatives find their way back."""
+    """Saves the rounded input in place of the input, which is larger.
+
+    A second derivative must still reach the input. So there is a second output, the anchor, whose
+    only use is to give `_Restored` an edge back to this node.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, _: Any, operands: Any, call: Call, plain: bool
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        operands: Operands,
+        call: BilinearCall,
+        is_direct: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        needs = ctx.needs_input_grad
-        copies = needs[1] and _needs_copy(input, call.settings)
-        layer, arguments = call.layer, (*operands, call.settings, call.geometry, call.dtype, copies)
+        for_input, for_weight = ctx.needs_input_grad[:2]
+        copies = for_weight and _needs_copy(input, call.settings)
         output, copy, scales = (
-            _unhandled(layer.run_forward, (), arguments)
-            if plain
-            else layer.forward_operator(*arguments)
+            NO_HANDLER(call.kind.run_forward, (), (operands, call, copies))
+            if is_direct
+            else call.kind.dispatch_forward(operands, call, copies)
         )
-        # Any tensor at hand will do, but some dispatch modes cannot take an fp8 one.
-        way_back = (copy if plain else scales.clone()) if copies and needs[0] else None
+        anchor = None
+        if copies and for_input:  # The copy costs nothing, but some dispatch modes refuse fp8.
+            anchor = copy if is_direct else scales.clone()
         # As in stock, each operand is saved only for the other's gradient.
         ctx.to_save = (
-            copy if copies else input if needs[1] else None,
-            weight if needs[0] else None,
-            None if plain else way_back,
+            copy if copies else input if for_weight else None,
+            weight if for_input else None,
+            None if is_direct else anchor,
         )
-        ctx.rest = (call, operands[5], input.dtype, scales, copies, None if needs[0] else weight)
-        if way_back is None:
+        # Its own gradient needs only the weight's layout, which a change in place does not spoil.
+        unsaved_weight = None if for_input else weight
+        ctx.state = (call, operands.history, input.dtype, scales, copies, unsaved_weight)
+        if anchor is None:
             return output
         ctx.materialize_grads = False
-        return output, way_back
+        return output, anchor
 
     @staticmethod
     @never_compiled_alone  # Dynamo would unpack a checkpoint's tensors a second time.
     def backward(ctx: Any, gradient: Tensor | None, *_: Tensor | None) -> Any:
-        detoured = vars(ctx).pop("detoured", None)
+        second_order = vars(ctx).pop("second_order", None)
         if gradient is None:
-            return detoured, None, *_NO_GRADIENTS
-        input, weight, way_back = ctx.saved_tensors
-        ctx.call, ctx.history, ctx.input_dtype, scales, copied, weight_layout = ctx.rest
-        weight = weight_layout if weight is None else weight
+            return second_order, None, *_NO_GRADIENTS
+        input, weight, anchor = ctx.saved_tensors
+        ctx.call, ctx.history, ctx.input_dtype, scales, copied, unsaved_weight = ctx.state
+        weight = unsaved_weight if weight is None else weight
         differentiated = torch.is_grad_enabled()
-        if differentiated or not is_plain(gradient, weight, input) or is_lazy(gradient):
+        backward: Any = _backward_directly
+        is_direct = type(scales) is tuple and is_plain(gradient, weight, input)
+        if differentiated or not is_direct or is_lazy(gradient):
             scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)
-        backward: Any = _run_backward
+            backward = ctx.call.kind.dispatch_backward
         if differentiated:
-            backward = _Backward.apply
+            backward = _backward_differentiably
             if copied:
-                way_back = input if way_back is None else way_back
-                input = _Restored.apply(way_back, input.detach(), scales[0], ctx)
-        for_input, *others = _gradients(ctx, backward, gradient, input, weight, scales)
-        return _total(for_input, detoured), *others, None, None, None
+                anchor = input if anchor is None else anchor
+                input = _Restored.apply(anchor, input.detach(), scales[0], ctx)
+        of_input, *others = _gradients(ctx, backward, gradient, input, weight, scales)
+        return _total(of_input, second_order), *others, None, None, None
 
 
-# Function.apply spends 2 us on torch.func, which `is_plain` has ruled out.
+# Function.apply spends 2 us on torch.func, which `can_run_directly` has ruled out.
 _apply_eager = super(torch.autograd.Function, _Eager).apply
 
 
 class _Restored(torch.autograd.Function):
-    """The input, rebuilt from its rounded copy.
+    """The input, rebuilt from its rounded copy for a second derivative.
 
-    The input itself is gone, so its gradient takes a detour: it is left with the layer's node,
-    which the edge to `way_back` makes the engine visit next.
+    The input itself was not saved, so no edge leads to it. Its gradient is left on the node of
+    `_Eager`, which the edge to the anchor makes autograd run next.
     """
 
     @staticmethod
-    def forward(ctx: Any, way_back: Tensor, copy: Tensor, scale: Tensor, node: Any) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, copy: Tensor, scale: Tensor, node: Any) -> Tensor:
         ctx.node = node
-        return node.call.layer.restore(copy, scale, node.call)
+        return node.call.kind.restore(copy, scale, node.call)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        ctx.node.detoured = _total(vars(ctx.node).get("detoured"), gradient)
+        ctx.node.second_order = _total(vars(ctx.node).get("second_order"), gradient)
         return _NO_GRADIENTS
 
 
-def _product(input: Tensor, weight: Tensor, call: Call) -> Tensor:
-    return apply((input, weight, None, None, None, None), call)
-
-
-def _total(*terms: Tensor | None) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
+def _total(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second
 
 
 class _Backward(torch.autograd.Function):
@@ -250,20 +220,22 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return _run_backward(*arguments)
+        gradient, input, weight, scales, history, call, *wanted = arguments
+        saved = Saved(input, weight, scales, history)
+        return call.kind.dispatch_backward(gradient, saved, call, *wanted)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.call, ctx.input_dtype, ctx.for_input, ctx.for_weight = inputs[5:]
-        ctx.save_for_backward(*inputs[:3])
-        ctx.save_for_forward(*inputs[:3])
+        gradient, input, weight, _, _, ctx.call, ctx.input_dtype, *wanted = inputs
+        ctx.for_input, ctx.for_weight = wanted
+        ctx.save_for_backward(gradient, input, weight)
+        ctx.save_for_forward(gradient, input, weight)
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def _again(ctx: Any, gradient: Any, input: Any, weight: Any, *wanted: bool) -> Any:
-        return _Backward.apply(
-            gradient, input, weight, None, None, ctx.call, ctx.input_dtype, *wanted
-        )
+        saved = Saved(input, weight)
+        return _backward_differentiably(gradient, saved, ctx.call, ctx.input_dtype, *wanted)
 
     @staticmethod
     def backward(ctx: Any, of_input: Tensor | None, of_weight: Tensor | None) -> Any:
@@ -272,12 +244,12 @@ class _Backward(torch.autograd.Function):
         for_gradient = for_input = for_weight = None
         if ctx.for_input and of_input is not None:
             if needs_gradient:
-                for_gradient = _product(of_input, weight, ctx.call)
+                for_gradient = _dispatch(Operands(of_input, weight), ctx.call)
             if needs_weight:
                 for_weight = _Backward._again(ctx, gradient, of_input, weight, False, True)[1]
         if ctx.for_weight and of_weight is not None:
             if needs_gradient:
-                for_gradient = _total(for_gradient, _product(input, of_weight, ctx.call))
+                for_gradient = _total(for_gradient, _dispatch(Operands(input, of_weight), ctx.call))
             if needs_input:
                 for_input = _Backward._again(ctx, gradient, None, of_weight, True, False)[0]
         return for_gradient, for_input, for_weight, None, None, *_NO_GRADIENTS
@@ -300,6 +272,8 @@ class _Backward(torch.autograd.Function):
 
 
 class _Compiled(torch.autograd.Function):
+    """For torch.compile, which has no second derivatives and cannot trace `_Eager`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -309,21 +283,20 @@ class _Compiled(torch.autograd.Function):
         input_scale: Tensor | None,
         weight_scale: Tensor | None,
         history: Tensor | None,
-        call: Call,
+        call: BilinearCall,
     ) -> Tensor:
-        operands = (input, weight, bias, input_scale, weight_scale, history)
+        operands = Operands(input, weight, bias, input_scale, weight_scale, history)
         for_weight = ctx.needs_input_grad[1]
         copies = for_weight and _needs_copy(input, call.settings)
-        output, copy, scales = call.layer.forward_operator(
-            *operands, call.settings, call.geometry, call.dtype, copies
-        )
+        output, copy, scales = call.kind.dispatch_forward(operands, call, copies)
         _remember(ctx, input, history, call)
         ctx.save_for_backward(copy if copies else input if for_weight else None, weight, scales)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return *_gradients(ctx, _run_backward, gradient, *ctx.saved_tensors), *_NO_GRADIENTS
+        backward = ctx.call.kind.dispatch_backward
+        return *_gradients(ctx, backward, gradient, *ctx.saved_tensors), *_NO_GRADIENTS
 
 
 class _Transformable(torch.autograd.Function):
@@ -333,32 +306,31 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-        *operands, call = arguments
-        output, _, scales = call.layer.forward_operator(
-            *operands, call.settings, call.geometry, call.dtype, False
-        )
+        *tensors, call = arguments
+        output, _, scales = call.kind.dispatch_forward(Operands(*tensors), call, False)
         return output, scales
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         input, weight, *_, history, call = inputs
+        _, scales = output
         _remember(ctx, input, history, call)
-        ctx.mark_non_differentiable(output[1])
-        ctx.save_for_backward(input, weight, output[1])
-        ctx.save_for_forward(input, weight, output[1])
+        ctx.mark_non_differentiable(scales)
+        ctx.save_for_backward(input, weight, scales)
+        ctx.save_for_forward(input, weight, scales)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> Any:
-        return *_gradients(ctx, _Backward.apply, gradient, *ctx.saved_tensors), *_NO_GRADIENTS
+        gradients = _gradients(ctx, _backward_differentiably, gradient, *ctx.saved_tensors)
+        return *gradients, *_NO_GRADIENTS
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         input, weight, _ = ctx.saved_tensors
         of_input, of_weight, of_bias = tangents[:3]
-        call = ctx.call
         if of_input is None:
             of_input = torch.zeros_like(input)
-        tangent = apply((of_input, weight, of_bias, None, None, None), call)
+        tangent = _dispatch(Operands(of_input, weight, of_bias), ctx.call)
         if of_weight is not None:
-            tangent = tangent + _product(input, of_weight, call)
+            tangent = tangent + _dispatch(Operands(input, of_weight), ctx.call)
         return tangent, None

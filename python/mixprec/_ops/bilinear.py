@@ -1,49 +1,76 @@
-"""What every layer that multiplies an input by a weight has in common: two opaque operators.
+"""What all products of an input and a weight share: a forward and a backward operator.
 
-Both take the layer's amax history and raise its pending maxima without declaring it. Nothing in
-a graph reads those, and a maximum may be repeated or reordered, so compilers need not know.
+Compilers do not look into these two, and neither changes its arguments. A call that skips the
+dispatcher has the kernel note amax values as it rounds. Any other notes them with an operator of
+its own, before the product.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mixprec._core.numerics import FP8_DTYPES, Settings, copy_dtype, with_thread_exact
+from mixprec._core.numerics import FP8_DTYPES, KernelSettings, with_thread_exact
+from mixprec._ops.history import noted
 from mixprec._ops.library import define_kernel
 
+# The sizes that a kind of product needs beside its tensors, as an operator's list of integers.
 Geometry = Sequence[int]
-Scales = tuple[float, float]  # of input and weight
+Scales = tuple[float, float]  # of the input and the weight
 
 
 def float_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in FP8_DTYPES else dtype
 
 
-class Call:
-    """All that is not a tensor in one call of a layer. torch.func would take a tuple apart."""
+class Operands(NamedTuple):
+    """The tensors of a forward pass, in the order of the operators' schemas."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    input_scale: Tensor | None = None
+    weight_scale: Tensor | None = None
+    history: Tensor | None = None
+
+
+class Saved(NamedTuple):
+    """What a forward pass leaves for its backward pass."""
+
+    input: Tensor | None  # or its rounded copy; only the weight's gradient needs it
+    weight: Tensor
+    # Floats for a kernel, and a tensor for an operator. Without them, operands are scaled afresh.
+    scales: Any = None
+    history: Tensor | None = None
+
+
+class BilinearCall:
+    """All of a call that is not a tensor. It is no tuple, since torch.func takes those apart."""
 
     def __init__(
-        self, layer: "Bilinear", settings: Settings, geometry: Geometry, dtype: torch.dtype
+        self, kind: "Bilinear", settings: KernelSettings, geometry: Geometry, dtype: torch.dtype
     ) -> None:
-        self.layer, self.settings, self.geometry, self.dtype = layer, settings, geometry, dtype
+        self.kind = kind
+        self.settings = settings
+        self.geometry = geometry
+        self.dtype = dtype  # of the output
 
 
 class Bilinear(ABC):
-    """A kind of layer. Subclasses give its shapes and call its kernels."""
+    """A kind of product. Subclasses give its shapes and call its kernels."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.forward_operator = define_kernel(
+        self._forward_operator = define_kernel(
             f"_{name}_forward(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
             " Tensor? weight_scale, Tensor? history, int[] settings, SymInt[] geometry,"
             " ScalarType dtype, bool copies) -> (Tensor, Tensor, Tensor)",
             self._forward_kernel,
             self._forward_shapes,
         )
-        self.backward_operator = define_kernel(
+        self._backward_operator = define_kernel(
             f"_{name}_backward(Tensor gradient, Tensor? input, Tensor weight, Tensor? scales,"
             " Tensor? history, int[] settings, SymInt[] geometry, ScalarType input_dtype,"
             " bool for_input, bool for_weight) -> (Tensor, Tensor)",
@@ -66,16 +93,16 @@ class Bilinear(ABC):
     ) -> Tensor:
         """An unfilled input gradient, given the output's gradient."""
 
-    def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
-        """Room for the rounded input that the backward pass keeps."""
-        return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
-
-    def restore(self, copy: Tensor, scale: Tensor, call: Call) -> Tensor:
-        """The values that the copy stands for, in float32."""
-        return copy.float() * scale if copy.dtype in FP8_DTYPES else copy.float()
-
     @abstractmethod
     def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor: ...
+
+    def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        """An unfilled tensor for the rounded input that the backward pass keeps."""
+        return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)
+
+    def restore(self, copy: Tensor, scale: Tensor, call: BilinearCall) -> Tensor:
+        """The values that the copy stands for, in float32."""
+        return copy.float() * scale if copy.dtype in FP8_DTYPES else copy.float()
 
     @abstractmethod
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
@@ -83,107 +110,114 @@ class Bilinear(ABC):
 
     @abstractmethod
     def run_forward(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        input_scale: Tensor | None,
-        weight_scale: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        copies: bool,
+        self, operands: Operands, call: BilinearCall, copies: bool
     ) -> tuple[Tensor, Tensor | None, Scales]:
         """The output, the rounded input if ``copies``, and the scales."""
 
     @abstractmethod
-    def run_backward(
+    def fill_gradients(
         self,
         gradient: Tensor,
-        input: Tensor | None,
-        weight: Tensor,
-        scales: Scales | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
+        saved: Saved,
+        call: BilinearCall,
         input_gradient: Tensor | None,
         weight_gradient: Tensor | None,
     ) -> None: ...
 
-    def _forward_shapes(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        input_scale: Tensor | None,
-        weight_scale: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        copies: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        output = self.new_output(input, weight, geometry, dtype)
-        copy = (
-            self.new_copy(input, geometry, copy_dtype(settings)) if copies else input.new_empty(0)
-        )
-        return output, copy, input.new_empty(2, dtype=torch.float32)
-
-    def _forward_kernel(self, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        rest: tuple[Any, ...] = (*arguments[:6], with_thread_exact(arguments[6]), *arguments[7:])
-        output, copy, scales = self.run_forward(*rest)
-        return (
-            output,
-            arguments[0].new_empty(0) if copy is None else copy,
-            output.new_tensor(scales, dtype=torch.float32),
-        )
-
-    def _backward_shapes(
+    def run_backward(
         self,
         gradient: Tensor,
-        input: Tensor | None,
+        saved: Saved,
+        call: BilinearCall,
+        input_dtype: torch.dtype,
+        for_input: bool,
+        for_weight: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of the input and the weight, for those that are asked for."""
+        weight, geometry = saved.weight, call.geometry
+        gradients = self._new_gradients(
+            gradient, weight, geometry, input_dtype, for_input, for_weight
+        )
+        settings = with_thread_exact(call.settings, backward=True)
+        if settings is not call.settings:
+            call = BilinearCall(self, settings, geometry, call.dtype)
+        self.fill_gradients(gradient, saved, call, *gradients)
+        # The gradient of an operand that was given in fp8 is that of its stored value.
+        for result, dtype, scale in zip(
+            gradients, (input_dtype, weight.dtype), saved.scales or (), strict=False
+        ):
+            if result is not None and dtype in FP8_DTYPES:
+                result *= scale
+        return gradients
+
+    def dispatch_forward(
+        self, operands: Operands, call: BilinearCall, copies: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`run_forward` through the dispatcher. An empty tensor stands for no copy."""
+        *tensors, history = operands
+        if history is not None and call.settings.notes_amax:
+            history = noted(history, operands.input, operands.weight, None)
+        settings = list(call.settings)
+        return self._forward_operator(
+            *tensors, history, settings, call.geometry, call.dtype, copies
+        )
+
+    def dispatch_backward(
+        self, gradient: Tensor, saved: Saved, call: BilinearCall, *wanted: Any
+    ) -> tuple[Tensor, Tensor]:
+        """`run_backward` through the dispatcher. An empty tensor stands for no gradient."""
+        *tensors, history = saved
+        if history is not None and call.settings.notes_amax:
+            history = noted(history, None, None, gradient)
+        settings = list(call.settings)
+        return self._backward_operator(
+            gradient, *tensors, history, settings, call.geometry, *wanted
+        )
+
+    def _new_gradients(
+        self,
+        gradient: Tensor,
         weight: Tensor,
-        scales: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
         geometry: Geometry,
         input_dtype: torch.dtype,
         for_input: bool,
         for_weight: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor | None, Tensor | None]:
+        input_dtype, weight_dtype = float_dtype(input_dtype), float_dtype(weight.dtype)
         return (
-            self.new_input(gradient, weight, geometry, float_dtype(input_dtype))
-            if for_input
-            else gradient.new_empty(0),
-            self.new_weight(weight, geometry, float_dtype(weight.dtype))
-            if for_weight
-            else gradient.new_empty(0),
+            self.new_input(gradient, weight, geometry, input_dtype) if for_input else None,
+            self.new_weight(weight, geometry, weight_dtype) if for_weight else None,
         )
 
-    def _backward_kernel(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        scales = None if arguments[3] is None else tuple(arguments[3].tolist())
-        return self.backward(*arguments[:3], scales, *arguments[4:])
+    def _operator_call(
+        self, settings: Sequence[int], geometry: Geometry, dtype: torch.dtype
+    ) -> BilinearCall:
+        read_only = KernelSettings(*settings).with_notes(False)
+        return BilinearCall(self, with_thread_exact(read_only), geometry, dtype)
 
-    def backward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        """The backward operator without the dispatcher, and with the scales as floats."""
-        gradient, input, weight, scales, history, settings, geometry = arguments[:7]
-        input_dtype, for_input, for_weight = arguments[7:]
-        input_gradient, weight_gradient = self._backward_shapes(*arguments)
-        self.run_backward(
-            gradient,
-            input,
-            weight,
-            scales,
-            history,
-            with_thread_exact(settings, backward=True),
-            geometry,
-            input_gradient if for_input else None,
-            weight_gradient if for_weight else None,
-        )
-        # The gradient of an operand given in fp8 is that of its stored value.
-        if scales is not None and input_dtype in FP8_DTYPES:
-            input_gradient *= scales[0]
-        if scales is not None and weight.dtype in FP8_DTYPES:
-            weight_gradient *= scales[1]
-        return input_gradient, weight_gradient
+    def _forward_shapes(self, input: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        *_, settings, geometry, dtype, copies = rest
+        copy_dtype = KernelSettings(*settings).copy_dtype()
+        copy = self.new_copy(input, geometry, copy_dtype) if copies else input.new_empty(0)
+        output = self.new_output(input, weight, geometry, dtype)
+        return output, copy, input.new_empty(2, dtype=torch.float32)
+
+    def _forward_kernel(self, input: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        *tensors, settings, geometry, dtype, copies = rest
+        call = self._operator_call(settings, geometry, dtype)
+        output, copy, scales = self.run_forward(Operands(input, *tensors), call, copies)
+        return output, *_or_empty(input, copy), output.new_tensor(scales, dtype=torch.float32)
+
+    def _backward_shapes(self, gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        _input, weight, _scales, _history, _settings, geometry, *wanted = rest
+        return _or_empty(gradient, *self._new_gradients(gradient, weight, geometry, *wanted))
+
+    def _backward_kernel(self, gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        input, weight, scales, history, settings, geometry, *wanted = rest
+        saved = Saved(input, weight, None if scales is None else scales.tolist(), history)
+        call = self._operator_call(settings, geometry, gradient.dtype)
+        return _or_empty(gradient, *self.run_backward(gradient, saved, call, *wanted))
+
+
+def _or_empty(like: Tensor, *results: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if result is None else result for result in results)

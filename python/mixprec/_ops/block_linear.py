@@ -14,22 +14,12 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._core.numerics import (
-    BF16_WEIGHT_GRADIENT,
-    DTYPES,
-    EXACT,
-    FORWARD_FORMAT,
-    FP8_DTYPES,
-    GRADIENT_FORMAT,
-    POWER_OF_TWO,
-    Settings,
-    copy_dtype,
-)
-from mixprec._ops.bilinear import Call, Geometry, Scales
+from mixprec._core.numerics import DTYPES, FP8_DTYPES
+from mixprec._ops.bilinear import BilinearCall, Geometry, Operands, Saved, Scales
+from mixprec._ops.gemm import Operand, multiply
 from mixprec._ops.linear_kernels import LinearKernels, dense, is_transposed
-from mixprec._ops.products import Operand, multiply
 
-_WHOLE = 1 << 40
+_WHOLE = 1 << 40  # a block size that no row reaches
 _BF16 = DTYPES.index(torch.bfloat16)
 
 
@@ -40,16 +30,18 @@ def _scale_rows(geometry: Geometry) -> int:
 
 
 class _Rounder:
-    def __init__(self, settings: Settings, geometry: Geometry) -> None:
-        self._settings, self._geometry = settings, geometry
-        self._block = geometry[0] or _WHOLE
-        self._wide = torch.bfloat16 if settings[POWER_OF_TWO] else torch.float32
+    def __init__(self, call: BilinearCall) -> None:
+        block, square, _ = self._geometry = call.geometry
+        self._block, self._square = block or _WHOLE, bool(square)
+        self._format = call.settings.forward_format
+        self._power_of_two = bool(call.settings.power_of_two)
+        self._wide = torch.bfloat16 if self._power_of_two else torch.float32
 
     def _cast(
-        self, source: Tensor, target: Tensor, scales: Tensor | None, field: int, *block: int
+        self, source: Tensor, target: Tensor, scales: Tensor | None, format: int, *block: int
     ) -> None:
-        rule = (self._settings[field], bool(self._settings[POWER_OF_TWO]))
         rows, columns = block
+        rule = (format, self._power_of_two)
         _C.cast_in_blocks(source, target, scales, rows, columns, *rule, torch.get_num_threads())
 
     def _parts(self, copy: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,22 +49,25 @@ class _Rounder:
         scales = copy[:head].flatten()
         return copy[head:], scales.view(torch.float32) if scales.numel() else scales.float()
 
-    def round(self, matrix: Tensor, field: int, dim: int, square: bool = False) -> Operand:
-        """The matrix, rounded in blocks along ``dim`` to the format in the settings' field."""
+    def round(self, matrix: Tensor, format: int, dim: int, square: bool = False) -> Operand:
+        """The matrix, rounded in blocks along ``dim``."""
         if is_transposed(matrix):
-            return self.round(matrix.t(), field, 1 - dim, square).transposed()
+            return self.round(matrix.t(), format, 1 - dim, square).transposed()
         rounded = matrix.new_empty(matrix.shape, dtype=self._wide)
         block = [self._block if square or own == dim else 1 for own in range(2)]
-        self._cast(matrix.contiguous(), rounded, None, field, *block)
+        self._cast(matrix.contiguous(), rounded, None, format, *block)
         return Operand(rounded, DTYPES.index(self._wide))
 
+    def round_weight(self, weight: Tensor, dim: int) -> Operand:
+        return self.round(weight, self._format, dim, self._square)
+
     def encode(self, input: Tensor, copy: Tensor) -> None:
-        self._cast(input.contiguous(), *self._parts(copy), FORWARD_FORMAT, self._block, 1)
+        self._cast(input.contiguous(), *self._parts(copy), self._format, self._block, 1)
 
     def decode(self, copy: Tensor) -> Operand:
         codes, scales = self._parts(copy.contiguous())
         rounded = codes.new_empty(codes.shape, dtype=self._wide)
-        self._cast(codes, rounded, scales, FORWARD_FORMAT, self._block, 1)
+        self._cast(codes, rounded, scales, self._format, self._block, 1)
         return Operand(rounded, DTYPES.index(self._wide))
 
 
@@ -84,65 +79,57 @@ class BlockLinearKernels(LinearKernels):
         head = _scale_rows(geometry) if dtype in FP8_DTYPES else 0
         return input.new_empty((head + input.shape[0], input.shape[1]), dtype=dtype)
 
-    def restore(self, copy: Tensor, scale: Tensor, call: Call) -> Tensor:
+    def restore(self, copy: Tensor, scale: Tensor, call: BilinearCall) -> Tensor:
         if copy.dtype in FP8_DTYPES:
-            copy = _Rounder(call.settings, call.geometry).decode(copy).tensor
+            copy = _Rounder(call).decode(copy).tensor
         return copy.float()
 
     def run_forward(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        input_scale: Tensor | None,
-        weight_scale: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        copies: bool,
+        self, operands: Operands, call: BilinearCall, copies: bool
     ) -> tuple[Tensor, Tensor | None, Scales]:
-        rounder = _Rounder(settings, geometry)
-        copy = self.new_copy(input, geometry, copy_dtype(settings)) if copies else None
-        if copy is not None and settings[BF16_WEIGHT_GRADIENT]:
+        input, weight, bias, *_ = operands
+        settings, geometry = call.settings, call.geometry
+        rounder = _Rounder(call)
+        copy = self.new_copy(input, geometry, settings.copy_dtype()) if copies else None
+        if copy is not None and settings.bf16_weight_gradient:
             copy.copy_(input)
         elif copy is not None:
             rounder.encode(input, copy)
-        x = rounder.round(input, FORWARD_FORMAT, 1)
-        w = rounder.round(weight, FORWARD_FORMAT, 1, bool(geometry[1]))
-        output = self.new_output(input, weight, geometry, dtype)
+        x = rounder.round(input, settings.forward_format, 1)
+        w = rounder.round_weight(weight, 1)
+        output = self.new_output(input, weight, geometry, call.dtype)
         bias = None if bias is None else bias.contiguous()
-        multiply(x, w.transposed(), bias, output, bool(settings[EXACT]))
+        multiply(x, w.transposed(), bias, output, bool(settings.exact))
         return output, copy, (1.0, 1.0)
 
-    def run_backward(
+    def fill_gradients(
         self,
         gradient: Tensor,
-        input: Tensor | None,
-        weight: Tensor,
-        scales: Scales | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
+        saved: Saved,
+        call: BilinearCall,
         input_gradient: Tensor | None,
         weight_gradient: Tensor | None,
     ) -> None:
-        rounder = _Rounder(settings, geometry)
-        exact = bool(settings[EXACT])
+        input, weight, settings = saved.input, saved.weight, call.settings
+        rounder, exact = _Rounder(call), bool(settings.exact)
         gradient = dense(gradient)
         if input_gradient is not None:
-            g = rounder.round(gradient, GRADIENT_FORMAT, 1)
-            w = rounder.round(weight, FORWARD_FORMAT, 0, bool(geometry[1]))
+            g = rounder.round(gradient, settings.gradient_format, 1)
+            w = rounder.round_weight(weight, 0)
             multiply(g, w, None, input_gradient, exact)
         if weight_gradient is None:
             return
         assert input is not None
-        if settings[BF16_WEIGHT_GRADIENT]:
+        if settings.bf16_weight_gradient:
             g, x = Operand(gradient, _BF16), Operand(dense(input), _BF16)
         else:
-            g = rounder.round(gradient, GRADIENT_FORMAT, 0)
+            g = rounder.round(gradient, settings.gradient_format, 0)
             is_copy = input.dtype in FP8_DTYPES
-            x = rounder.decode(input) if is_copy else rounder.round(input, FORWARD_FORMAT, 0)
+            x = (
+                rounder.decode(input)
+                if is_copy
+                else rounder.round(input, settings.forward_format, 0)
+            )
         if is_transposed(weight_gradient):
             multiply(x.transposed(), g, None, weight_gradient.t(), exact)
         else:

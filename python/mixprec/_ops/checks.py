@@ -1,4 +1,4 @@
-"""Argument checks that name the argument."""
+"""What the operators ask about their tensors. Errors name the argument."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,21 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from mixprec._torch.tracing import needs_dispatcher
+
 # Classes that compute as stock does, on ordinary memory. Master weights add theirs.
 PLAIN_TYPES: list[type] = [Tensor, torch.nn.Parameter]
+
+
+def is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether it is a CPU call that no mode, tracer or subclass needs to see."""
+    return (
+        not needs_dispatcher()
+        and type(input) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
+        and (bias is None or type(bias) in PLAIN_TYPES)
+        and input.is_cpu
+    )
 
 
 def is_dense(tensor: Tensor) -> bool:

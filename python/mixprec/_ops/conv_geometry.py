@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
+
+from mixprec._torch.tensors import is_channels_last
 
 Steps = int | Sequence[int]
 
-MAX_STEP = 1 << 30
+MAX_STEP = 1 << 30  # of a stride, padding or dilation
 
 
 class ConvGeometry(NamedTuple):
@@ -21,6 +21,10 @@ class ConvGeometry(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]  # before the image; the output's size implies the rest
     dilation: Sequence[int]
+
+    def kernel_options(self) -> tuple[Sequence[int], Sequence[int], Sequence[int], int, bool]:
+        """As the extension takes it. It reads the sizes from the tensors."""
+        return self.stride, self.padding, self.dilation, self.groups, bool(self.channels_last)
 
     def flatten(self) -> tuple[int, ...]:
         """As the list of integers that an operator can take."""
@@ -73,12 +77,6 @@ def _check_channels(input: Tensor, weight: Tensor, groups: int, transposed: bool
         )
     if input.shape[0] != 0 and any(size == 0 for size in input.shape[2:]):
         raise RuntimeError(f"input of shape {tuple(input.shape)} has an empty image")
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    # The first test spares most tensors the slow second one.
-    strides = tensor.stride()
-    return strides[1] <= strides[-1] and suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def _is_same(padding: str, transposed: bool) -> bool:
@@ -135,7 +133,7 @@ def conv_geometry(
         out = [(padded[i] - reach[i]) // strides[i] + 1 for i in range(axes)]
 
     # As in stock, either operand can ask for channels last.
-    last = _is_channels_last(input) or _is_channels_last(weight)
+    last = is_channels_last(input) or is_channels_last(weight)
     before = [both // 2 for both in total]
     return ConvGeometry(int(last), int(transposed), groups, sizes, out, strides, before, dilations)
 

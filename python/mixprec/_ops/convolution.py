@@ -1,5 +1,6 @@
 """``torch.ops.mp.fp8_conv2d``, ``bf16_conv2d`` and ``fp16_conv2d``, and other convolutions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,16 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._core.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
-from mixprec._ops.autograd import is_recorded, make_traceable, record, run
-from mixprec._ops.bilinear import Call, Geometry, float_dtype
+from mixprec._core.numerics import (
+    BF16,
+    FLOAT_DTYPES,
+    FP16,
+    Numerics,
+    delayed_numerics,
+    fp8_numerics,
+)
+from mixprec._ops.autograd import define_recorded, run, run_with_options
+from mixprec._ops.bilinear import BilinearCall, Geometry, Operands, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.composed import Composed
 from mixprec._ops.conv_geometry import (
@@ -19,13 +27,16 @@ from mixprec._ops.conv_geometry import (
     conv_options,
     geometry_for_options,
 )
+from mixprec._ops.gemm import Operand
+from mixprec._ops.history import DELAYED_ARGUMENTS, check_history, notes_amax
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import as_rows, column_sums
-from mixprec._ops.products import Operand
+from mixprec._torch.tracing import is_recorded
 
 
 def _memory_format(dims: int, geometry: Geometry) -> torch.memory_format:
-    if not geometry[0]:
+    channels_last, *_ = geometry
+    if not channels_last:
         return torch.contiguous_format
     return torch.channels_last if dims == 4 else torch.channels_last_3d
 
@@ -36,8 +47,7 @@ def _new(like: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.
 
 
 def _run_pass(kernel: Any, *arguments: Any, conv: ConvGeometry, exact: bool) -> None:
-    options = (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last))
-    kernel(*arguments, options, exact, torch.get_num_threads())
+    kernel(*arguments, conv.kernel_options(), exact, torch.get_num_threads())
 
 
 class _ConvKernels(Composed):
@@ -70,7 +80,7 @@ class _ConvKernels(Composed):
         return _new(weight, weight.shape, geometry, dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        if geometry[0]:
+        if _memory_format(gradient.dim(), geometry) != torch.contiguous_format:
             return column_sums(as_rows(gradient.permute(0, *range(2, gradient.dim()), 1)))
         return gradient.sum((0, *range(2, gradient.dim())), dtype=torch.float32)
 
@@ -103,7 +113,8 @@ class _ConvKernels(Composed):
 
 
 CONV = _ConvKernels("convolution")
-make_traceable(CONV)
+define_recorded(CONV)
+define_recorded(CONV, delayed=True)
 
 
 def _check(
@@ -151,14 +162,15 @@ def convolution(
     images = input if batched else input.unsqueeze(0)
     arguments = (stride, padding, dilation, groups, transposed, output_padding)
     if is_recorded():
-        runner, geometry = record, conv_options(weight.dim() - 2, *arguments)
+        runner, geometry = run_with_options, conv_options(weight.dim() - 2, *arguments)
     else:
         runner, geometry = run, conv_geometry(images, weight, *arguments).flatten()
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
         raise RuntimeError(f"bias must have shape ({channels},), got {tuple(bias.shape)}")
-    call = Call(CONV, numerics.settings(torch.is_grad_enabled()), geometry, out_dtype)
-    output = runner((images, weight, bias, input_scale, weight_scale, history), call)
+    settings = numerics.settings(history is not None and notes_amax())
+    call = BilinearCall(CONV, settings, geometry, out_dtype)
+    output = runner(Operands(images, weight, bias, input_scale, weight_scale, history), call)
     return output if batched else output.squeeze(0)
 
 
@@ -173,6 +185,7 @@ def _conv2d(
     groups: int = 1,
     input_scale: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    history: Tensor | None = None,
 ) -> Tensor:
     if weight.dim() != 4:
         raise RuntimeError(f"weight must have 4 dimensions, got shape {tuple(weight.shape)}")
@@ -182,6 +195,7 @@ def _conv2d(
         bias,
         numerics,
         float_dtype(input.dtype),
+        history,
         stride=stride,
         padding=padding,
         dilation=dilation,
@@ -191,19 +205,50 @@ def _conv2d(
     )
 
 
-def _fp8_conv2d(*arguments: Any) -> Tensor:
-    # The dispatcher leaves out trailing arguments that have their default value.
-    fp8_format = arguments[9] if len(arguments) > 9 else "hybrid"
-    return _conv2d(fp8_numerics(fp8_format), *arguments[:9])
+def _fp8_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    input_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    fp8_format: str = "hybrid",
+) -> Tensor:
+    steps, scales = (stride, padding, dilation, groups), (input_scale, weight_scale)
+    return _conv2d(fp8_numerics(fp8_format), input, weight, bias, *steps, *scales)
 
 
-# As in stock, a second overload takes the padding as a word.
-for _overload, _padding in (("", "int[2] padding=0"), (".padding", 'str padding="valid"')):
-    _head = (
-        f"_conv2d{_overload}(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1,"
-        f" {_padding}, int[2] dilation=1, int groups=1"
+def _delayed_conv2d(
+    input: Tensor,
+    *arguments: Any,
+    amax_history: Tensor,
+    margin: int = 0,
+    amax_compute_algo: str = "max",
+    fp8_format: str = "hybrid",
+) -> Tensor:
+    check_history(amax_history)
+    check_same_device(input, amax_history=amax_history)
+    numerics = delayed_numerics(fp8_format, margin, amax_compute_algo)
+    return _conv2d(numerics, input, *arguments, history=amax_history)
+
+
+def _define(padding: str, overload: str, delayed_overload: str) -> None:
+    head = (
+        "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1,"
+        f" {padding}, int[2] dilation=1, int groups=1"
     )
-    _scaling = 'Tensor? input_scale=None, Tensor? weight_scale=None, str fp8_format="hybrid"'
-    define_composite(f"fp8{_head}, {_scaling}) -> Tensor", _fp8_conv2d)
-    define_composite(f"bf16{_head}) -> Tensor", lambda *arguments: _conv2d(BF16, *arguments))
-    define_composite(f"fp16{_head}) -> Tensor", lambda *arguments: _conv2d(FP16, *arguments))
+    scaling = 'Tensor? input_scale=None, Tensor? weight_scale=None, str fp8_format="hybrid"'
+    define_composite(f"fp8_conv2d{overload}{head}, {scaling}) -> Tensor", _fp8_conv2d)
+    schema = f"fp8_conv2d{delayed_overload}{head}, {DELAYED_ARGUMENTS}) -> Tensor"
+    define_composite(schema, _delayed_conv2d)
+    for numerics in (BF16, FP16):
+        schema = f"{numerics.precision}_conv2d{overload}{head}) -> Tensor"
+        define_composite(schema, functools.partial(_conv2d, numerics))
+
+
+_define("int[2] padding=0", "", ".delayed")
+# As in stock, a second overload takes the padding as a word.
+_define('str padding="valid"', ".padding", ".padding_delayed")

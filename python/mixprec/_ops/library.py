@@ -1,5 +1,6 @@
 """Registers kernels in the ``mp`` namespace."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,18 @@ import torch
 _LIBRARY = torch.library.Library("mp", "DEF")
 
 
-def _define(schema: str) -> tuple[str, Any]:
+def _define(schema: str, pt2_compliant: bool) -> tuple[str, Any]:
     name = schema.split("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,) if pt2_compliant else ())
     packet, _, overload = name.partition(".")
     return name, getattr(getattr(torch.ops.mp, packet), overload or "default")
 
 
-def define_kernel(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+def define_kernel(
+    schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any], pt2_compliant: bool = True
+) -> Any:
     """An operator that compilers do not look into. ``shapes`` returns unfilled results."""
-    name, operator = _define(schema)
+    name, operator = _define(schema, pt2_compliant)
     _LIBRARY.impl(name, kernel, "CPU")
     torch.library.register_fake(operator, shapes, lib=_LIBRARY)
     torch.library.register_vmap(operator, _sample_by_sample(operator, shapes), lib=_LIBRARY)
@@ -25,17 +28,22 @@ def define_kernel(schema: str, kernel: Callable[..., Any], shapes: Callable[...,
 
 
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:
-    """An operator made of other ones, from which it gets its shapes and gradients."""
-    name, operator = _define(schema)
-    parameters = enumerate(operator._schema.arguments)
-    required = {at: each.name for at, each in parameters if str(each.type) == "Tensor"}
+    """An operator made of other ones, from which it gets its shapes and gradients.
 
-    def checked(*arguments: Any) -> Any:
+    The dispatcher leaves out trailing arguments that have their default values, so ``function``
+    must repeat the schema's defaults.
+    """
+    # One that writes to an amax history is compiled to `_note_amax_undeclared`.
+    name, operator = _define(schema, pt2_compliant="(a!)" not in schema)
+    parameters = enumerate(schema.partition("(")[2].partition(") ->")[0].split(", "))
+    required = {at: found[1] for at, x in parameters if (found := re.match(r"Tensor (\w+)", x))}
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
         # The dispatcher lets None through as an undefined tensor.
         for at, parameter in required.items():
             if arguments[at] is None:
                 raise TypeError(f"{parameter} must be a tensor, got NoneType")
-        return function(*arguments)
+        return function(*arguments, **keywords)
 
     for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
         _LIBRARY.impl(name, checked, key)
@@ -43,7 +51,8 @@ def define_composite(schema: str, function: Callable[..., Any]) -> Any:
 
 
 def _sample_by_sample(operator: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
-    # Each sample has its own fp8 scales, so they cannot be folded into one product.
+    """A rule for vmap. Each sample has its own fp8 scales, so they cannot share one product."""
+
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> Any:
         count = info.batch_size
 
@@ -58,6 +67,8 @@ def _sample_by_sample(operator: Any, shapes: Callable[..., Any]) -> Callable[...
             ]
 
         results = [operator(*sample(index)) for index in range(count)] or [shapes(*sample(0))]
+        if results[0] is None:
+            return None, None
         if isinstance(results[0], torch.Tensor):
             return torch.stack(results)[:count], 0
         stacked = tuple(torch.stack(parts)[:count] for parts in zip(*results, strict=True))

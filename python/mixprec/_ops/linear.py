@@ -3,25 +3,28 @@
 import torch
 from torch import Tensor
 
-from mixprec._core.numerics import BF16, FLOAT_DTYPES, FP16, Numerics, fp8_numerics
-from mixprec._core.recipes import BlockScaling
-from mixprec._ops.autograd import (
-    apply,
-    apply_plain,
-    is_plain,
-    is_recorded,
-    make_traceable,
-    record,
-    run_with_options,
+from mixprec._core.numerics import (
+    BF16,
+    FLOAT_DTYPES,
+    FP16,
+    Numerics,
+    delayed_numerics,
+    fp8_numerics,
 )
-from mixprec._ops.bilinear import Call, float_dtype
+from mixprec._core.recipes import BlockScaling
+from mixprec._ops.autograd import can_run_directly, define_recorded, run_directly, run_with_options
+from mixprec._ops.bilinear import BilinearCall, Operands, float_dtype
 from mixprec._ops.block_linear import BlockLinearKernels
 from mixprec._ops.checks import broadcasts_to, check_same_device, check_tensor, prepare_scale
+from mixprec._ops.history import DELAYED_ARGUMENTS, check_history, notes_amax
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import LinearKernels
 
-_LINEAR = make_traceable(LinearKernels("linear"))
-_BLOCK_LINEAR = make_traceable(BlockLinearKernels("block_linear"))
+_LINEAR = LinearKernels("linear")
+_BLOCK_LINEAR = BlockLinearKernels("block_linear")
+define_recorded(_LINEAR)
+define_recorded(_LINEAR, delayed=True)
+define_recorded(_BLOCK_LINEAR)
 
 
 def _check(
@@ -46,6 +49,12 @@ def _check(
             )
 
 
+def _is_usual(weight: Tensor, bias: Tensor | None) -> bool:
+    """The kernels take a matrix and a bias for each of its rows. ``F.linear`` takes more."""
+    shape = weight.shape
+    return len(shape) == 2 and (bias is None or bias.shape == (shape[0],))
+
+
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -57,21 +66,21 @@ def linear(
     weight_scale: Tensor | None = None,
 ) -> Tensor:
     """``input @ weight.T + bias`` with both operands rounded."""
-    call = Call(_LINEAR, numerics.settings(torch.is_grad_enabled()), (), out_dtype)
-    operands = (input, weight, bias, input_scale, weight_scale, history)
+    settings = numerics.settings(history is not None and notes_amax())
+    call = BilinearCall(_LINEAR, settings, (), out_dtype)
+    operands = Operands(input, weight, bias, input_scale, weight_scale, history)
     recipe = numerics.recipe
-    if is_plain(input, weight, bias) and not isinstance(recipe, BlockScaling):
+    if can_run_directly(input, weight, bias) and not isinstance(recipe, BlockScaling):
         try:
-            return apply_plain(operands, call)
+            if _is_usual(weight, bias):
+                return run_directly(operands, call)
         except (RuntimeError, TypeError):
-            pass  # The kernels refused before doing anything. The checks explain, or adapt.
-    _check(
-        input,
-        weight,
-        bias,
-        FLOAT_DTYPES if isinstance(recipe, BlockScaling) else numerics.operand_dtypes,
-    )
-    if weight.dim() == 1 or (bias is not None and bias.shape != weight.shape[:1]):
+            # The kernel checks its arguments far more quickly, but `_check` explains them better.
+            _check(input, weight, bias, numerics.operand_dtypes)
+            raise
+    dtypes = FLOAT_DTYPES if isinstance(recipe, BlockScaling) else numerics.operand_dtypes
+    _check(input, weight, bias, dtypes)
+    if not _is_usual(weight, bias):
         matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
         scaling = (history, input_scale, weight_scale)
         output = linear(input, matrix, None, numerics, torch.float32, *scaling)
@@ -80,10 +89,10 @@ def linear(
     if isinstance(recipe, BlockScaling):
         rows = input.unsqueeze(0).flatten(0, -2)
         options = (recipe.block_size or 0, int(recipe.square_weight_blocks))
-        call = Call(_BLOCK_LINEAR, call.settings, options, out_dtype)
-        output = run_with_options((rows, weight, bias, None, None, None), call)
+        call = BilinearCall(_BLOCK_LINEAR, settings, options, out_dtype)
+        output = run_with_options(Operands(rows, weight, bias), call)
         return output.view(*input.shape[:-1], weight.shape[0])
-    return record(operands, call) if is_recorded() else apply(operands, call)
+    return run_with_options(operands, call)
 
 
 def _fp8_linear(
@@ -105,6 +114,22 @@ def _fp8_linear(
     )
 
 
+def _delayed_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    amax_history: Tensor,
+    margin: int = 0,
+    amax_compute_algo: str = "max",
+    fp8_format: str = "hybrid",
+) -> Tensor:
+    check_history(amax_history)
+    check_same_device(input, amax_history=amax_history)
+    numerics = delayed_numerics(fp8_format, margin, amax_compute_algo)
+    return linear(input, weight, bias, numerics, float_dtype(input.dtype), amax_history)
+
+
 def _define_16_bit(numerics: Numerics) -> None:
     def function(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(input, weight, bias, numerics, input.dtype)
@@ -117,6 +142,11 @@ define_composite(
     "fp8_linear(Tensor input, Tensor weight, Tensor? bias=None, Tensor? input_scale=None,"
     ' Tensor? weight_scale=None, str fp8_format="hybrid") -> Tensor',
     _fp8_linear,
+)
+define_composite(
+    f"fp8_linear.delayed(Tensor input, Tensor weight, Tensor? bias=None, {DELAYED_ARGUMENTS})"
+    " -> Tensor",
+    _delayed_linear,
 )
 _define_16_bit(BF16)
 _define_16_bit(FP16)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._core.numerics import Settings
-from mixprec._ops.bilinear import Bilinear, Geometry, Scales
+from mixprec._ops.bilinear import Bilinear, BilinearCall, Geometry, Operands, Saved, Scales
 from mixprec._ops.library import define_kernel
+from mixprec._torch.tracing import in_forward_ad
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -16,10 +16,13 @@ def is_transposed(weight: Tensor) -> bool:
 
 
 def dense(weight: Tensor) -> Tensor:
+    """Contiguous, or the transpose of a contiguous matrix. The kernels read both."""
     return weight if is_transposed(weight) else weight.contiguous()
 
 
 def as_rows(tensor: Tensor) -> Tensor:
+    if tensor.dim() == 2:
+        return tensor
     # Batched gradients have no rule for `flatten`, and an empty tensor cannot infer a -1.
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
@@ -32,9 +35,8 @@ _column_sums = define_kernel(
 
 
 def column_sums(matrix: Tensor) -> Tensor:
-    """In float32. Stock's sum is differentiable, but first widens a 16-bit matrix in memory."""
-    differentiated = torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
-    if differentiated or matrix.dtype == torch.float32:
+    """In float32. Stock's sum is differentiable, but first copies a 16-bit matrix to float32."""
+    if torch.is_grad_enabled() or in_forward_ad() or matrix.dtype == torch.float32:
         return matrix.sum(0, dtype=torch.float32)
     return _column_sums(matrix)
 
@@ -59,18 +61,9 @@ class LinearKernels(Bilinear):
         return column_sums(as_rows(gradient))
 
     def run_forward(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        input_scale: Tensor | None,
-        weight_scale: Tensor | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
-        dtype: torch.dtype,
-        copies: bool,
+        self, operands: Operands, call: BilinearCall, copies: bool
     ) -> tuple[Tensor, Tensor | None, Scales]:
+        input, weight, bias, input_scale, weight_scale, history = operands
         return _C.linear_forward(
             input.contiguous(),
             weight if weight.is_contiguous() else dense(weight),
@@ -78,31 +71,28 @@ class LinearKernels(Bilinear):
             input_scale,
             weight_scale,
             history,
-            settings,
-            dtype,
+            call.settings,
+            call.dtype,
             copies,
             torch.get_num_threads(),
         )
 
-    def run_backward(
+    def fill_gradients(
         self,
         gradient: Tensor,
-        input: Tensor | None,
-        weight: Tensor,
-        scales: Scales | None,
-        history: Tensor | None,
-        settings: Settings,
-        geometry: Geometry,
+        saved: Saved,
+        call: BilinearCall,
         input_gradient: Tensor | None,
         weight_gradient: Tensor | None,
     ) -> None:
+        input, weight, scales, history = saved
         _C.linear_backward(
             gradient.contiguous(),
             input if input is None else input.contiguous(),
-            dense(weight),
+            weight if weight.is_contiguous() else dense(weight),
             scales,
             history,
-            settings,
+            call.settings,
             input_gradient,
             weight_gradient,
             torch.get_num_threads(),

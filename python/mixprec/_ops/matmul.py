@@ -7,18 +7,18 @@ from torch import Tensor
 
 from mixprec._core.numerics import BF16, FP16, Numerics, fp8_numerics
 from mixprec._core.recipes import BlockScaling
-from mixprec._ops.autograd import make_traceable, run_with_options
-from mixprec._ops.bilinear import Call, Geometry, float_dtype
+from mixprec._ops.autograd import define_recorded, run_with_options
+from mixprec._ops.bilinear import BilinearCall, Geometry, Operands, float_dtype
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.composed import Composed
+from mixprec._ops.gemm import Operand, multiply
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear import linear
-from mixprec._ops.products import Operand, multiply
 
 
 def _batch_of(a: Tensor, b: Tensor) -> torch.Size:
     left, right = a.shape[:-2], b.shape[:-2]
-    # The general way is slow, but only it leaves symbolic sizes unconstrained.
+    # broadcast_shapes is slow, but comparing symbolic sizes would make a compiler fix them.
     return left if type(a) is Tensor and left == right else torch.broadcast_shapes(left, right)
 
 
@@ -40,7 +40,7 @@ class _MatmulKernels(Composed):
         return tuple(input.shape)
 
     def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
-        # Attention's heads are read where they lie: [batch, heads] is a view of [batch, tokens].
+        # Attention's [batch, heads, tokens] views of [batch, tokens, heads] need no copy either.
         dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
         if not dense and tensor.dim() > 2:
             dense = any(view.transpose(-2, -3).is_contiguous() for view in (tensor, tensor.mT))
@@ -86,7 +86,8 @@ class _MatmulKernels(Composed):
         _multiply_and_reduce(input.transposed(), gradient, result, exact)
 
 
-_MATMUL = make_traceable(_MatmulKernels("matmul"))
+_MATMUL = _MatmulKernels("matmul")
+define_recorded(_MATMUL)
 
 
 def _check(input: Tensor, other: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -123,8 +124,8 @@ def matmul(
         return linear(input, other.t(), None, numerics, out_dtype, None, input_scale, other_scale)
     left = input.unsqueeze(0) if input.dim() == 1 else input
     right = other.unsqueeze(1) if other.dim() == 1 else other
-    call = Call(_MATMUL, numerics.settings(False), (), out_dtype)
-    output = run_with_options((left, right, None, input_scale, other_scale, None), call)
+    call = BilinearCall(_MATMUL, numerics.settings(), (), out_dtype)
+    output = run_with_options(Operands(left, right, None, input_scale, other_scale), call)
     output = output.squeeze(-2) if input.dim() == 1 else output
     return output.squeeze(-1) if other.dim() == 1 else output
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from mixprec._torch.lookup import private
 
 # The `__torch_function__` of a class that handles nothing. Called with a function, () and the
 # arguments, it runs the function with the handlers of all subclasses off.
-NO_HANDLER: Any = torch.nn.Parameter.__torch_function__
+NO_HANDLER: Any = Parameter.__torch_function__
 # The same as a context manager, for code that Dynamo traces. Elsewhere, Ctrl-C could leave it open.
 handlers_off = private("torch._C:DisableTorchFunctionSubclass", "compiling with master weights")
 
@@ -35,6 +36,14 @@ def is_view(tensor: Tensor) -> bool:
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory is not its values, though its class and layout do not say so."""
     return tensor.is_neg() or tensor._is_zerotensor() or _is_legacy_batched(tensor)
+
+
+def any_lazy(*tensors: Tensor | None) -> bool:
+    """`is_lazy` of any. It is quicker for a parameter, which can be lazy only by negation."""
+    for x in tensors:
+        if x is not None and (x.is_neg() if type(x) is Parameter else is_lazy(x)):
+            return True
+    return False
 
 
 def is_channels_last(tensor: Tensor) -> bool:

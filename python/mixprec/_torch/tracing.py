@@ -15,6 +15,8 @@ from mixprec._torch.lookup import private, private_or
 is_jit_tracing = private_or("torch._C:_is_tracing", torch.jit.is_tracing)
 in_func_transform = private_or("torch._C:_are_functorch_transforms_active", lambda: True)
 _dispatch_mode_count = private_or("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_find_dispatch_mode = private_or("torch._C:_get_dispatch_mode", None)
+_FUNCTIONAL = private_or("torch._C:_TorchDispatchModeKey.FUNCTIONAL", None)
 
 _ALWAYS_ON = SimpleNamespace(_current_level=0, _is_profiler_enabled=True)
 _forward_ad = forward_ad if hasattr(forward_ad, "_current_level") else _ALWAYS_ON
@@ -36,6 +38,13 @@ def in_forward_ad() -> bool:
 def is_recorded() -> bool:
     """Whether torch.export or torch.jit.trace is recording. Neither keeps an autograd.Function."""
     return is_exporting() if is_compiling() else is_jit_tracing()
+
+
+def is_functionalizing() -> bool:
+    """Whether a compiler will rewrite each write in place as an operator that returns a copy."""
+    if is_compiling() or _find_dispatch_mode is None or _FUNCTIONAL is None:
+        return True
+    return _find_dispatch_mode(_FUNCTIONAL) is not None  # AOTAutograd can run without Dynamo.
 
 
 def needs_dispatcher() -> bool:

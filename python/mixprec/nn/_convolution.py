@@ -10,6 +10,7 @@ from torch import Tensor
 from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.recipes import BlockScaling, Recipe
 from mixprec._ops import convolution
+from mixprec._torch.modules import CONVOLUTION_METHOD, PAD_WIDTHS, AnyConvolution, output_padding
 from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
 
 _Size = int | Sequence[int]
@@ -19,26 +20,22 @@ def padded_for(layer: Any, input: Tensor) -> tuple[Tensor, _Size | str]:
     """The input with any padding but zeros applied, and the zeros that are still to add."""
     if layer.padding_mode == "zeros":
         return input, layer.padding
-    return F.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode), 0
+    return F.pad(input, getattr(layer, PAD_WIDTHS), mode=layer.padding_mode), 0
 
 
 def transposed_geometry(layer: Any, input: Tensor, output_size: list[int] | None) -> dict[str, Any]:
     if layer.padding_mode != "zeros":
         raise ValueError(f"padding_mode must be 'zeros', got {layer.padding_mode!r}")
-    kernel = layer.kernel_size
-    output_padding = layer._output_padding(
-        input, output_size, layer.stride, layer.padding, kernel, len(kernel), layer.dilation
-    )
     return {
         "stride": layer.stride,
         "padding": layer.padding,
-        "output_padding": tuple(output_padding),
+        "output_padding": output_padding(layer, input, output_size),
         "dilation": layer.dilation,
         "groups": layer.groups,
     }
 
 
-class _AnyConvolution(ConvertedLayer, torch.nn.modules.conv._ConvNd):
+class _AnyConvolution(ConvertedLayer, AnyConvolution):
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
         if isinstance(numerics.recipe, BlockScaling):
             return "one scale per tensor: only Linear layers use blocks"
@@ -46,7 +43,7 @@ class _AnyConvolution(ConvertedLayer, torch.nn.modules.conv._ConvNd):
 
 
 class _Convolution(_AnyConvolution):
-    _mp_replaced_methods = ("forward", "_conv_forward")
+    _mp_replaced_methods = ("forward", CONVOLUTION_METHOD)
 
     def __init__(
         self,
@@ -92,7 +89,8 @@ class _Convolution(_AnyConvolution):
         )
 
     def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input.float(), self.weight.float(), widened(self.bias))
+        stock = getattr(self, CONVOLUTION_METHOD)
+        return stock(input.float(), self.weight.float(), widened(self.bias))
 
 
 class _TransposedConvolution(_AnyConvolution):

@@ -1,14 +1,11 @@
-"""A layer's amax history, the whole state of DelayedScaling: allocation and checkpoint format.
-
-Rows are input, weight and gradient. Column 0 is the pending maximum, column 1 the newest step.
-"""
+"""The amax histories that a layer holds, and their keys in its state dict."""
 
 import torch
 from torch import Tensor
 
-from mixprec._core.recipes import MAX_HISTORY_LENGTH
-from mixprec._ops import new_history
 from mixprec._ops.checks import holds_dense_data
+from mixprec._ops.history import length_of, new_history, shape_fault, value_fault
+from mixprec._torch.tracing import outside_func_transforms
 
 NAME = "amax_history"
 # A checkpoint key is a history's name, this mark and the version of the format.
@@ -54,16 +51,12 @@ def allocated(module: torch.nn.Module, name: str, length: int) -> Tensor:
     return held_by(module)[name]
 
 
-def length_of(history: Tensor) -> int:
-    return history.shape[1] - 1
-
-
 def resized(history: Tensor | None, length: int) -> Tensor:
     """A new history of ``length`` steps that holds the newest steps of ``history``."""
     if torch.compiler.is_compiling():
         return _copy(history, length)
     # The result outlives this call, so it must not belong to the caller's mode or transform.
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), outside_func_transforms():
         return _copy(history, length)
 
 
@@ -85,8 +78,4 @@ def checkpoint_fault(name: str, key: str, value: object) -> str | None:
         return f"expected a floating-point tensor, got {value.dtype}"
     if not holds_dense_data(value):
         return "expected a dense tensor that holds data"
-    if value.dim() != 2 or len(value) != 3 or not 1 <= length_of(value) <= MAX_HISTORY_LENGTH:
-        return f"expected shape [3, 1 + amax_history_len], got {list(value.shape)}"
-    if not (value.float().isfinite() & (value >= 0)).all():
-        return "amax values must be finite and not negative"
-    return None
+    return shape_fault(value) or value_fault(value)

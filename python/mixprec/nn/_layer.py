@@ -16,8 +16,8 @@ from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._core.state import thread
 from mixprec._ops import observe, roll_history
-from mixprec._ops.autograd import is_recorded
 from mixprec._torch.autograd import in_backward
+from mixprec._torch.tracing import is_recorded
 from mixprec.nn import _history
 from mixprec.nn._scale_updates import follow_optimizer_steps
 

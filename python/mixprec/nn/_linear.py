@@ -9,6 +9,7 @@ from torch import Tensor
 from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.recipes import Recipe
 from mixprec._ops import linear
+from mixprec._torch.tensors import ragged_dim
 from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
 
 
@@ -86,7 +87,7 @@ def map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         if jagged.lengths() is not None:
             raise ValueError("input is a nested tensor with holes; call .contiguous() on it")
         return torch.nested.nested_tensor_from_jagged(
-            function(jagged.values()), jagged.offsets(), jagged_dim=jagged._ragged_idx
+            function(jagged.values()), jagged.offsets(), jagged_dim=ragged_dim(jagged)
         )
     parts = nested.unbind()
     rows = [part.reshape(-1, part.shape[-1]) for part in parts]

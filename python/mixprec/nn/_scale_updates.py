@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from mixprec._core.checks import check_model
 from mixprec._core.commits import finish
-from mixprec._ops import roll_history
+from mixprec._ops.history import check_history, roll_history
+from mixprec._torch.dynamo import disable
 from mixprec._torch.fsdp import is_managed, is_shard
 from mixprec.nn import _history
 
@@ -19,8 +20,15 @@ from mixprec.nn import _history
 _layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
-def update_scales(model: Module) -> None:
-    """End a step of DelayedScaling, in a loop that calls no ``torch.optim`` optimizer."""
+def update_scales(model: Module | torch.Tensor) -> None:
+    """End a step of delayed scaling, in a loop that calls no ``torch.optim`` optimizer.
+
+    In place of a model, it takes one amax history, as given to ``torch.ops.mp.fp8_linear``.
+    """
+    if isinstance(model, torch.Tensor):
+        check_history(model)
+        roll_history(model)
+        return
     check_model(model)
     _roll([history for _, history in _histories(model.modules())])
 
@@ -32,7 +40,7 @@ def follow_optimizer_steps(layer: Module) -> None:
 
 @functools.cache
 def _install_step_hook() -> None:
-    register_optimizer_step_post_hook(torch._disable_dynamo(roll_histories_of))
+    register_optimizer_step_post_hook(disable(roll_histories_of))
 
 
 def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Tensor]]:
@@ -46,7 +54,7 @@ def _histories(modules: Iterable[Module | None]) -> list[tuple[Module, torch.Ten
 
 def _roll(histories: list[torch.Tensor]) -> None:
     def roll() -> None:
-        for history in histories:  # One that has been rolled has nothing pending, and stays.
+        for history in histories:  # After an interrupt, rolling one again leaves it as it is.
             roll_history(history)
 
     finish(roll)
@@ -62,7 +70,7 @@ def roll_histories_of(optimizer: Optimizer, *_: object) -> None:
     for layer, history in histories:
         parameters = list(layer.parameters())
         frozen = not any(p.requires_grad for p in parameters)
-        # Until fully_shard puts the shards back, no optimizer holds what the layer shows.
+        # While fully_shard has gathered the parameters, the optimizer holds only their shards.
         gathered = is_managed(layer) and not any(map(is_shard, parameters))
         if frozen or gathered or any(id(p) in stepped for p in parameters):
             due.append(history)

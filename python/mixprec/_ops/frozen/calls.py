@@ -1,56 +1,71 @@
 """The operators of frozen layers. Gradients pass straight through the rounding of the input."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, get_num_threads, is_grad_enabled
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from mixprec._C import int8_linear
+from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES
-from mixprec._ops.autograd import is_plain, is_recorded
-from mixprec._ops.checks import check_same_device, check_tensor
+from mixprec._ops.checks import check_same_device, check_tensor, is_plain
 from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_options, geometry_for_options
 from mixprec._ops.convolution import CONV, check_images
 from mixprec._ops.frozen import integer, widened
+from mixprec._ops.frozen.integer import multiplies_integers
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight
 from mixprec._ops.library import define_composite, define_kernel
+from mixprec._torch.tracing import in_forward_ad, is_recorded
 
-# A call is (input, codes, scales, bias, the scheme's fields, options, output dtype). `options` are
-# a convolution's, and empty for a Linear.
 _ARGUMENTS = (
     "(Tensor input, Tensor codes, Tensor scales, Tensor? bias, int activations, float input_scale,"
     " int zero_point, int block_rows, int block_cols, int[] options, ScalarType dtype) -> Tensor"
 )
 
 
-def multiplies_integers(codes: Tensor, scheme: Scheme, transposed: bool, groups: int) -> bool:
-    """Transposed convolutions and block scales have no int8 kernel, and depthwise convolutions too
-    short a sum to repay the rounding."""
-    depthwise = groups > 1 and codes.shape[1] == 1
-    return (
-        codes.dtype == torch.int8
-        and scheme.activations != UNROUNDED
-        and not (transposed or depthwise or scheme.block_rows)
-        and codes.numel() > 0
-    )
+class _FrozenCall(NamedTuple):
+    input: Tensor
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+    scheme: Scheme
+    options: Sequence[int]  # a convolution's, and empty for a Linear
+    dtype: torch.dtype  # of the output
+
+    def flatten(self) -> tuple[Any, ...]:
+        """As the operators take it, with the scheme's fields one by one."""
+        *tensors, scheme, options, dtype = self
+        return *tensors, *scheme, options, dtype
 
 
-def _run(
+def _unflatten(
+    input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any
+) -> _FrozenCall:
+    *scheme, options, dtype = rest
+    return _FrozenCall(input, codes, scales, bias, Scheme(*scheme), tuple(options), dtype)
+
+
+def _run_linear(
     input: Tensor,
     codes: Tensor,
     scales: Tensor,
     bias: Tensor | None,
     scheme: Scheme,
-    options: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    rest = codes.contiguous(), scales.contiguous(), bias if bias is None else bias.contiguous()
+    input, codes, scales = input.contiguous(), codes.contiguous(), scales.contiguous()
+    bias = bias if bias is None else bias.contiguous()
+    if multiplies_integers(codes, scheme):
+        return _C.int8_linear(input, codes, scales, bias, scheme, dtype, torch.get_num_threads())
+    return widened.linear(input, codes, scales, bias, scheme, dtype)
+
+
+def _run(call: _FrozenCall) -> Tensor:
+    input, codes, scales, bias, scheme, options, dtype = call
     if not options:
-        route = integer if multiplies_integers(codes, scheme, False, 1) else widened
-        return route.linear(input.contiguous(), *rest, scheme, dtype)
+        return _run_linear(input, codes, scales, bias, scheme, dtype)
+    rest = codes.contiguous(), scales.contiguous(), bias if bias is None else bias.contiguous()
     conv = geometry_for_options(input, codes, options)
     geometry = conv.flatten()
     output = CONV.new_output(input, codes, geometry, dtype)
@@ -60,20 +75,18 @@ def _run(
     return output
 
 
-def _unfilled(input: Tensor, codes: Tensor, *rest: Any) -> Tensor:
-    options, dtype = rest[-2:]
-    if not options:
-        return input.new_empty((*input.shape[:-1], codes.shape[0]), dtype=dtype)
-    return CONV.new_output(input, codes, CONV.geometry(input, codes, options), dtype)
+def _unfilled(call: _FrozenCall) -> Tensor:
+    input, codes = call.input, call.codes
+    if not call.options:
+        return input.new_empty((*input.shape[:-1], codes.shape[0]), dtype=call.dtype)
+    return CONV.new_output(input, codes, CONV.geometry(input, codes, call.options), call.dtype)
 
 
-def _run_call(
-    input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any
-) -> Tensor:
-    return _run(input, codes, scales, bias, Scheme(*rest[:-2]), rest[-2], rest[-1])
-
-
-_forward = define_kernel("_frozen_forward" + _ARGUMENTS, _run_call, _unfilled)
+_forward = define_kernel(
+    "_frozen_forward" + _ARGUMENTS,
+    lambda *arguments: _run(_unflatten(*arguments)),
+    lambda *arguments: _unfilled(_unflatten(*arguments)),
+)
 
 _linear_input_gradient = define_kernel(
     "_frozen_linear_gradient(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
@@ -104,10 +117,11 @@ def _conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) -
         )
         full = widened.stock_convolution(gradient, weight, None, mirrored)
         return _window(full, [0] * len(conv.input_size), conv.input_size)
-    # With no padding, and room for the positions that a stride leaves unread.
+    # It runs without padding, and is made large enough for the positions that a stride skips.
+    axes = conv.input_size, conv.output_size, conv.stride, conv.padding, conv.dilation
     padded = [
         max(before + size, (out - 1) * step + gap * (kernel - 1) + 1)
-        for size, out, step, before, gap, kernel in zip(*conv[3:], weight.shape[2:], strict=True)
+        for size, out, step, before, gap, kernel in zip(*axes, weight.shape[2:], strict=True)
     ]
     mirrored = conv._replace(
         transposed=1, input_size=conv.output_size, output_size=padded, padding=[0] * len(padded)
@@ -144,7 +158,8 @@ class _StraightThrough(torch.autograd.Function):
         codes, scales = ctx.saved_tensors
         block = ctx.scheme.block_rows, ctx.scheme.block_cols
         input_gradient = bias_gradient = None
-        if ctx.needs_input_grad[0]:
+        for_input, _, _, for_bias, *_ = ctx.needs_input_grad
+        if for_input:
             if ctx.conv is not None:
                 weight = dequantize_weight(codes, scales)
                 input_gradient = _conv_input_gradient(gradient.float(), weight, ctx.conv)
@@ -154,7 +169,7 @@ class _StraightThrough(torch.autograd.Function):
                 arguments = gradient, codes, scales, *block, ctx.input_dtype
                 input_gradient = _linear_input_gradient(*arguments)
             input_gradient = input_gradient.to(ctx.input_dtype)
-        if ctx.needs_input_grad[3]:
+        if for_bias:
             channels = gradient.movedim(-1 if ctx.conv is None else 1, 0).unsqueeze(-1)
             others = list(range(1, channels.dim()))  # Batched gradients cannot be flattened.
             bias_gradient = channels.sum(others, dtype=torch.float32).to(ctx.bias_dtype)
@@ -167,30 +182,27 @@ def _needs_gradient(input: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _dispatch(*call: Any) -> Tensor:
+def _can_run_directly(input: Tensor, codes: Tensor, bias: Tensor | None) -> bool:
+    return is_plain(input, codes, bias) and not (_needs_gradient(input, bias) or input.is_neg())
+
+
+def _dispatch(call: _FrozenCall) -> Tensor:
     # Forward mode has no rule here. The Function says so, where the kernel would drop a tangent.
-    if _needs_gradient(call[0], call[3]) or forward_ad._current_level >= 0:
-        return _StraightThrough.apply(*call[:4], Scheme(*call[4:9]), tuple(call[9]), call[10])
-    return _forward(*call)
+    if _needs_gradient(call.input, call.bias) or in_forward_ad():
+        return _StraightThrough.apply(*call)
+    return _forward(*call.flatten())
 
 
 # What torch.export and torch.jit.trace record, since neither keeps an autograd.Function.
-_recorded = define_composite("_frozen" + _ARGUMENTS, _dispatch)
+_recorded = define_composite(
+    "_frozen" + _ARGUMENTS, lambda *arguments: _dispatch(_unflatten(*arguments))
+)
 
 
-def _call(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: Scheme,
-    options: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
-    if is_plain(input, codes, bias) and input.is_cpu and not _needs_gradient(input, bias):
-        return _run(input.resolve_neg(), codes, scales, bias, scheme, options, dtype)
-    operator = _recorded if is_recorded() else _dispatch
-    return operator(input, codes, scales, bias, *scheme, options, dtype)
+def _call(call: _FrozenCall) -> Tensor:
+    if _can_run_directly(call.input, call.codes, call.bias):
+        return _run(call)
+    return _recorded(*call.flatten()) if is_recorded() else _dispatch(call)
 
 
 def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -202,6 +214,15 @@ def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) ->
     check_same_device(input, weight=codes, weight_scale=scales, bias=bias)
 
 
+def _check_linear(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+    _check(input, codes, scales, bias)
+    if codes.dim() != 2 or input.dim() == 0 or input.shape[-1] != codes.shape[1]:
+        raise RuntimeError(
+            f"input of shape {tuple(input.shape)} does not match the weight of shape"
+            f" {tuple(codes.shape)}"
+        )
+
+
 def frozen_linear(
     input: Tensor,
     codes: Tensor,
@@ -211,21 +232,15 @@ def frozen_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """``codes`` is [out, in], and ``scales`` [out] or one for each block."""
-    # Decoding makes hundreds of these calls for a token, so each Python frame counts.
-    if is_plain(input, codes, bias) and not (is_grad_enabled() and _needs_gradient(input, bias)):
-        try:
-            if codes.dtype is torch.int8 and scheme.activations and not scheme.block_rows:
-                return int8_linear(input, codes, scales, bias, scheme, dtype, get_num_threads())
-            return widened.linear(input, codes, scales, bias, scheme, dtype)
-        except (RuntimeError, TypeError):
-            pass  # The kernels take only the usual arguments. What follows mends or explains.
-    _check(input, codes, scales, bias)
-    if codes.dim() != 2 or input.dim() == 0 or input.shape[-1] != codes.shape[1]:
-        raise RuntimeError(
-            f"input of shape {tuple(input.shape)} does not match the weight of shape"
-            f" {tuple(codes.shape)}"
-        )
-    return _call(input, codes, scales, bias, scheme, (), dtype)
+    if not _can_run_directly(input, codes, bias):
+        _check_linear(input, codes, scales, bias)
+        return _call(_FrozenCall(input, codes, scales, bias, scheme, (), dtype))
+    try:
+        return _run_linear(input, codes, scales, bias, scheme, dtype)
+    except (RuntimeError, TypeError):
+        # The kernel checks its arguments far more quickly, but this explains them better.
+        _check_linear(input, codes, scales, bias)
+        raise
 
 
 def frozen_convolution(
@@ -249,6 +264,7 @@ def frozen_convolution(
     options = conv_options(
         codes.dim() - 2, stride, padding, dilation, groups, transposed, output_padding
     )
-    if input.dim() == codes.dim():
-        return _call(input, codes, scales, bias, scheme, options, dtype)
-    return _call(input.unsqueeze(0), codes, scales, bias, scheme, options, dtype).squeeze(0)
+    batched = input.dim() == codes.dim()
+    images = input if batched else input.unsqueeze(0)
+    output = _call(_FrozenCall(images, codes, scales, bias, scheme, options, dtype))
+    return output if batched else output.squeeze(0)

@@ -6,21 +6,32 @@ from torch import Tensor
 from mixprec import _C
 from mixprec._ops.checks import check_same_device, check_tensor
 from mixprec._ops.conv_geometry import ConvGeometry
-from mixprec._ops.frozen.scheme import Scheme
+from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.library import define_kernel
 
 _LONGEST_SUM = 2**17 - 1  # One more product of -128 and -128 would overflow int32.
 
 
-def linear(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: Scheme,
-    dtype: torch.dtype,
-) -> Tensor:
-    return _C.int8_linear(input, codes, scales, bias, scheme, dtype, torch.get_num_threads())
+def why_weights_only(codes: Tensor, transposed: bool, groups: int) -> str | None:
+    """Why a convolution with int8 weights leaves its input unrounded, whatever its scheme."""
+    if transposed:
+        return "transposed convolutions have no int8 kernel"
+    if groups > 1 and codes.shape[1] == 1:
+        return "a depthwise sum is too short to repay rounding the input"
+    return None
+
+
+def multiplies_integers(
+    codes: Tensor, scheme: Scheme, transposed: bool = False, groups: int = 1
+) -> bool:
+    """Whether a layer uses the int8 kernel, which takes no block scales and no empty weight."""
+    return (
+        codes.dtype is torch.int8
+        and scheme.activations != UNROUNDED
+        and not scheme.block_rows
+        and codes.numel() > 0
+        and why_weights_only(codes, transposed, groups) is None
+    )
 
 
 def convolution(
@@ -32,8 +43,7 @@ def convolution(
     conv: ConvGeometry,
     output: Tensor,
 ) -> None:
-    options = (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last))
-    threads = torch.get_num_threads()
+    options, threads = conv.kernel_options(), torch.get_num_threads()
     _C.int8_convolution(input, codes, scales, bias, scheme, output, options, threads)
 
 

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES
-from mixprec._ops.autograd import is_plain
+from mixprec._ops.checks import is_plain
 
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 _PIECE = 1 << 18  # values that are held in float32 at a time
-_LEAST_SCALE = 2.0**-126
+_LEAST_SCALE = 2.0**-126  # the least normal float32
 
 
 def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -24,17 +24,17 @@ def quantize_weight(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]
     if weight.numel() == 0:
         return codes, scales
     # Stock's operations are slower, but they are the ones that a tracer can see.
-    is_direct = weight.is_cpu and is_plain(weight, codes, None)
+    is_direct = is_plain(weight, codes, None)
     is_usual = weight.dtype in FLOAT_DTYPES and weight.is_contiguous() and not weight.is_neg()
     if is_direct and is_usual and dtype == torch.int8:
         _C.round_to_int8(weight, codes, scales, torch.get_num_threads())
         return codes, scales
     rows = min(len(weight), max(1, _PIECE // weight[0].numel()))
-    room = weight.new_empty((2, rows, *weight.shape[1:]), dtype=torch.float32)
+    buffer = weight.new_empty((2, rows, *weight.shape[1:]), dtype=torch.float32)
     for piece, code, scale in zip(
         weight.detach().split(rows), codes.split(rows), scales.split(rows), strict=True
     ):
-        values, magnitudes = room[:, : len(piece)].view(2, len(piece), -1)
+        values, magnitudes = buffer[:, : len(piece)].view(2, len(piece), -1)
         values.view(piece.shape).copy_(piece)
         amax = torch.abs(values, out=magnitudes).amax(1)
         step = torch.where(amax == 0, 1.0, (amax / limit).clamp(min=_LEAST_SCALE))

@@ -1,4 +1,4 @@
-"""Frozen layers that multiply in floating point: fp8, and int8 beside unrounded inputs."""
+"""Frozen layers whose kernels widen the codes to floats: fp8, and int8 with unrounded inputs."""
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ def convolution(
         scheme,
         output,
         bool(conv.transposed),
-        (conv.stride, conv.padding, conv.dilation, conv.groups, bool(conv.channels_last)),
+        conv.kernel_options(),
         thread.state.exact,
         torch.get_num_threads(),
     )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mixprec._core.numerics import FORWARD_FORMAT, Numerics
+from mixprec._core.numerics import KernelSettings, Numerics
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
@@ -134,7 +134,9 @@ class OpLog(TorchDispatchMode):
         if op.namespace == "mp" and name == "frozen_forward":
             name, precision = "frozen", "int8" if args[1].dtype == torch.int8 else "fp8"
         elif op.namespace == "mp" and name.endswith("_forward"):
-            name, precision = name.removesuffix("_forward"), _FORMAT_NAMES[args[6][FORWARD_FORMAT]]
+            *_, settings, _geometry, _dtype, _copies = args
+            format = KernelSettings(*settings).forward_format
+            name, precision = name.removesuffix("_forward"), _FORMAT_NAMES[format]
         return self.watch(name, lambda: (op(*args, **kwargs), precision, None), (args, kwargs))
 
     def watch_call(
