@@ -1,4 +1,5 @@
 import math
+import threading
 
 import pytest
 import torch
@@ -85,3 +86,38 @@ def test_masks_are_not_blamed_but_in_place_calls_and_bad_inputs_are():
     assert (found.op, found.value, found.produced) == ("sqrt_", "NaN", True)
     found = mixprec.report(mlp(), batch() * math.nan).first_non_finite
     assert (found.op, found.module, found.produced) == ("addmm", "0", False)
+
+
+def test_the_module_is_known_after_a_caught_error_and_beside_another_thread():
+    inside, done = threading.Event(), threading.Event()
+
+    def waits(x):
+        inside.set()
+        return done.wait(10)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fails, self.waits = Calls(lambda x: 1 / 0), Calls(waits)
+
+        def forward(self, x):
+            with pytest.raises(ZeroDivisionError):
+                self.fails(x)
+            other = threading.Thread(target=self.waits, args=[x])
+            other.start()
+            inside.wait(10)
+            y = Calls(torch.log)(-x.abs())  # A module that the model does not hold.
+            done.set()
+            other.join()
+            return y
+
+    found = mixprec.report(nn.Sequential(Model()), batch()).first_non_finite
+    assert (found.op, found.module) == ("log", "0")
+
+
+@pytest.mark.filterwarnings("error")
+def test_watching_leaves_fused_paths_open_and_no_hook_or_warning_behind():
+    block = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    result = mixprec.report(torch.compile(block, backend="eager"), torch.randn(1, 3, 8))
+    assert [op.name for op in result.ops] == ["transformer_encoder_layer_fwd"]
+    assert not nn.modules.module._has_any_global_hook()

@@ -1,4 +1,4 @@
-"""The running model is found on the stack, however it was called."""
+"""``sys._getframe`` finds the running model, however it was called."""
 
 import pytest
 from torch import nn

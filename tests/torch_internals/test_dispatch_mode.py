@@ -1,4 +1,4 @@
-"""A dispatch mode sees each operator once, and not those that its handler calls."""
+"""A ``TorchDispatchMode`` sees each operator once, and not those that its handler calls."""
 
 import torch
 

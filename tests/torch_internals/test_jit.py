@@ -1,4 +1,4 @@
-"""What folding BatchNorm expects of TorchScript."""
+"""What we expect of TorchScript, of ``_jit_pass_fold_convbn`` and of ``wrap_cpp_module``."""
 
 import pytest
 import torch

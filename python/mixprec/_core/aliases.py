@@ -25,6 +25,7 @@ MOVED = {
     "_optim.masters:CopyMaster": "_optim.masters:Master",
     "_pretrained.entry": "_hf.pretrained.entry",
     "_quantization.ipex_table": "compat.ipex._toggles.table",
+    "_quantization.ipex_table:Entry": "compat.ipex._toggles.table:ScaleEntry",
     "_recipes": "_core.recipes",
     "_report.op_log": "_tools.report.op_log",
     "_report.report": "_tools.report.report",

@@ -36,21 +36,21 @@ def dry_run(model: nn.Module) -> Iterator[None]:
                 stack.enter_context(afterwards(restorer(vars(module))))
             if isinstance(module, sharding_mixin()):  # A pass may leave its parameters gathered.
                 stack.callback(module.reshard)
-            _lend_copies(module, stack)
+            _swap_in_copies(module, stack)
         yield
 
 
-def _lend_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
+def _swap_in_copies(module: nn.Module, stack: contextlib.ExitStack) -> None:
     # Writing old values back instead would move version counters and break a pending backward.
-    def lend(slots: Any, name: str) -> None:
+    def swap_in(slots: Any, name: str) -> None:
         if (original := slots[name]) is not None:
             stack.callback(slots.__setitem__, name, original)
             slots[name] = original.clone()
 
     for name, _ in list(module._buffers.items()):
-        lend(module._buffers, name)
+        swap_in(module._buffers, name)
     for name in _history.held_by(module):
-        lend(vars(module), _history.attribute_for(name))
+        swap_in(vars(module), _history.attribute_for(name))
     renormalises = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm
     if renormalises and "weight" in module._parameters:
-        lend(module._parameters, "weight")
+        swap_in(module._parameters, "weight")

@@ -1,16 +1,14 @@
 """Watches a model's run for ``report``: each operator's precision, and the first NaN."""
 
 import contextlib
+import enum
 import math
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mixprec._core.numerics import KernelSettings, Numerics
 from mixprec._core.precedence import Setting
@@ -18,6 +16,8 @@ from mixprec._core.recipes import DelayedScaling
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
 from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._tools.report.running_module import RunningModule
+from mixprec._torch.dispatch_mode import EagerDispatchMode
 from mixprec._torch.pytree import tree_leaves
 
 CURRENT_SCALING = "current scaling: DelayedScaling keeps its state in converted layers"
@@ -29,11 +29,16 @@ _DTYPE_NAMES = {
     torch.float16: "fp16",
 }
 _FORMAT_NAMES = ("fp32", "bf16", "fp16", "fp8", "fp8")
-_FINITE, _INFINITY, _NAN = range(3)
+
+
+class _Finiteness(enum.IntEnum):
+    FINITE = 0
+    INFINITY = 1
+    NAN = 2
 
 
 @dataclass
-class Call:
+class OpCall:
     """One call of an operator."""
 
     name: str
@@ -59,18 +64,19 @@ class NonFinite:
         return f"first {self.value}: {verb} {self.op} in {place}, in {self.precision}"
 
 
-def _worst(values: Any) -> int:
-    worst = _FINITE
+def _finiteness(values: Any) -> _Finiteness:
+    """That of the worst among them."""
+    has_nan = has_infinity = False
     for value in tree_leaves(values):
         if isinstance(value, float):  # Such as the -inf that fills a mask.
-            worst = max(worst, _NAN if math.isnan(value) else int(math.isinf(value)))
-        elif type(value) not in PLAIN_TYPES or value.dtype not in _DTYPE_NAMES:
-            continue
-        elif value.is_nested:
-            worst = max(worst, _worst(value.unbind()))
-        elif value.layout == torch.strided and not value.is_meta and not value.isfinite().all():
-            worst = max(worst, _NAN if value.isnan().any() else _INFINITY)
-    return worst
+            has_nan, has_infinity = has_nan or math.isnan(value), has_infinity or math.isinf(value)
+        elif type(value) in PLAIN_TYPES and value.dtype in _DTYPE_NAMES:
+            for part in value.unbind() if value.is_nested else [value]:
+                if part.layout == torch.strided and not part.is_meta and not part.isfinite().all():
+                    has_nan, has_infinity = has_nan or bool(part.isnan().any()), True
+    if has_nan:
+        return _Finiteness.NAN
+    return _Finiteness.INFINITY if has_infinity else _Finiteness.FINITE
 
 
 def _precision_of(values: Any) -> str | None:
@@ -78,33 +84,28 @@ def _precision_of(values: Any) -> str | None:
     return next((_DTYPE_NAMES[dtype] for dtype in dtypes if dtype in _DTYPE_NAMES), None)
 
 
-class OpLog(TorchDispatchMode):
-    """Regions and converted layers tell it of their calls, under the names that lists use.
+class OpLog(EagerDispatchMode):
+    """Regions and our layers report their calls to it, under the names in ``allow`` and ``deny``.
 
-    It sees the rest in the dispatcher, which unlike hooks leaves fused paths open.
+    It sees all other calls in the dispatcher, under ATen's names.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.calls: list[Call] = []
-        self.description: tuple[str, str] | None = None  # set by `describe_call`
-        self._names = {id(module): name for name, module in model.named_modules()}
+        self.calls: list[OpCall] = []
+        # What the running call has said of itself, as through `describe_call`.
+        self.description: tuple[str, str | None] | None = None
+        self._module = RunningModule(model)
         self._paused = False
         self._produced: NonFinite | None = None
         self._passed_in: NonFinite | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled in a dry run, and skipping would import Dynamo.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         outer = thread.state.observer
         try:
             update_thread(observer=self)
-            with self:
+            with self._module.tracking(), self:
                 yield
         finally:
             update_thread(observer=outer)
@@ -122,8 +123,8 @@ class OpLog(TorchDispatchMode):
             update_thread(functions=functions)
 
     def first_non_finite(self, output: Any) -> NonFinite | None:
-        # Masks and unfilled memory are passed around too, so that alone is no finding.
-        return self._produced or (self._passed_in if _worst(output) else None)
+        # Masks hold infinity too, so one that was passed in counts only if the output has it.
+        return self._produced or (self._passed_in if _finiteness(output) else None)
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -137,37 +138,40 @@ class OpLog(TorchDispatchMode):
             *_, settings, _geometry, _dtype, _copies = args
             format = KernelSettings(*settings).forward_format
             name, precision = name.removesuffix("_forward"), _FORMAT_NAMES[format]
-        return self.watch(name, lambda: (op(*args, **kwargs), precision, None), (args, kwargs))
+        return self.watch(name, lambda: op(*args, **kwargs), (args, kwargs), precision)
 
     def watch_call(
         self, name: str, run: Any, setting: Setting, function: Any, args: Any, kwargs: Any
     ) -> Any:
-        """A functional call in a region."""
+        """A functional call in a region. ``run`` returns its result, and the numerics it used."""
+        is_nested = self._paused
 
-        def call() -> tuple[Any, str | None, str | None]:
+        def call() -> Any:
             result, numerics = run(name, setting, function, args, kwargs)
-            return result, *_describe(name, numerics)
+            if numerics is not None and not is_nested:
+                self.description = self.description or _describe(name, numerics)
+            return result
 
         return self.watch(name, call, (args, kwargs))
 
     def watch(
-        self, name: str, call: Callable[[], tuple[Any, str | None, str | None]], operands: Any
+        self, name: str, call: Callable[[], Any], operands: Any, precision: str | None = None
     ) -> Any:
-        """``call`` returns the result, a precision if its dtype does not tell, and a note."""
-        if self._paused or "empty" in name:
+        """Logs ``call`` as one operator. By default its result's dtype tells its precision."""
+        if self._paused or "empty" in name:  # Unfilled memory may hold NaN.
             with self._pause():
-                return call()[0]
-        with self.unseen():
-            received = _worst(operands) if name.endswith("_") else None
+                return call()
+        with self.unseen():  # A call in place overwrites its operand.
+            received = _finiteness(operands) if name.endswith("_") else None
         self.description = None
         with self._pause(), recording() as products:
-            result, precision, note = call()
-        precision, note = self.description or (precision, note)
+            result = call()
+        precision, note = self.description or (precision, None)
         with self.unseen():
             if precision := precision or _precision_of(result):
-                self.calls.append(Call(name, self._running_module(), precision, products, note))
-                if self._produced is None and (returned := _worst(result)):
-                    self._blame(returned, _worst(operands) if received is None else received)
+                self.calls.append(OpCall(name, self._module.name, precision, products, note))
+                if self._produced is None and (returned := _finiteness(result)):
+                    self._blame(returned, _finiteness(operands) if received is None else received)
         return result
 
     @contextlib.contextmanager
@@ -178,28 +182,16 @@ class OpLog(TorchDispatchMode):
         finally:
             self._paused = before
 
-    def _blame(self, returned: int, received: int) -> None:
-        call, value = self.calls[-1], "NaN" if returned == _NAN else "infinity"
+    def _blame(self, returned: _Finiteness, received: _Finiteness) -> None:
+        call, value = self.calls[-1], "NaN" if returned is _Finiteness.NAN else "infinity"
         finding = NonFinite(call.name, call.module, call.precision, value, returned > received)
         if finding.produced:
             self._produced = finding
         elif self._passed_in is None:
             self._passed_in = finding
 
-    def _running_module(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if frame.f_code.co_name == "_call_impl":
-                name = self._names.get(id(frame.f_locals.get("self")))
-                if name is not None:
-                    return name
-            frame = frame.f_back
-        return ""
 
-
-def _describe(name: str, numerics: Numerics | None) -> tuple[str | None, str | None]:
-    if numerics is None:
-        return None, None
+def _describe(name: str, numerics: Numerics) -> tuple[str, str | None]:
     if name == "scaled_dot_product_attention":
         precision = "fp16" if numerics.precision == "fp16" else "bf16"
         return precision, "softmax in fp32; long sequences use torch's fp32 kernel"

@@ -12,7 +12,7 @@ from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight
 
-# Not a common one, from which the weights themselves may have been drawn.
+# An unusual seed. With the one that drew the weights, the noise would correlate with them.
 _SEED = 0x8B17_5EED
 
 
@@ -45,29 +45,29 @@ def _input_rounding(scheme: Scheme, codes: Tensor) -> str:
 
 
 def float_result(layer: QuantizedLayer, *arguments: Any) -> Tensor:
-    """The stock float32 result, for weights as far from the codes as the originals were."""
-    twin = _float_twin(layer, torch.Generator().manual_seed(_SEED))
-    result = twin._mp_run_stock(*tree_map_only(Tensor, _widened, arguments))
+    """The stock float32 result, with simulated weights in place of the lost originals."""
+    copy = _float_copy(layer, torch.Generator().manual_seed(_SEED))
+    result = copy._mp_run_stock(*tree_map_only(Tensor, _as_float32, arguments))
     return result[0] if isinstance(result, tuple) else result
 
 
-def _float_twin(module: nn.Module, generator: torch.Generator) -> Any:
-    def widened(value: Tensor | None) -> Tensor | None:
+def _float_copy(module: nn.Module, generator: torch.Generator) -> Any:
+    def float_weight(value: Tensor | None) -> Tensor | None:
         if not isinstance(value, FrozenWeight):
             return None if value is None else value.float()
         values = _unrounded(value.stored, generator)
         return values.t() if value.transposed else values
 
-    twin = object.__new__(type(module))
-    parameters = {name: widened(value) for name, value in module._parameters.items()}
+    copy = object.__new__(type(module))
+    parameters = {name: float_weight(value) for name, value in module._parameters.items()}
     children = {
-        name: x if x is None else _float_twin(x, generator) for name, x in module._modules.items()
+        name: x if x is None else _float_copy(x, generator) for name, x in module._modules.items()
     }
-    vars(twin).update(vars(module), _parameters=parameters, _modules=children)
-    return twin
+    vars(copy).update(vars(module), _parameters=parameters, _modules=children)
+    return copy
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _as_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 

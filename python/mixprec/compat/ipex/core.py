@@ -69,7 +69,7 @@ def calibration_reset() -> None:
 
 def add_indicators() -> None:
     """Turn the recorded ranges into scales, and drop the ranges."""
-    _toggles.current().table.settle()
+    _toggles.current().table.drop_ranges()
 
 
 def clear_indicators() -> None:

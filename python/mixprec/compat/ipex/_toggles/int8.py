@@ -116,7 +116,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor 
     if thread.state.observer is None:
         return run()
     # This is above the dispatch mode, which would list each step of the rounding.
-    return thread.state.observer.watch("linear", lambda: (run(), None, None), (input, weight, bias))
+    return thread.state.observer.watch("linear", run, (input, weight, bias))
 
 
 def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:

@@ -13,7 +13,7 @@ from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._torch.call_stack import ForwardPass, outermost_forward_pass
 from mixprec._torch.modules import path_without_compile
 from mixprec.compat.ipex._folding import class_name
-from mixprec.compat.ipex._toggles.table import Entry, ScaleTable
+from mixprec.compat.ipex._toggles.table import ScaleEntry, ScaleTable
 
 _RECURRENT_WEIGHTS = ("weight_ih", "weight_hh", "weight_hr")
 
@@ -117,7 +117,7 @@ def _run_for(table: ScaleTable, weight: Tensor, recording: bool) -> _Run:
     return run
 
 
-def entry_for(table: ScaleTable, kind: str, weight: Tensor, recording: bool) -> Entry | None:
+def entry_for(table: ScaleTable, kind: str, weight: Tensor, recording: bool) -> ScaleEntry | None:
     """The next entry with the layer's name, or else in order. Recording adds a missing one.
 
     A recurrent layer has none, since the number of its calls depends on the input.

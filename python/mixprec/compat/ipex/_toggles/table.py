@@ -30,7 +30,7 @@ def _step(observer: MinMax, unsigned: bool) -> Step | None:
 
 
 @dataclass(eq=False)
-class Entry(CallScales):
+class ScaleEntry(CallScales):
     """A call's scales, and what is noted about it while a model runs."""
 
     observers: tuple[MinMax, MinMax] | None = None
@@ -47,7 +47,10 @@ class ScaleTable:
     """``source`` names it in errors. ``document`` is the JSON it came from, until it changes."""
 
     def __init__(
-        self, entries: Iterable[Entry] = (), source: str = "the calibration", document: Any = None
+        self,
+        entries: Iterable[ScaleEntry] = (),
+        source: str = "the calibration",
+        document: Any = None,
     ) -> None:
         self.entries, self.source, self.document = list(entries), source, document
         self.lock = threading.RLock()
@@ -66,16 +69,16 @@ class ScaleTable:
         for entry in self.entries:
             entry.layer = None
 
-    def add(self, kind: str, weight: Tensor, names: list[str]) -> Entry:
+    def add(self, kind: str, weight: Tensor, names: list[str]) -> ScaleEntry:
         """``names`` are those of all layers that share the weight."""
-        entry = Entry(kind, f"entry {len(self.entries)}", weight_shape=list(weight.shape))
+        entry = ScaleEntry(kind, f"entry {len(self.entries)}", weight_shape=list(weight.shape))
         if names and self._takes_names:
             taken = {other.layer for other in self.entries}
             entry.layer = next((name for name in names if name not in taken), names[0])
         self.entries.append(entry)
         return entry
 
-    def observe(self, entry: Entry, input: Tensor, output: Tensor) -> None:
+    def observe(self, entry: ScaleEntry, input: Tensor, output: Tensor) -> None:
         if entry.observers is None:
             entry.observers = OBSERVERS[entry.algorithm](), OBSERVERS[entry.algorithm]()
         for observer, tensor in zip(entry.observers, (input, output), strict=True):
@@ -84,7 +87,7 @@ class ScaleTable:
         entry.output = _step(entry.observers[1], False)
         self.document = None
 
-    def settle(self) -> None:
+    def drop_ranges(self) -> None:
         """Keep the scales, and let the next calibration start afresh."""
         with self.lock:
             for entry in self.entries:
@@ -99,7 +102,7 @@ class ScaleTable:
 
 def parse_table(document: Any, source: str) -> ScaleTable:
     document = copy.deepcopy(document)
-    entries = [Entry(**vars(call)) for call in read_scales(document, source)]
+    entries = [ScaleEntry(**vars(call)) for call in read_scales(document, source)]
     table = ScaleTable(entries, source, document)
     if isinstance(document, dict):
         table.is_in_order = sum(bool(parent["q_op_infos"]) for parent in document.values()) == 1
@@ -118,7 +121,7 @@ def _multiplier(step: Step | None) -> float:
     return 127.5 / (step.scale * max(step.zero_point, 255 - step.zero_point))
 
 
-def _listed_call(position: int, entry: Entry) -> dict[str, Any]:
+def _listed_call(position: int, entry: ScaleEntry) -> dict[str, Any]:
     return {
         "id": position,
         "name": entry.kind,
