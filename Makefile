@@ -1,11 +1,12 @@
 # Each target sets up .venv and installs mixprec there first, again whenever a source changes.
-# ARGS goes to the program: make test ARGS="-k casts", make bench ARGS="--isa avx2".
+# ARGS goes to the program: make test ARGS="-k casts", make bench BENCH=conv ARGS="--isa avx2".
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 TEST_JOBS ?= 2
+BENCH ?= linear
 
 BIN := $(abspath $(VENV))/bin
 # The lock lets targets run side by side.
@@ -27,7 +28,7 @@ ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/test_fuzz.py \
 	tests/distributed/test_two_ranks.py tests/executor/test_two_ranks.py \
 	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
-	tests/test_demo.py tests/test_fashion_mnist.py
+	tests/test_demo.py tests/test_fashion_mnist.py tests/bench/test_benchmarks.py
 
 .PHONY: test test-slow test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
 
@@ -65,8 +66,8 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python -m mixprec info
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: $(VENV)/examples.installed
-	$(BIN)/python -m bench.linear $(ARGS)
+bench: $(VENV)/bench.installed
+	$(BIN)/python -m bench $(BENCH) $(ARGS)
 
 lint: $(VENV)/lint.installed $(VENV)/cmake.ready
 	$(BIN)/ruff check .

@@ -1,1 +1,1 @@
-"""Benchmarks of mixprec against stock PyTorch. Run one with ``python -m bench.NAME --help``."""
+"""Benchmarks of mixprec against what a user would pick instead: ``python -m bench``."""

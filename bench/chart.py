@@ -1,46 +1,63 @@
-"""Draw the README's chart from the figures of docs/performance.md: ``python -m bench.chart``."""
+"""The README's chart. It is plain SVG, so the same data always gives the same bytes."""
 
-from pathlib import Path
+from html import escape
 
-from matplotlib import pyplot as plt
+from bench.results import Row
+from bench.tables import BEST_STOCK, STOCK_FP32
 
-# For each CPU: the work, and its speed-up over stock fp32.
-FIGURES = {
-    "AMD Zen 5, both sides held to AVX2": {
-        "Linear, training, bf16": 1.48,
-        "Linear, training, fp8": 1.41,
-        "ResNet-50's convolutions, training, bf16": 1.45,
-    },
-    "Intel Ice Lake, both sides held to AVX2": {
-        "Linear, training, bf16": 1.06,
-        "Linear, inference, int8": 2.46,
-        "ResNet-50, inference, int8": 1.60,
-        "SmolLM2-135M, generate, int8": 1.70,
-    },
-    "AMD Zen 5, AVX512-BF16": {"Linear, training, bf16": 3.36},
-    "Intel Ice Lake, AVX512-VNNI": {
-        "Linear, training, bf16": 1.31,
-        "DistilBERT, training step, bf16": 1.50,
-    },
-}
+WIDTH, LABELS, BARS, LINE = 800, 410, 330, 18
+GREY, BLUE, RED = "#c4c9d0", "#1f6fb5", "#c8452d"
 
 
-def main() -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mixprec", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(8, 2.7), layout="constrained")
-    labels: list[str] = []
-    for cpu, speedups in FIGURES.items():
-        places = range(len(labels), len(labels) + len(speedups))
-        axes.bar_label(axes.barh(places, speedups.values(), label=cpu), fmt="%.2fx", padding=3)
-        labels += speedups
-    axes.set_yticks(range(len(labels)), labels)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="Speed-up over stock fp32, on two cores", xlim=(0, 4.6))
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
-    figure.savefig(Path(__file__).parents[1] / "docs/speed.svg", metadata={"Date": None})
+def _text(x: float, y: float, text: str, style: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y + 13}"{style}>{escape(text)}</text>'
 
 
-if __name__ == "__main__":
-    main()
+def _bar(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x}" y="{y + 2}" width="{width:.1f}" height="14" fill="{colour}"/>'
+
+
+def _row(row: Row, y: float, unit: float) -> list[str]:
+    stock = {peer: speedup.ratio for peer, speedup in row.against.items() if "stock" in peer}
+    fp32, least = stock.get(STOCK_FP32), min(stock.values())
+    parts = [_text(LABELS - 60, y, row.label, ' text-anchor="end"')]
+    if fp32 and (BEST_STOCK not in stock or f"{fp32:.2f}" != f"{least:.2f}"):
+        parts.append(_bar(LABELS, y, fp32 * unit, GREY))
+        parts.append(_text(LABELS + fp32 * unit + 6, y, f"{fp32:.2f}x", ' fill="#666"'))
+    # A loss to one form of stock is a loss to the best, even if the other was not timed.
+    if BEST_STOCK in stock or least < 1:
+        text = f"{'' if BEST_STOCK in stock else '≤'}{least:.2f}x"
+        parts.append(_bar(LABELS, y, least * unit, BLUE if least >= 1 else RED))
+        parts.append(_text(LABELS - 6, y, text, ' text-anchor="end" font-weight="bold"'))
+    return parts
+
+
+def svg(groups: dict[str, list[Row]]) -> str:
+    """For each CPU's rows, a bar against best stock, in front of one against stock fp32."""
+    fp32 = (row.against.get(STOCK_FP32) for rows in groups.values() for row in rows)
+    unit = BARS / max(speedup.ratio for speedup in fp32 if speedup)
+    legend = [
+        (10, 6, BLUE, "Speed-up over best stock, the faster of stock fp32 and stock bf16"),
+        (520, 6, RED, "Slower than best stock"),
+        (
+            10,
+            26,
+            GREY,
+            "Speed-up over stock fp32. Where it stands alone, stock bf16 was not timed.",
+        ),
+    ]
+    parts = [_bar(x, y, 14, colour) + _text(x + 20, y, text) for x, y, colour, text in legend]
+    y = 26
+    for title, rows in groups.items():
+        y += LINE + 6
+        parts.append(_text(10, y, title, ' font-weight="bold"'))
+        for row in rows:
+            y += LINE
+            parts += _row(row, y, unit)
+    parts.append(f'<path d="M{LABELS + unit:.1f} {3 * LINE + 8}V{y + LINE}" stroke="black"/>')
+    parts.append(_text(LABELS + unit, y + LINE, "1x", ' text-anchor="middle"'))
+    size = f'width="{WIDTH}" height="{y + 2 * LINE}"'
+    start = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([start, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

@@ -1,23 +1,66 @@
-"""Time unmodified models under accelerate() against stock fp32: ``python -m bench.models``.
+"""The models that the benchmarks share, from the Hugging Face Hub or, for --tiny, made here."""
 
-The language model and the encoder are downloaded from the Hugging Face Hub.
-"""
+from pydoc_data.topics import topics
+from typing import NamedTuple
 
-from bench import machine, options
+import torch
+import tqdm
+import transformers
+from torch import Tensor, nn
 
-WORKLOADS = ["mlp", "prompt", "decoding", "trainer", "cnn", "lstm"]
+tqdm.tqdm.monitor_interval = 0  # Its thread would keep accelerate()'s overrides in place.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+# The chapters of Python's language reference that are mostly prose.
+CHAPTERS = ["objects", "execmodel", "exceptions", "naming", "types", "customization"]
+TINY_VOCABULARY = 64
+_TINY_TEXT = {
+    "vocab_size": TINY_VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_TINY_IMAGES = {"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}
 
 
-def main() -> None:
-    parser = options.new_parser("models", __doc__, precisions=["bf16", "fp16"])
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.set_defaults(precision=["bf16"], budget=5.0)
-    arguments = parser.parse_args()
-    machine.hold_to_isa(arguments.isa)
-    from bench import model_tables  # Imports torch, which reads the limits only once.
+class Model(NamedTuple):
+    hub_name: str
+    model_type: str
+    task: str  # AutoModelFor...
 
-    model_tables.print_all(arguments)
+    def load(self, tiny: bool) -> nn.Module:
+        loader = getattr(transformers, f"AutoModelFor{self.task}")
+        if not tiny:
+            return loader.from_pretrained(self.hub_name, dtype=torch.float32)
+        sizes = _TINY_IMAGES if self.task == "ImageClassification" else _TINY_TEXT
+        return loader.from_config(
+            transformers.AutoConfig.for_model(self.model_type, **sizes)
+        ).eval()
+
+    def tokens(self, rows: int, length: int, tiny: bool, text: str | None = None) -> Tensor:
+        """Real text, since the speed of some kernels depends on their values."""
+        if tiny:
+            return torch.randint(TINY_VOCABULARY, (rows, 8))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.hub_name)
+        ids = tokenizer(reference_text() if text is None else text, verbose=False).input_ids
+        if len(ids) < rows * length:
+            raise SystemExit(f"error: the text has {len(ids)} tokens of the {rows * length} needed")
+        return torch.tensor(ids[: rows * length]).view(rows, length)
 
 
-if __name__ == "__main__":
-    main()
+DISTILBERT = Model("distilbert/distilbert-base-uncased", "distilbert", "SequenceClassification")
+GPT2 = Model("openai-community/gpt2", "gpt2", "CausalLM")
+SMOLLM2 = Model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", "CausalLM")
+RESNET50 = Model("microsoft/resnet-50", "resnet", "ImageClassification")
+LANGUAGE_MODELS = {"GPT-2": GPT2, "SmolLM2-135M": SMOLLM2}
+
+
+def reference_text() -> str:
+    paragraphs = (part for chapter in CHAPTERS for part in topics[chapter].split("\n\n"))
+    # Chapters repeat one another, and a repeat is trivial to predict.
+    return "\n\n".join(dict.fromkeys(" ".join(part.split()) for part in paragraphs))
+
+
+def images(count: int, side: int, tiny: bool, channels: int = 3) -> Tensor:
+    return torch.randn(2, channels, 28, 28) if tiny else torch.randn(count, channels, side, side)

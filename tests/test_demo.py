@@ -1,4 +1,4 @@
-"""The demo and the benchmark run end to end at a tiny size. Their times are not judged."""
+"""The demo runs end to end at a tiny size. Its times are not judged."""
 
 import re
 
@@ -25,21 +25,3 @@ def test_the_demo_refuses_a_width_that_does_not_fit_its_heads():
     result = run_python("examples/demo.py", "--width=100")
     assert result.returncode == 2
     assert "--width must be" in result.stderr
-
-
-def test_the_benchmark_prints_every_table():
-    flags = "--shapes 32x48x32 --threads 1 --budget 0 --peers all --backend portable"
-    output = python_output("-m", "bench.linear", *flags.split())
-    assert "Backend: portable" in output
-    assert output.count("| 32 x 48 x 32 |") == output.count("| geometric mean |") == 2
-    assert "against torch._scaled_mm" in output
-    assert "| fp8 | on |" in output
-    assert re.search(r"\| bf16 \| [\d,]+ \| 0\.50\d \|", output)
-    assert re.search(r"\| fp8 \| [\d,]+ \| 0\.25\d \|", output)
-
-
-def test_the_int8_benchmark_compares_speed_and_error():
-    output = python_output("-m", "bench.int8", "--shapes=32x64x32", "--threads=1", "--budget=0")
-    (row,) = re.findall(r"^\| 32 x 64 x 32 \|.*", output, re.MULTILINE)
-    default, per_row, peer = map(float, re.findall(r"([\d.]+)%", row))
-    assert 0 < default < per_row < peer

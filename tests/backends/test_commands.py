@@ -50,7 +50,10 @@ def test_bench_prints_a_markdown_table():
     assert mixprec.backends()[0] in output
     assert "stock fp32" in header[4]
     assert "stock bf16" in header[6]
+    assert "best stock" in header[7]
     assert {row[2] for row in rows} == {"bf16", "fp8"}
     for row in rows:
         assert len(row) == len(header)
         assert all(re.match(r"\d+\.\d\dx \(", row[column]) for column in (4, 6))
+        fp32, bf16, best = (float(row[column].partition("x")[0]) for column in (4, 6, 7))
+        assert best == min(fp32, bf16)

@@ -2,7 +2,7 @@
 
 import argparse
 import copy
-import functools
+import statistics
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ import mixprec
 from mixprec._core.backends import current_backend
 from mixprec._tools.commands import timing
 from mixprec._tools.commands.info import cpu_name
-from mixprec._tools.commands.markdown import format_speedup, print_header, print_row
 
 
 class Work(NamedTuple):
@@ -40,35 +39,55 @@ def add_parser(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _call(layers: torch.nn.ModuleList, work: Work, rows: int) -> timing.Call:
+def _side(layers: torch.nn.ModuleList, work: Work) -> timing.Side:
     dtype = next(layers.parameters()).dtype
-    input = torch.randn(rows, work.in_features, dtype=dtype, requires_grad=work.training)
-    gradient = torch.randn(rows, work.out_features, dtype=dtype)
+    input = torch.randn(work.rows, work.in_features, dtype=dtype, requires_grad=work.training)
+    gradient = torch.randn(work.rows, work.out_features, dtype=dtype)
 
     def call() -> None:
-        with torch.set_grad_enabled(work.training):
-            for layer in layers:
-                output = layer(input)
-                if work.training:
-                    torch.autograd.grad(output, (input, *layer.parameters()), gradient)
+        for layer in layers:
+            output = layer(input)
+            if work.training:
+                torch.autograd.grad(output, (input, *layer.parameters()), gradient)
 
-    return call
+    return timing.Side(call, torch.enable_grad if work.training else torch.no_grad)
 
 
-def _compare(work: Work, dtype: torch.dtype, budget: float) -> list[tuple[str, str]]:
+def _affordable(stock: torch.nn.ModuleList, work: Work) -> Work:
+    """The same work on fewer rows, if stock is very slow. It is never run at a size that is."""
+    rows = min(work.rows, 16)
+    while rows < work.rows:
+        side = _side(stock, work._replace(rows=rows))
+        if 2 * min(timing.sample(side), timing.sample(side)) > SLOWEST_PEER_SECONDS:
+            break
+        rows = min(2 * rows, work.rows)
+    return work._replace(rows=rows)
+
+
+class _Cells(NamedTuple):
+    speedup: float
+    times: str
+    text: str
+
+
+def _compare(work: Work, dtype: torch.dtype, budget: float) -> list[_Cells]:
     """For each precision: both times and the speed-up, with tensors of `dtype` on both sides."""
     layer = torch.nn.Linear(work.in_features, work.out_features, dtype=dtype)
     stock = torch.nn.ModuleList(copy.deepcopy(layer) for _ in range(work.copies))
-    stock_call = functools.partial(_call, stock, work)
-    rows = timing.largest_affordable(stock_call, work.rows, SLOWEST_PEER_SECONDS)
+    timed = _affordable(stock, work)
+    ours = [_side(mixprec.convert(copy.deepcopy(stock), name), timed) for name in PRECISIONS]
     cells = []
-    for precision in PRECISIONS:
-        ours = mixprec.convert(copy.deepcopy(stock), precision)
-        result = timing.compare(_call(ours, work, rows), stock_call(rows), budget)
-        times = (1e3 * s / work.copies for s in (result.our_seconds, result.peer_seconds))
-        speedup = format_speedup(result) + ("" if rows == work.rows else f" at M={rows}")
-        cells.append(("{:.2f} / {:.2f}".format(*times), speedup))
+    for (result,) in timing.alternate(ours, [_side(stock, timed)], budget):
+        times = (f"{1e3 * statistics.median(samples) / work.copies:.2f}" for samples in result)
+        text = f"{result.speedup:.2f}x"
+        text += " ({:.2f}-{:.2f})".format(*result.quartiles) if result.quartiles else " (slow peer)"
+        text += "" if timed == work else f" at M={timed.rows}"
+        cells.append(_Cells(result.speedup, " / ".join(times), text))
     return cells
+
+
+def _print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -78,21 +97,19 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"- mixprec {mixprec.__version__} on {current_backend()[0]}, torch {torch.__version__}")
     print("- Speed-ups are medians of paired ratios, with quartiles. Above 1, mixprec is faster.")
     print("- Both sides hold fp32 tensors against stock fp32, and bf16 ones against stock bf16.")
-    print_header(
-        "Linear",
-        "M x K x N",
-        "pass",
-        "precision",
-        *(t for peer in ("fp32", "bf16") for t in ("ms, ours / stock", f"against stock {peer}")),
-    )
+    print("- Best stock is the one of the two that mixprec gains less against.")
+    print("\n### Linear\n")
+    peers = (t for peer in ("fp32", "bf16") for t in ("ms, ours / stock", f"against stock {peer}"))
+    _print_row("M x K x N", "pass", "precision", *peers, "against best stock")
+    _print_row("---", *["---:"] * 7)
     for work in WORK:
-        peers = [_compare(work, t, arguments.budget) for t in (torch.float32, torch.bfloat16)]
-        for precision, fp32_cells, bf16_cells in zip(PRECISIONS, *peers, strict=True):
-            print_row(
+        results = [_compare(work, t, arguments.budget) for t in (torch.float32, torch.bfloat16)]
+        for precision, fp32, bf16 in zip(PRECISIONS, *results, strict=True):
+            _print_row(
                 f"{work.rows} x {work.in_features} x {work.out_features}",
                 "forward and backward" if work.training else "forward",
                 precision,
-                *fp32_cells,
-                *bf16_cells,
+                *(fp32.times, fp32.text, bf16.times, bf16.text),
+                f"{min(fp32.speedup, bf16.speedup):.2f}x",
             )
     return 0

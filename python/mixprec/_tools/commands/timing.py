@@ -1,29 +1,34 @@
-"""Paired timing: two calls alternate in one process, so that drift slows both alike."""
+"""Paired timing: all sides take turns in one process, so that drift slows them alike."""
 
+import contextlib
 import gc
-import math
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 Call = Callable[[], object]
 
-MIN_PAIRS = 3
-# Short calls repeat for this long in one sample, which hides the clock's own cost.
+MIN_ROUNDS = 3  # The fewest that give quartiles of their own.
+# Short calls repeat for this long in one sample, which evens out the scheduler's noise.
 SAMPLE_SECONDS = 0.005
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """Seconds per call. Samples with the same index were taken back to back."""
+class Side(NamedTuple):
+    call: Call
+    # Entered around each sample, outside the timing.
+    around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+
+
+class Comparison(NamedTuple):
+    """Seconds per call. Samples with the same index are from the same round."""
 
     ours: list[float]
     peer: list[float]
 
     @property
     def ratios(self) -> list[float]:
-        return [peer / ours for ours, peer in zip(self.ours, self.peer, strict=True)]
+        return [peer / ours for ours, peer in zip(self.ours, self.peer, strict=False)]
 
     @property
     def speedup(self) -> float:
@@ -31,69 +36,45 @@ class Comparison:
         return statistics.median(self.ratios)
 
     @property
-    def spread(self) -> tuple[float, float]:
-        """The lower and upper quartiles of the paired ratios."""
+    def quartiles(self) -> tuple[float, float] | None:
+        if len(self.ratios) < MIN_ROUNDS:
+            return None
         lower, _, upper = statistics.quantiles(self.ratios, method="inclusive")
         return lower, upper
 
-    @property
-    def our_seconds(self) -> float:
-        return statistics.median(self.ours)
 
-    @property
-    def peer_seconds(self) -> float:
-        return statistics.median(self.peer)
-
-    @property
-    def extra_seconds(self) -> float:
-        """The median of the paired differences, ours less the peer's."""
-        pairs = zip(self.ours, self.peer, strict=True)
-        return statistics.median(ours - peer for ours, peer in pairs)
+def sample(side: Side) -> float:
+    """Seconds per call."""
+    with side.around():
+        calls, elapsed, start = 0, 0.0, time.perf_counter()
+        while elapsed < SAMPLE_SECONDS:
+            side.call()
+            calls, elapsed = calls + 1, time.perf_counter() - start
+    return elapsed / calls
 
 
-def seconds_per_call(call: Call, repeats: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
+def alternate(ours: Sequence[Side], peers: Sequence[Side], budget: float) -> list[list[Comparison]]:
+    """Compare each of ours with each peer, for `budget` seconds and at least MIN_ROUNDS rounds.
 
-
-def _warm_up(call: Call) -> int:
-    """Pay the first-call costs, and return how many calls fill one sample."""
-    call()
-    return math.ceil(SAMPLE_SECONDS / seconds_per_call(call))
-
-
-def compare(ours: Call, peer: Call, budget: float) -> Comparison:
-    """Time both calls for about `budget` seconds in all, and at least MIN_PAIRS times each."""
-    result = Comparison([], [])
-    sides = [(ours, _warm_up(ours), result.ours), (peer, _warm_up(peer), result.peer)]
+    Stock bf16 can be tens of times slower than the rest. So a peer sits out once it has taken a
+    second and the whole budget by itself, at under half the speed of every side of ours.
+    """
+    our_samples: list[list[float]] = [[] for _ in ours]
+    peer_samples: list[list[float]] = [[] for _ in peers]
+    turns = list(zip([*ours, *peers], our_samples + peer_samples, strict=True))
+    for side, _ in turns:
+        sample(side)  # First calls allocate state and choose kernels.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         deadline = time.perf_counter() + budget
-        while len(result.ours) < MIN_PAIRS or time.perf_counter() < deadline:
-            for call, repeats, samples in sides:
-                samples.append(seconds_per_call(call, repeats))
-            sides.reverse()  # Neither side always inherits the other's cache.
+        while len(our_samples[0]) < MIN_ROUNDS or time.perf_counter() < deadline:
+            for side, samples in turns:
+                samples.append(sample(side))
+            slow = 2 * max(map(min, our_samples))
+            turns = [(side, s) for side, s in turns if min(s) < slow or sum(s) < max(budget, 1)]
+            turns.reverse()  # No side always inherits the same side's cache.
     finally:
         if was_collecting:
             gc.enable()
-    return result
-
-
-def largest_affordable(make_call: Callable[[int], Call], size: int, limit: float) -> int:
-    """The largest of size, size/2, size/4... (down to about 16) whose call fits `limit` seconds.
-
-    It works upwards, so a peer that would take minutes at full size is never run there.
-    """
-    sizes = [size]
-    while sizes[-1] >= 32:
-        sizes.append(sizes[-1] // 2)
-    while len(sizes) > 1:
-        call = make_call(sizes[-1])
-        call()
-        if 2 * seconds_per_call(call) > limit:
-            break
-        sizes.pop()
-    return sizes[-1]
+    return [[Comparison(mine, theirs) for theirs in peer_samples] for mine in our_samples]

@@ -1,0 +1,96 @@
+"""A whole training step of a model, with its optimizer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from bench import harness, models
+from bench.results import Row
+from bench.tools import TOOLS, TRAINABLE
+
+adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True)
+sgd = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
+
+
+class Step(NamedTuple):
+    model: nn.Module
+    input: Tensor
+    labels: Tensor
+    optimizer: Callable[..., torch.optim.Optimizer]
+
+
+def _distilbert(tiny: bool) -> Step:
+    tokens = models.DISTILBERT.tokens(8, 128, tiny)
+    return Step(models.DISTILBERT.load(tiny), tokens, torch.arange(8) % 2, adamw)
+
+
+def _gpt2(tiny: bool) -> Step:
+    tokens = models.GPT2.tokens(4, 128, tiny)
+    return Step(models.GPT2.load(tiny), tokens, tokens, adamw)
+
+
+def _resnet18(tiny: bool) -> Step:
+    widths = [8] if tiny else [64, 128, 256, 512]
+    sizes = {"depths": [2] * len(widths), "hidden_sizes": widths, "num_labels": 1000}
+    config = transformers.ResNetConfig(layer_type="basic", **sizes)
+    images = models.images(16, 224, tiny)
+    model = transformers.ResNetForImageClassification(config)
+    return Step(model, images, torch.arange(len(images)), sgd)
+
+
+def _mlp(tiny: bool) -> Step:
+    rows, width = (8, 32) if tiny else (512, 2048)
+    hidden = [nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(width, 10))
+    return Step(model, torch.randn(rows, 784), torch.randint(10, (rows,)), sgd)
+
+
+def _small_cnn(tiny: bool) -> Step:
+    features = [nn.Conv2d(1, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 64, 3, 2), nn.ReLU()]
+    head = [nn.Dropout(), nn.Linear(256, 128), nn.Dropout(), nn.Linear(128, 10)]
+    model = nn.Sequential(*features, nn.AvgPool2d(3, 2), nn.Flatten(), *head)
+    images = models.images(64, 28, tiny, channels=1)
+    return Step(model, images, torch.randint(10, (len(images),)), sgd)
+
+
+STEPS = {
+    "DistilBERT step, 8 x 128 tokens": _distilbert,
+    "GPT-2 step, 4 x 128 tokens": _gpt2,
+    "ResNet-18 step, batch 16": _resnet18,
+    "MLP 784-2048-2048-10 step, batch 512": _mlp,
+    "Small CNN step, batch 64": _small_cnn,
+}
+
+
+def add_options(parser: harness.Parser) -> None:
+    peers = ["stock-fp32", "stock-autocast"]
+    harness.add_sides(parser, TRAINABLE, ours=["bf16", "accelerate"], peers=peers)
+    parser.set_defaults(budget=3.0)
+
+
+def step(work: str, tiny: bool, name: str) -> harness.Side:
+    tool, (model, input, labels, new_optimizer) = TOOLS[name], STEPS[work](tiny)
+    model, (input,) = tool.load(model.train(), input)
+    optimizer = new_optimizer(model.parameters())
+
+    @tool.forward
+    def loss() -> Tensor:
+        if isinstance(model, transformers.PreTrainedModel):
+            return model(input, labels=labels).loss
+        return nn.functional.cross_entropy(model(input), labels)
+
+    def call() -> None:
+        loss().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return tool.side(call, training=True)
+
+
+def measure(options: harness.Options) -> Iterator[Row]:
+    for work in STEPS:
+        yield from harness.compare(options, partial(step, work, options.tiny), work)

@@ -1,0 +1,147 @@
+"""The ways to run a model, ours and the peers'. An entry in TOOLS serves every benchmark."""
+
+import contextlib
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import mixprec
+from bench.harness import Side
+from mixprec._accelerate import overrides
+
+# Far longer than OpenMP's threads spin after their work.
+SPIN_SECONDS = 0.02
+
+
+@contextlib.contextmanager
+def _without_overrides() -> Iterator[None]:
+    if overrides.KERNELS.is_installed():
+        raise RuntimeError("accelerate()'s overrides are still in place, and would slow stock")
+    yield
+
+
+@contextlib.contextmanager
+def _in_own_threads() -> Iterator[None]:
+    """For a peer with a thread pool of its own, which must not share cores with torch's."""
+    time.sleep(SPIN_SECONDS)
+    yield
+    time.sleep(SPIN_SECONDS)
+
+
+class Tool(NamedTuple):
+    # Takes a model in `dtype`, which it may change, and example inputs. Returns what to call.
+    prepare: Callable[..., Any] = lambda model, *inputs: model
+    dtype: torch.dtype = torch.float32  # Of weights and inputs.
+    autocast: bool = False
+    frozen: bool = False  # With 8-bit weights that cannot be trained.
+    around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+
+    def load(self, model: nn.Module, *inputs: Tensor) -> tuple[Any, list[Tensor]]:
+        cast = [x.to(self.dtype) if x.is_floating_point() else x for x in inputs]
+        return self.prepare(model.to(self.dtype), *cast), cast
+
+    def forward(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.autocast("cpu", torch.bfloat16)(call) if self.autocast else call
+
+    def side(self, call: Callable[[], object], training: bool = False) -> Side:
+        @contextlib.contextmanager
+        def around() -> Iterator[None]:
+            with self.around(), torch.set_grad_enabled(training):
+                yield
+
+        return Side(call, around)
+
+
+def _converted(precision: str, dtype: torch.dtype = torch.float32, **recipe: Any) -> Tool:
+    return Tool(lambda model, *_: mixprec.convert(model, precision, **recipe), dtype)
+
+
+def _quantized(precision: str, activations: str | None) -> Tool:
+    def prepare(model: nn.Module, *inputs: Tensor) -> nn.Module:
+        calibration = None
+        if activations == "static":
+            with mixprec.calibrate(model) as calibration, torch.no_grad():
+                model(*inputs)
+        return mixprec.quantize(model, precision, activations, calibration)
+
+    return Tool(prepare, frozen=True)
+
+
+def _accelerated() -> contextlib.AbstractContextManager:
+    return mixprec.accelerate(force=True)
+
+
+def _quantize_dynamic(model: nn.Module, *_: Tensor) -> nn.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated.
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(model), inplace=True)[0]
+
+
+def _torchao(model: nn.Module, *_: Tensor) -> nn.Module:
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    quantize_(nn.Sequential(model), Int8DynamicActivationInt8WeightConfig())
+    return model
+
+
+def _onnxruntime(layer: nn.Module, *_: Tensor) -> Callable[[Tensor], Tensor]:
+    """The fused operator of its dynamic quantization, with `reduce_range`'s 7-bit weights."""
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    if not isinstance(layer, nn.Linear):
+        raise SystemExit("error: the onnxruntime peer runs only a single Linear")
+    if "ONEDNN_MAX_CPU_ISA" in os.environ:
+        raise SystemExit("error: onnxruntime cannot be held to an instruction set")
+    scale = layer.weight.abs().amax(1) / 64
+    codes = (layer.weight / scale[:, None]).round().to(torch.int8).t().contiguous()
+    constants = {"w": codes, "scale": scale, "zero": torch.zeros_like(codes[0]), "bias": layer.bias}
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "DynamicQuantizeMatMul", ["x", *constants], ["y"], domain="com.microsoft"
+            )
+        ],
+        "linear",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["m", layer.in_features])],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, ["m", layer.out_features])],
+        [numpy_helper.from_array(x.detach().numpy(), name) for name, x in constants.items()],
+    )
+    domains = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    # Each copy of a layer has its own pool, which would spin while the next copy runs.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    model = helper.make_model(graph, opset_imports=domains, ir_version=8)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return lambda input: torch.from_numpy(session.run(None, {"x": input.numpy()})[0])
+
+
+TOOLS = {
+    "bf16": _converted("bf16"),
+    "bf16-tensors": _converted("bf16", torch.bfloat16),
+    "fp16": _converted("fp16"),
+    "fp8": _converted("fp8"),
+    "fp8-tensors": _converted("fp8", torch.bfloat16),
+    "fp8-delayed": _converted("fp8", recipe=mixprec.DelayedScaling()),
+    "fp8-block": _converted("fp8", recipe=mixprec.BlockScaling()),
+    "accelerate": Tool(autocast=True, around=_accelerated),
+    "accelerate-tensors": Tool(dtype=torch.bfloat16, around=_accelerated),
+    "int8": _quantized("int8", "dynamic"),
+    "int8-per-row": _quantized("int8", "per_row"),
+    "int8-static": _quantized("int8", "static"),
+    "int8-weights": _quantized("int8", None),
+    "fp8-frozen": _quantized("fp8", "dynamic"),
+    "stock-fp32": Tool(around=_without_overrides),
+    "stock-bf16": Tool(dtype=torch.bfloat16, around=_without_overrides),
+    "stock-autocast": Tool(autocast=True, around=_without_overrides),
+    "quantize_dynamic": Tool(_quantize_dynamic, frozen=True),
+    "torchao": Tool(_torchao, frozen=True),
+    "onnxruntime": Tool(_onnxruntime, frozen=True, around=_in_own_threads),
+}
+TRAINABLE = [name for name, tool in TOOLS.items() if not tool.frozen]
