@@ -124,6 +124,7 @@ def test_packed_projections(kdim):
 
 
 def test_masks_become_terms_of_the_scores():
+    """This is the work of F._canonical_mask."""
     flags, terms = torch.tensor([True, False]), torch.tensor([-math.inf, 0])
     assert all(torch.equal(mask, terms) for mask in modules.additive_masks(flags, flags))
     assert modules.additive_masks(None, None) == (None, None)

@@ -21,6 +21,7 @@ class Echo(Tensor):
 
 
 def test_a_tensor_without_memory_has_a_shape_but_no_address():
+    """This takes _make_wrapper_subclass and _set_throw_on_mutable_data_ptr."""
     tensor = subclass.without_memory(Echo, (2, 3), torch.float16, CPU)
     assert (type(tensor), tensor.shape, tensor.dtype) == (Echo, (2, 3), torch.float16)
     with pytest.raises(RuntimeError, match="data pointer"):

@@ -45,7 +45,7 @@ class _Callback:
 
     def _prepare(self, model: Module) -> None:
         """A checkpoint is loaded next, and 16-bit parameters would round it and its state."""
-        for parameter in _narrow_and_trainable(model):
+        for parameter in _trainable_16_bit(model):
             parameter.data = parameter.data.float()
             parameter.grad = None
 
@@ -67,7 +67,7 @@ class _ForTransformers(_Callback):
         while "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer  # accelerate wraps it.
         resumed = state.global_step and not isinstance(optimizer, MasterOptimizer)
-        if resumed and _narrow_and_trainable(model):
+        if resumed and _trainable_16_bit(model):
             warnings.warn(
                 "the checkpoint was rounded to 16 bits before master weights started: give the "
                 "callback and the model to Trainer's constructor, or make the model float32",
@@ -103,7 +103,7 @@ def _class_for(library: str) -> type:
     return type("MasterWeights", (ours, getattr(importlib.import_module(module), base)), {})
 
 
-def _narrow_and_trainable(model: Module) -> list[torch.nn.Parameter]:
+def _trainable_16_bit(model: Module) -> list[torch.nn.Parameter]:
     return [p for p in model.parameters() if p.requires_grad and p.itemsize == 2]
 
 

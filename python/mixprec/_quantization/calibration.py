@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mixprec._core.atomic_files import write_atomically
@@ -21,7 +21,7 @@ class Calibration:
         self, layers: Mapping[str, Range | Step | None] | None = None, source: str | None = None
     ) -> None:
         self.layers = dict(layers or {})
-        # Leading sizes of the weights, where known. They tell a file of another model.
+        # Leading sizes of the weights, where known. They show when a file is of another model.
         self.shapes: dict[str, list[int]] = {}
         self._source = source
 
@@ -44,10 +44,7 @@ class Calibration:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         """Read a file that ``save`` wrote, and that may have been edited since."""
-        return cls._from_json(read_json(path), os.fspath(path))
-
-    @classmethod
-    def _from_json(cls, document: Any, source: str) -> "Calibration":
+        document, source = read_json(path), os.fspath(path)
         if is_ipex_document(document):
             return cls._from_ipex(document, source)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -75,8 +72,8 @@ class Calibration:
         return cls._from_calls(named, source)
 
     @classmethod
-    def _from_calls(cls, named: list[tuple[str, CallScales]], source: str) -> "Calibration":
-        """A layer that is marked as not quantized gets no scale, so it has to be excluded."""
+    def _from_calls(cls, named: Iterable[tuple[str, CallScales]], source: str) -> "Calibration":
+        """From IPEX's calls. A layer that is marked as not quantized gets no entry."""
         result = cls(source=source)
         calls: dict[str, list[CallScales]] = {}
         for name, entry in named:

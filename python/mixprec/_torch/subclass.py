@@ -41,7 +41,7 @@ class _Probe(Tensor):
     was_seen = False
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> bool:
         return True
 
 

@@ -171,8 +171,8 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         super().__init__(
             embed_dim, num_heads, *options, device, dtype, precision=precision, recipe=recipe
         )
-        out_proj: Any = self.out_proj
-        if type(out_proj) is _StockOutProj:  # Another base class may have put in its own.
+        if type(self.out_proj) is _StockOutProj:  # Another base class may have put in its own.
+            out_proj: Any = self.out_proj
             out_proj.__class__ = NonDynamicallyQuantizableLinear
             out_proj._mp_configure(self._mp_own_setting.numerics)
 

@@ -40,13 +40,15 @@ _DTYPES = {
 
 
 class FileTensor(NamedTuple):
-    """A tensor in an open file."""
+    """A tensor that can be read from open files."""
 
     file: Path
     key: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    # If it is split off or joined, the stored tensors. `file` and `key` are those of the first.
+    parts: "tuple[FileTensor, ...]" = ()
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.file}: {self.key!r} {problem}")

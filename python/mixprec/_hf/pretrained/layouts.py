@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from mixprec._hf.pretrained.files import FileTensor, aligned_copy
-from mixprec._hf.pretrained.names import Source, owner
+from mixprec._hf.pretrained.names import owner
 from mixprec._hf.pretrained.schemes import Declarations, Declared
 from mixprec._ops.frozen import DYNAMIC, SIGNED, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from mixprec._quantization.layers import is_transposed, round_weight, weight_names
@@ -47,7 +47,7 @@ def own_names(model: Module) -> list[str]:
 
 
 def read_own(
-    model: Module, names: list[str], source: Source, sources: dict[str, Source]
+    model: Module, names: list[str], source: FileTensor, sources: dict[str, FileTensor]
 ) -> Rounded | None:
     """Takes the entries that go with the tied ``names`` out of ``sources``."""
     if source.dtype not in WEIGHT_DTYPES:
@@ -67,16 +67,16 @@ def read_own(
     return Rounded(partial(_stored, layer, shape, source, shared, schemes[0]), schemes)
 
 
-def take_own(names: list[str], sources: dict[str, Source]) -> list[dict[str, Tensor]]:
-    """For each name, the entries beside its codes, by suffix."""
+def take_own(names: list[str], sources: dict[str, FileTensor]) -> list[dict[str, Tensor]]:
+    """Takes each name's scales and format out of ``sources``, and returns them by suffix."""
     return [
         {x: sources.pop(name + x).read() for x in state.SUFFIXES if x and name + x in sources}
         for name in names
     ]
 
 
-def round_again(
-    model: Module, names: list[str], source: Source, sources: dict[str, Source]
+def requantize(
+    model: Module, names: list[str], source: FileTensor, sources: dict[str, FileTensor]
 ) -> Rounded:
     """For a weight that is computed on loading, and of which only the scales were saved."""
     tie = [owner(model, name)[0] for name in names]
@@ -86,7 +86,11 @@ def round_again(
 
 
 def _stored(
-    layer: Module, shape: tuple[int, ...], source: Source, beside: dict[str, Tensor], scheme: Scheme
+    layer: Module,
+    shape: tuple[int, ...],
+    source: FileTensor,
+    beside: dict[str, Tensor],
+    scheme: Scheme,
 ) -> Stored:
     found = {suffix: aligned_copy(x) for suffix, x in (beside | {"": source.read()}).items()}
     try:
@@ -117,13 +121,13 @@ def _unpacked(packed: FileTensor, columns: int) -> Tensor:
 def read_published(
     model: Module,
     names: list[str],
-    source: Source,
+    source: FileTensor,
     others: dict[str, FileTensor],
     declarations: Declarations,
 ) -> Rounded | None:
     """Takes the scales that go with ``source`` out of ``others``."""
     layer, attribute = owner(model, names[0])
-    path = source.parts[0].key.rpartition(".")[0]
+    path = source.key.rpartition(".")[0]
     declared = declarations.find([path, *(name.rpartition(".")[0] for name in names)], layer)
     config = declarations.file.name
     if source.dtype not in WEIGHT_DTYPES:
@@ -136,7 +140,7 @@ def read_published(
         return None
     if declared is None or source.dtype not in declared.dtypes:
         raise source.error(f"is {source.dtype}, which {config} does not declare for this layer")
-    if source.is_rearranged:
+    if source.parts:
         raise source.error(f"is fused or split into {names[0]!r}, which needs float weights")
 
     def take(*suffixes: str) -> FileTensor | None:
@@ -177,7 +181,7 @@ def _weight_scales(
 
 
 def _input_scheme(
-    source: Source, declared: Declared, take: Callable[..., FileTensor | None]
+    source: FileTensor, declared: Declared, take: Callable[..., FileTensor | None]
 ) -> Scheme:
     if declared.inputs is None:
         return Scheme(UNROUNDED)

@@ -121,7 +121,7 @@ class Loader:
 
 def keep_values(tensors: Iterable[Any]) -> None:
     """Marks them so that transformers does not initialise them at random."""
-    probe = torch.ones(1, device="cpu")
+    probe: Any = torch.ones(1, device="cpu")
     for tensor in (probe, *tensors):
         tensor._is_hf_initialized = True
     if not initialization.zeros_(probe):

@@ -20,19 +20,6 @@ _SCALES = r"[._](weight|input|output|activation|q|k|v|kv)_(scale|zero_point|colu
 _NUMBER = r"\.\d+\."
 
 
-class Source(NamedTuple):
-    """A tensor as the model wants it, and the stored ones that it is made of."""
-
-    parts: list[FileTensor]
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
-    is_rearranged: bool = False
-
-    def error(self, problem: str) -> ValueError:
-        return self.parts[0].error(problem)
-
-
 class Rules(NamedTuple):
     """What transformers does to the keys of this model's files."""
 
@@ -43,12 +30,12 @@ class Rules(NamedTuple):
 
 def match(
     model: PreTrainedModel, rules: Rules, tensors: dict[str, FileTensor], names: Collection[str]
-) -> tuple[dict[str, Source], dict[str, FileTensor]]:
-    """Sources for those ``names`` that have one, and the tensors that are left."""
+) -> tuple[dict[str, FileTensor], dict[str, FileTensor]]:
+    """The tensor for each of ``names`` that has one, and by their keys those that are left."""
     renamings, converters = _by_kind(rules.conversions)
     converters = [] if rules.is_as_saved else converters
     known, prefix = dict.fromkeys(names, True), model.base_model_prefix
-    sources: dict[str, Source] = {}
+    sources: dict[str, FileTensor] = {}
     others: dict[str, FileTensor] = {}
     groups: dict[str, list[tuple[str, FileTensor]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
@@ -63,9 +50,9 @@ def match(
         elif pattern is not None:
             groups.setdefault(name, []).append((pattern, entry))
         elif name in sources:
-            raise entry.error(f"and {sources[name].parts[0].key!r} are both the model's {name!r}")
+            raise entry.error(f"and {sources[name].key!r} are both the model's {name!r}")
         else:
-            sources[name] = Source([entry], entry.dtype, entry.shape, entry.read)
+            sources[name] = entry
     for name, group in groups.items():
         converter = next(rule for rule in converters if group[0][0] in rule.source_patterns)
         sources |= _rearranged(model, converter, name, group)
@@ -87,7 +74,7 @@ def _rearranged(
     converter: loading.WeightConverter,
     first_name: str,
     group: list[tuple[str, FileTensor]],
-) -> dict[str, Source]:
+) -> dict[str, FileTensor]:
     """Tensors that the model splits, joins or permutes. A run on meta tensors gives the shapes."""
 
     def convert(read: Callable[[FileTensor], Tensor]) -> dict[str, Tensor]:
@@ -100,14 +87,16 @@ def _rearranged(
     def read(name: str) -> Tensor:
         return convert(lambda part: part.read())[name]
 
-    parts = [entry for _, entry in group]
+    parts = tuple(entry for _, entry in group)
     try:
         empties = convert(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
     except (RuntimeError, ValueError, LookupError) as error:
         raise parts[0].error(f"cannot be made into {first_name!r}: {error}") from error
     return {
-        name: Source(parts, empty.dtype, tuple(empty.shape), partial(read, name), True)
-        for name, empty in empties.items()
+        name: parts[0]._replace(
+            dtype=x.dtype, shape=tuple(x.shape), read=partial(read, name), parts=parts
+        )
+        for name, x in empties.items()
     }
 
 
@@ -118,6 +107,7 @@ def unexpected(
     expected = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
     left = {k: v for k, v in unused.items() if not any(re.search(p, k) for p in expected)}
     scales = {key: entry for key, entry in left.items() if re.search(_SCALES, key)}
+    # Each check guesses another name for a tensor. If the model has that name, it is an error.
     checks = [(_siblings(scales), "it belongs to no 8-bit weight, or not to its scheme")]
     if is_strict:
         renumbered = {re.sub(_NUMBER, ".0.", key): entry for key, entry in left.items()}

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from mixprec._hf.pretrained import layouts
 from mixprec._hf.pretrained.files import CONFIG, FileTensor
-from mixprec._hf.pretrained.names import Rules, Source, assign, match, owner, unexpected
+from mixprec._hf.pretrained.names import Rules, assign, match, owner, unexpected
 from mixprec._hf.pretrained.schemes import Declarations
 from mixprec._hf.quantization_config import UNRENAMED, is_ours
 from mixprec._ops.frozen import WEIGHT_DTYPES
@@ -33,7 +33,7 @@ class Planned(NamedTuple):
     """One tensor, with all its names in the model."""
 
     names: list[str]
-    source: Source
+    source: FileTensor
     rounded: layouts.Rounded | None
     # Whether transformers computes it, so that it can be read only after transformers' turn.
     is_computed: bool = False
@@ -62,9 +62,8 @@ def plan(
                 if not _fits(model, names, source, is_strict):
                     layouts.take_own(names, sources)
                 elif is_own:
-                    planned.append(
-                        Planned(names, source, layouts.read_own(model, names, source, sources))
-                    )
+                    rounded = layouts.read_own(model, names, source, sources)
+                    planned.append(Planned(names, source, rounded))
                 else:
                     rounded = layouts.read_published(model, names, source, others, declarations)
                     planned.append(Planned(names, source, rounded))
@@ -75,7 +74,7 @@ def plan(
     if is_strict and (missing := [name for name in absent if not _is_optional(model, name)]):
         more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
         raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
-    others |= {part.key: part for source in sources.values() for part in source.parts}
+    others |= {part.key: part for source in sources.values() for part in source.parts or [source]}
     planned.sort(key=lambda item: -math.prod(item.source.shape))
     return planned, unexpected(model, rules, others, is_strict)
 
@@ -92,8 +91,8 @@ def _ties(model: PreTrainedModel) -> list[list[str]]:
 
 
 def _untie_unequal(
-    model: PreTrainedModel, tie: list[str], sources: dict[str, Source]
-) -> list[tuple[list[str], Source]]:
+    model: PreTrainedModel, tie: list[str], sources: dict[str, FileTensor]
+) -> list[tuple[list[str], FileTensor]]:
     """As in transformers, a file that holds different values overrules the config's tie."""
     found = {name: sources.pop(name) for name in tie if name in sources}
     first = next(iter(found.values()))
@@ -107,14 +106,14 @@ def _untie_unequal(
     return [(together, first), *(([name], source) for name, source in apart.items())]
 
 
-def _equal(first: Source, second: Source) -> bool:
+def _equal(first: FileTensor, second: FileTensor) -> bool:
     # Equal codes may have different scales.
     if first.dtype != second.dtype or first.dtype in WEIGHT_DTYPES:
         return False
     return torch.equal(first.read(), second.read())
 
 
-def _fits(model: PreTrainedModel, names: list[str], source: Source, is_strict: bool) -> bool:
+def _fits(model: PreTrainedModel, names: list[str], source: FileTensor, is_strict: bool) -> bool:
     wanted = model.get_parameter_or_buffer(names[0])
     is_codes = source.dtype in WEIGHT_DTYPES
     if source.shape != wanted.shape and not (is_codes and source.shape == (*wanted.shape, 1)):
@@ -139,18 +138,17 @@ def _is_never_saved(model: PreTrainedModel, name: str) -> bool:
 
 
 def _computed(
-    model: PreTrainedModel, checkpoint: Checkpoint, names: list[str], sources: dict[str, Source]
+    model: PreTrainedModel, checkpoint: Checkpoint, names: list[str], sources: dict[str, FileTensor]
 ) -> Planned:
     wanted = model.get_parameter_or_buffer(names[0])
     read = partial(model.get_parameter_or_buffer, names[0])
-    entry = FileTensor(checkpoint.listing, names[0], wanted.dtype, tuple(wanted.shape), read)
-    source = Source([entry], entry.dtype, entry.shape, read)
+    source = FileTensor(checkpoint.listing, names[0], wanted.dtype, tuple(wanted.shape), read)
     if not any(name.startswith(names[0]) for name in sources):
         return Planned(names, source, None, True)
     # It was quantized, and only its scales were saved.
     dtypes = {entry.dtype for entry in checkpoint.tensors.values()} & set(WEIGHT_DTYPES)
     source = source._replace(dtype=next(iter(dtypes - {torch.int8}), torch.int8))
-    return Planned(names, source, layouts.round_again(model, names, source, sources), True)
+    return Planned(names, source, layouts.requantize(model, names, source, sources), True)
 
 
 def _is_optional(model: PreTrainedModel, name: str) -> bool:

@@ -45,13 +45,14 @@ class Declarations:
         except (TypeError, LookupError, AttributeError, re.error) as error:
             raise ValueError(f"{file}: quantization_config is malformed ({error!r})") from None
 
-    def find(self, names: list[str], layer: Module | None) -> Declared | None:
+    def find(self, names: list[str], layer: Module) -> Declared | None:
         """A layer has a name in the file and one in the model, and a config may use either."""
         if self._everywhere is not None:
             return self._everywhere
-        classes = ["Linear"] if layer is None else [cls.__name__ for cls in type(layer).__mro__]
+        classes = [cls.__name__ for cls in type(layer).__mro__]
 
         def closeness(pattern: str) -> int:
+            """A name beats a regular expression, which beats a class. Zero is no match."""
             if pattern.startswith("re:"):
                 return 2 * any(re.match(pattern[3:], name) for name in names)
             return 3 if pattern in names else int(pattern in classes)

@@ -77,14 +77,6 @@ def convert(
     return model
 
 
-def convert_for_regions(model: _Model) -> _Model:
-    """Convert the layers, but leave them stock maths outside ``autocast`` regions."""
-    for layer in convert(model).modules():
-        if isinstance(layer, ConvertedLayer):
-            layer._mp_unconfigure()
-    return model
-
-
 def revert(model: _Model) -> _Model:
     """Make the model's layers stock again, in place, dropping any amax history.
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _len_torch_function_stack
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -15,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from mixprec._autocast import call_unintercepted
 from mixprec._core.commits import finish
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme
+from mixprec._torch.modes import function_mode_count
 from mixprec.nn._frozen import state_dict as state
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
@@ -57,7 +57,7 @@ class QuantizedLayer(OwnLayer):
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
-        if _len_torch_function_stack():
+        if function_mode_count():
             return call_unintercepted(self._mp_run, input, *rest)
         return self._mp_run(input, *rest)
 

@@ -9,7 +9,7 @@ from mixprec._core.checks import check_model
 from mixprec.compat.ipex._copies import copy_together
 from mixprec.compat.ipex.quantization.fp8._checkpoints import translate_extra_state
 from mixprec.compat.ipex.quantization.fp8._regions import check_device
-from mixprec.nn._conversion.convert import convert_for_regions
+from mixprec.nn._layer import ConvertedLayer
 
 
 class FP8Linear(mixprec.nn.Linear):
@@ -55,7 +55,9 @@ def prepare_fp8(
             f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
         )
     model, optimizer = copy_together(m, optimizer)
-    for layer in convert_for_regions(model).modules():
+    for layer in mixprec.convert(model).modules():
+        if isinstance(layer, ConvertedLayer):
+            layer._mp_unconfigure()  # It computes as stock does outside regions.
         if type(layer) is mixprec.nn.Linear:
             layer.__class__ = FP8Linear
     return model if optimizer is None else (model, optimizer)
