@@ -21,7 +21,7 @@ from mixprec._quantization.quantize import ACTIVATIONS, whole_weights
 from mixprec._quantization.static import static_modes, takes_scale
 from mixprec.nn._conversion.kinds import has_quantized_form
 
-# A judgement: at most 16 MiB of fp32 buffers wait to be returned, and small tensors cost no call.
+# 16 MiB in fp32. A judgement: that is little beside a model, and spares a call for each bias.
 _VALUES_BETWEEN_TRIMS = 1 << 22
 
 

@@ -102,12 +102,10 @@ def find_equivalence(layer: nn.Module) -> Equivalence | None:
     names = set().union(*filter(None, named))
     dtypes = {k: v for k, v in vars(layer).items() if k in names and isinstance(v, torch.dtype)}
     # An optional part, such as an adapter, may be named for as long as the layer has none.
-    attributes: dict[str, Any] = dict.fromkeys(
-        sorted(names - _NAMES - {*replaced_methods(cls), *dtypes})
-    )
-    if any(vars(layer).get(name, layer._modules.get(name, 0)) is not None for name in attributes):
+    optional = names - _NAMES - {*replaced_methods(cls), *dtypes}
+    if any(vars(layer).get(name, layer._modules.get(name, 0)) is not None for name in optional):
         return None
-    attributes |= dtypes
+    attributes: dict[str, Any] = dict.fromkeys(sorted(optional)) | dtypes
     if any(hasattr(cls, name) and not hasattr(base, name) for name in names):
         return None
     if isinstance(layer, AnyConvolution):
@@ -169,7 +167,7 @@ class _CallChecker(TorchFunctionMode):
 def _run_trials(
     cls: type, base: type, attributes: dict[str, Any], has_bias: bool
 ) -> Equivalence | None:
-    """Runs a small layer of each class. All its sizes differ, so that a mix-up of axes shows."""
+    """Compares small layers of both classes. They are not square, so a mix-up of axes shows."""
     generator = torch.Generator().manual_seed(0)
     groups, kernel = attributes.get("groups") or 1, attributes.get("kernel_size") or ()
     inputs, outputs = 5 * groups, 3 * groups
