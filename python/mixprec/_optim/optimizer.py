@@ -51,9 +51,8 @@ class MasterOptimizer(Optimizer):
         def own_step(closure: Any) -> Any:
             first = () if closure is None and not args else (closure,)
             # The hooks already run around our step.
-            return torch_optim.without_hooks(self._mp_stock_class.step)(
-                self, *first, *args, **kwargs
-            )
+            stock_step = torch_optim.without_hooks(self._mp_stock_class.step)
+            return stock_step(self, *first, *args, **kwargs)
 
         rule = fused.RULES.get(self._mp_stock_class)
         if rule is None or args or kwargs:
