@@ -69,3 +69,11 @@ def test_no_warning_in_float32_or_where_stock_is_fast(monkeypatch):
     assert not advice_from(run(mixprec.convert)) + advice_from(run(mixprec.quantize))
     monkeypatch.setattr(advice, "stock_is_slow", lambda dtype: False)
     assert not advice_from(with_master_weights)
+
+
+def test_master_weights_leaves_no_step_hook():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        mixprec.master_weights(model, optimizer)
+    assert not optimizer._optimizer_step_post_hooks

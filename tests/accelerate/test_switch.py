@@ -99,7 +99,7 @@ def test_a_disabled_or_limited_onednn_is_not_native(pretend, monkeypatch):
 
 def test_an_interrupt_at_any_line_leaves_it_on_or_off(monkeypatch):
     # Two operators run every line that all of them do.
-    makers = dict(list(overrides.KERNELS._makers.items())[2:4])
+    makers = dict(list(overrides.KERNELS._makers.items())[5:7])
     assert ("mm", "CPU") in makers
     monkeypatch.setattr(overrides, "KERNELS", overrides._Overrides(makers))
 
@@ -146,6 +146,40 @@ while any(thread.is_alive() for thread in threads):
 assert right == [True] * 4
 """
     result = run_python("-W", "error::UserWarning", "-c", script)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_threads_that_threading_did_not_start_survive_an_undo():
+    script = """
+import _thread, sys, time, torch, mixprec
+from mixprec._accelerate import overrides
+x, right = torch.ones(64, 64).bfloat16(), []
+
+def work():
+    right.append(all((x @ x == 64).all() for _ in range(50)))
+
+# TorchScript runs a fork on a C++ thread, whose first call then waits for the GIL.
+start = torch.jit.CompilationUnit('''
+def multiply(x):
+    return x @ x
+def start(x):
+    return torch.jit._fork(multiply, x)
+''').start
+sys.setswitchinterval(5)
+with mixprec.accelerate(force=True):
+    future, until = start(x), time.monotonic() + 0.2
+    while time.monotonic() < until:
+        pass
+assert (future.wait() == 64).all()
+sys.setswitchinterval(0.005)
+
+with mixprec.accelerate(force=True):
+    _thread.start_new_thread(work, ())
+    while not right:
+        time.sleep(0.001)
+assert right == [True] and overrides.KERNELS.is_installed()
+"""
+    result = run_python("-W", "ignore", "-c", script)
     assert (result.returncode, result.stderr) == (0, "")
 
 

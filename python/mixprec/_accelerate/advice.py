@@ -3,18 +3,17 @@
 import warnings
 
 import torch
-from torch.optim import Optimizer
 
 from mixprec._accelerate.native import stock_is_slow
 from mixprec._core.precedence import resolve
 from mixprec._torch.dynamo import constant_when_compiled
 
-# A dtype leaves once stock proves fast in it, or it has had its warning.
+# The dtypes that may still get the warning. Each is looked at only once.
 unchecked = {torch.bfloat16, torch.float16}
 
 
 class _Usage:
-    # Whether a region has taken over stock's products since `warn_after_steps` was last called.
+    # Whether a region has taken over stock's products since `master_weights` was last called.
     has_region = False
 
 
@@ -35,7 +34,7 @@ def warn_if_slow(dtype: torch.dtype) -> None:
         )
 
 
-def warn_after_steps(optimizer: Optimizer, dtype: torch.dtype) -> None:
-    """For 16-bit parameters. Only after a step is it known how the model is run."""
-    usage.has_region = False
-    optimizer.register_step_post_hook(lambda *_: None if usage.has_region else warn_if_slow(dtype))
+def warn_after_step(dtype: torch.dtype | None) -> None:
+    """For 16-bit parameters. Only at a step is it known how the model is run."""
+    if dtype is not None and not usage.has_region:
+        warn_if_slow(dtype)

@@ -1,4 +1,4 @@
-"""Convolutions and their gradients, on the extension's kernels."""
+"""Replacements for the kernels of convolutions and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from mixprec._core.state import Kernel
 from mixprec._ops.bilinear import BilinearCall, Operands, Saved
 from mixprec._ops.conv_geometry import ConvGeometry, conv_geometry
 from mixprec._ops.convolution import CONV
+from mixprec._torch.dispatcher import CONVOLUTION, conv_returns_channels_last
 
 
 def _call(conv: ConvGeometry, dtype: torch.dtype) -> BilinearCall:
@@ -19,7 +20,8 @@ def _call(conv: ConvGeometry, dtype: torch.dtype) -> BilinearCall:
 
 
 def geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeometry | None:
-    stride, padding, dilation, transposed, output_padding, groups = options
+    """None for a call that stock must run or refuse. ``options`` start at ``stride``."""
+    stride, padding, dilation, transposed, output_padding, groups, *_ = options
     if weight.dtype is not input.dtype or weight.dim() != input.dim() or not 3 <= input.dim() <= 5:
         return None
     if input.numel() == 0 or weight.numel() == 0 or (not transposed and any(output_padding)):
@@ -32,10 +34,8 @@ def geometry(input: Tensor, weight: Tensor, options: Sequence[Any]) -> ConvGeome
         return None
     if conv.channels_last and input.dim() == 5:
         # Only some of stock's 3-D kernels keep the format, and compiled graphs rely on its choice.
-        torch_c: Any = torch._C
-        backend = torch_c._select_conv_backend(input, weight, None, *options)
-        layout = torch_c._conv_determine_backend_memory_format(input, weight, backend)
-        return conv._replace(channels_last=int(layout != torch.contiguous_format))
+        steps = (stride, padding, dilation, transposed, output_padding, groups)
+        return conv._replace(channels_last=int(conv_returns_channels_last(input, weight, steps)))
     return conv
 
 
@@ -44,7 +44,7 @@ def _output_channels(weight: Tensor, conv: ConvGeometry) -> int:
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
-    conv, dtype = geometry(input, weight, options[:6]), input.dtype
+    conv, dtype = geometry(input, weight, options), input.dtype
     if conv is None:
         return None
     if bias is not None and (bias.dtype, bias.shape) != (dtype, (_output_channels(weight, conv),)):
@@ -53,12 +53,12 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -
 
 
 def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
-    conv, dtype = geometry(input, weight, options[:6]), input.dtype
+    conv, dtype = geometry(input, weight, options), input.dtype
     if conv is None or gradient.dtype is not dtype:
         return None
     if gradient.shape != (input.shape[0], _output_channels(weight, conv), *conv.output_size):
         return None
-    wants_input, wants_weight, wants_bias = options[6]
+    wants_input, wants_weight, wants_bias = options[-1]
     call, saved = _call(conv, dtype), Saved(input, weight)
     gradient = CONV.arrange(gradient, call.geometry)
     for_input, for_weight = CONV.run_backward(
@@ -68,5 +68,4 @@ def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: 
     return for_input, for_weight, for_bias
 
 
-# `convolution`, traced modules and the out forms all lead to these two.
-KERNELS: dict[str, Kernel] = {"_convolution": forward, "convolution_backward": backward}
+KERNELS: dict[str, Kernel] = {CONVOLUTION: forward, "convolution_backward": backward}

@@ -1,27 +1,36 @@
-"""Puts the routes in front of stock's kernels in torch's dispatcher, and takes them out."""
+"""Puts our kernels in front of stock's in torch's dispatcher, and takes them out."""
 
 import functools
-import sys
+import threading
 import warnings
+from collections import deque
 from collections.abc import Callable
+from threading import current_thread
 from typing import Any
 
 import torch
 
-from mixprec._accelerate import convolution, products, widened
+from mixprec._accelerate import convolution, matmul, upcast
 from mixprec._core.precedence import resolve
 from mixprec._core.state import Kernel, Replacement
+from mixprec._torch.dispatcher import FUSED_LAYERS, current_kernel, unregister
 
-ACCELERATED = Replacement("accelerate", products.KERNELS | convolution.KERNELS | widened.KERNELS)
-
-FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+ACCELERATED = Replacement(
+    "accelerate",
+    matmul.VECTOR_KERNELS | matmul.MATRIX_KERNELS | convolution.KERNELS | upcast.KERNELS,
+)
 
 _COMPOSITE = "CompositeImplicitAutograd"
-_Kernel = Callable[..., Any]
+# Takes the dispatch keys and then the operator's arguments, as does stock's kernel.
+_Override = Callable[..., Any]
+# How many installations' kernels stay alive. On a Skylake-SP, that many take 8 MB and 0.6 s, which
+# is over 100 times Python's interval for switching threads.
+_INSTALLATIONS_KEPT = 256
 
 
-def _kernel(name: str, stock: _Kernel) -> _Kernel:
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+def _override(name: str, stock: _Override) -> _Override:
+    def override(keys: Any, *arguments: Any, **options: Any) -> Any:
+        current_thread()  # See `_Overrides`.
         replacement = resolve(kernel=arguments[0].dtype)
         if replacement is not None and name in replacement.kernels:
             result = replacement.kernels[name](*arguments, **options)
@@ -29,63 +38,73 @@ def _kernel(name: str, stock: _Kernel) -> _Kernel:
                 return result
         return stock(keys, *arguments, **options)
 
-    return kernel
+    return override
 
 
-def _autocast_kernel(route: Kernel, stock: _Kernel) -> _Kernel:
-    def kernel(keys: Any, *arguments: Any) -> Any:
+def _autocast_override(kernel: Kernel, stock: _Override) -> _Override:
+    def override(keys: Any, *arguments: Any) -> Any:
+        current_thread()
         if resolve(kernel=torch.get_autocast_dtype("cpu")) is ACCELERATED:
-            return route(*arguments)
+            return kernel(*arguments)
         return stock(keys, *arguments)
 
-    return kernel
+    return override
 
 
 class _Overrides:
-    """For each operator and dispatch key, what makes our kernel out of stock's."""
+    """For each operator and dispatch key, what makes our override out of stock's kernel.
 
-    def __init__(self, makers: dict[tuple[str, str], Callable[[_Kernel], _Kernel]]) -> None:
+    The dispatcher has no lock, and frees a kernel even while a thread is calling it. So while
+    there are other threads the overrides stay, and pass every call on to stock. ``threading``
+    lists a thread that it did not start once that has called ``current_thread``, which each
+    override does. Such a thread's first call may still be waiting for the GIL when the overrides
+    go, so we keep them alive for a while longer.
+    """
+
+    def __init__(self, makers: dict[tuple[str, str], Callable[[_Override], _Override]]) -> None:
         self._makers = makers
         self._library: torch.library.Library | None = None
+        self._kept: deque[list[object]] = deque(maxlen=_INSTALLATIONS_KEPT)
 
     def is_installed(self) -> bool:
         return self._library is not None
 
     def set_installed(self, installed: bool) -> None:
-        """The dispatcher frees a kernel even while another thread is calling it.
-
-        So while there are other threads the overrides stay, and pass every call on to stock.
-        """
         if installed and self._library is None:
             library = torch.library.Library("aten", "IMPL")
             try:
                 self._register(library)
                 self._library = library
             except BaseException:  # A second try would take these kernels for stock's.
-                library._destroy()
+                unregister(library)
                 raise
-        elif not installed and self._library is not None and len(sys._current_frames()) == 1:
-            _, self._library = self._library._destroy(), None
+        elif not installed and self._library is not None and _is_only_thread():
+            _, self._library = unregister(self._library), None  # One line, for an interrupt's sake.
 
     def _register(self, library: torch.library.Library) -> None:
+        kept: list[object] = []
+        self._kept.append(kept)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for (name, key), make in self._makers.items():
-                stock: Any = torch.library.get_kernel(
-                    f"aten::{name}", key.replace(_COMPOSITE, "CPU")
-                )
-                kernel = make(stock.call_boxed)
-                library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+                runtime_key = "CPU" if key == _COMPOSITE else key
+                override = make(current_kernel(name, runtime_key).call_boxed)
+                library.impl(name, override, key, with_keyset=True, allow_override=True)
+                kept.append(current_kernel(name, runtime_key))
 
 
-_lstm = functools.partial(_autocast_kernel, widened.lstm_layer_under_autocast)
+def _is_only_thread() -> bool:
+    return [current_thread()] == threading.enumerate()
+
+
+_lstm = functools.partial(_autocast_override, upcast.lstm_layer_under_autocast)
 KERNELS = _Overrides(
-    {(name, "CPU"): functools.partial(_kernel, name) for name in ACCELERATED.kernels}
+    {(name, "CPU"): functools.partial(_override, name) for name in ACCELERATED.kernels}
     | {("mkldnn_rnn_layer", "AutocastCPU"): _lstm}
 )
-# At the CPU key a Linear is one more product. A kernel of its own there would stop compilers from
-# decomposing it.
+# For replacements that need whole layers: at the CPU key a Linear is just one more product.
+# `linear` stays composite, since a CPU kernel of its own would stop compilers from decomposing it.
 LAYERS = _Overrides(
-    {("linear", _COMPOSITE): functools.partial(_kernel, "linear")}
-    | {(name, "CPU"): functools.partial(_kernel, name) for name in FUSED_LAYERS}
+    {("linear", _COMPOSITE): functools.partial(_override, "linear")}
+    | {(name, "CPU"): functools.partial(_override, name) for name in FUSED_LAYERS}
 )

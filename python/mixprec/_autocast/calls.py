@@ -1,19 +1,18 @@
 """The torch function mode through which a region reaches plain functional calls."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from mixprec._autocast.attention_layer import attention_layer
 from mixprec._autocast.casts import call_in, cast_and_call
-from mixprec._autocast.lists import ATTENTION_LAYER, name_of
+from mixprec._autocast.handlers import HANDLERS, KEYWORDS
+from mixprec._autocast.lists import ATTENTION_LAYER, DTYPES_16_BIT, name_of
 from mixprec._autocast.operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
-from mixprec._autocast.products import HANDLERS, KEYWORDS
 from mixprec._core.numerics import Numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
@@ -30,18 +29,10 @@ from mixprec._torch.modes import (
 _NEVER_AUTOCAST = ("mv", "addmv", "dot")
 
 
-def _without_dispatch(function: Any) -> Callable[..., Any]:
-    """A copy that runs its body under a mode, where the original hands the whole call over."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
-
-
-_attention_layer = _without_dispatch(F.multi_head_attention_forward)
-
-
 def _product(
     name: str, numerics: Numerics, function: Any, args: Any, kwargs: Any
 ) -> tuple[Any, Numerics | None]:
+    """Runs a product on our kernels if they take it, and else on stock's."""
     options, operands, understood = kwargs, args, True
     if kwargs:
         options = {key: value for key, value in kwargs.items() if key != "out"}
@@ -78,6 +69,7 @@ def _in_one_dtype(name: str, function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _may_mix_dtypes(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a failed call may have failed for that. Only trying tells which operators mind."""
     return (
         in_backward()
         and function not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -86,7 +78,7 @@ def _may_mix_dtypes(function: Any, args: Any, kwargs: Any) -> bool:
 
 
 class FunctionalCalls(TorchFunctionMode):
-    """Has no state: the thread's says what to do. A thread needs it on its stack once."""
+    """It has no state of its own, so one on a thread's stack serves all of its regions."""
 
     # Dynamo would reuse one call's graph for another method, such as sin's for cos.
     @never_compiled_alone
@@ -127,12 +119,12 @@ class FunctionalCalls(TorchFunctionMode):
         if name in HANDLERS:
             return _product(name, numerics, function, args, kwargs)
         if name != ATTENTION_LAYER:
-            dtype = torch.bfloat16 if numerics.precision == "bf16" else torch.float16
-            return call_in(dtype, name, function, args, kwargs), None
-        if not suit_kernels(args[:3]):
-            return function(*args, **kwargs), None
-        with self:
-            return _attention_layer(*args, **kwargs), None
+            return call_in(DTYPES_16_BIT[numerics.precision], name, function, args, kwargs), None
+        result = None
+        if suit_kernels(args[:3]):
+            with self:
+                result = attention_layer(*args, **kwargs)
+        return function(*args, **kwargs) if result is None else result, None
 
 
 def is_intercepting() -> bool:

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from mixprec._accelerate.advice import usage
 from mixprec._autocast.calls import is_intercepting, set_intercepting
-from mixprec._autocast.lists import Operators, parse_lists
+from mixprec._autocast.lists import DTYPES_16_BIT, Operators, parse_lists
 from mixprec._autocast.replay import Replay, check_replay, replay_in_backward
 from mixprec._core.checks import check_flag
 from mixprec._core.numerics import Precision, parse_numerics
@@ -22,8 +22,6 @@ from mixprec._torch.autograd import decorate_generator
 from mixprec._torch.dynamo import never_compiled_alone
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-_TORCH_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @contextlib.contextmanager
@@ -94,7 +92,7 @@ class autocast:
             self._setting = Setting(numerics, False, allowed, denied)
         else:
             self._setting = Setting(numerics if calibrating else None, calibrating)
-        self._dtype = _TORCH_AUTOCAST_DTYPES.get(numerics.precision)
+        self._dtype = DTYPES_16_BIT.get(numerics.precision)
 
     @property
     def allowed(self) -> frozenset[str]:

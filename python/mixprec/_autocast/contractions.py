@@ -12,23 +12,25 @@ from mixprec._core.numerics import Numerics
 from mixprec._ops import matmul
 
 
-def _spell_out(equation: str, operands: list[Tensor]) -> tuple[list[str], str] | None:
+def _parse_equation(equation: str, operands: list[Tensor]) -> tuple[list[str], str] | None:
     """A letter for each dimension of the operands and of the result."""
     if equation.count("...") * 3 != equation.count(".") or equation.count("-") > ("->" in equation):
-        return None  # Spaces may not split these.
+        return None  # "..." or "->" is incomplete, or split by a space.
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if len(terms) != len(operands):
         return None
     spare = "".join([letter for letter in ascii_letters if letter not in equation])
-    hidden = [
+    under_dots = [
         x.dim() - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)
     ]
     if not arrow:
         once = [letter for letter in left if letter in ascii_letters and left.count(letter) == 1]
         result = "..." + "".join(sorted(once))
-    dots = spare[: max(0, *hidden)]
-    terms = [t.replace("...", dots[len(dots) - n :], 1) for t, n in zip(terms, hidden, strict=True)]
+    dots = spare[: max(0, *under_dots)]
+    terms = [
+        t.replace("...", dots[len(dots) - n :], 1) for t, n in zip(terms, under_dots, strict=True)
+    ]
     result, letters = result.replace("...", dots, 1), "".join(terms)
     if any(len(term) != x.dim() for term, x in zip(terms, operands, strict=True)):
         return None
@@ -40,6 +42,7 @@ def _spell_out(equation: str, operands: list[Tensor]) -> tuple[list[str], str] |
 
 
 def _select(letters: str, among: str, wanted: bool = True) -> str:
+    """The distinct letters that are in ``among``, or else those that are not."""
     return "".join([x for x in dict.fromkeys(letters) if (x in among) == wanted])
 
 
@@ -53,6 +56,7 @@ def _arranged(x: Tensor, term: str, order: str) -> Tensor:
 def _contract(
     a: Tensor, left: str, b: Tensor, right: str, kept: str, numerics: Numerics, dtype: torch.dtype
 ) -> tuple[Tensor, str]:
+    """One batched product that sums the shared letters not in ``kept``, and its own letters."""
     shared = _select(left, right)
     # The result's dimensions lie in memory as stock's do, since callers rely on that for `view`.
     batch, summed = _select(kept, shared), _select(shared, kept, False)
@@ -73,9 +77,8 @@ def _contract(
     a = a.reshape(*a.shape[:start], math.prod(row_sizes), math.prod(depths))
     b = b.reshape(*b.shape[:start], math.prod(depths), math.prod(column_sizes))
     product = matmul(a, b, numerics, dtype)
-    return product.reshape(
-        (*product.shape[:start], *row_sizes, *column_sizes)
-    ), batch + rows + columns
+    shape = (*product.shape[:start], *row_sizes, *column_sizes)
+    return product.reshape(shape), batch + rows + columns
 
 
 def _has_long_sum(operands: list[Tensor], terms: list[str], wanted: str) -> bool:
@@ -93,10 +96,10 @@ def einsum(numerics: Numerics, equation: str, *given: Any) -> Tensor | None:
     operands = list(given[0] if len(given) == 1 and isinstance(given[0], (list, tuple)) else given)
     if not isinstance(equation, str) or False in [isinstance(x, Tensor) for x in operands]:
         return None
-    spelled = _spell_out(equation, operands)
-    if spelled is None or not _has_long_sum(operands, *spelled):
+    parsed = _parse_equation(equation, operands)
+    if parsed is None or not _has_long_sum(operands, *parsed):
         return None
-    terms, wanted = spelled
+    terms, wanted = parsed
     result, term = operands[0], terms[0]
     for index in range(1, len(operands)):
         kept = wanted + "".join(terms[index + 1 :])

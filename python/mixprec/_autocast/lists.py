@@ -7,17 +7,19 @@ from typing import Any
 import torch
 
 from mixprec._accelerate.native import stock_is_native
+from mixprec._ops.mm_family import MM_FAMILY
 from mixprec._torch.dynamo import constant_when_compiled
+from mixprec._torch.modes import BUILT_IN_FUNCTIONS
 
 Operators = Collection[str | Callable[..., Any]]
 
 LEVELS = ("O0", "O1", "O2")
+DTYPES_16_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 ATTENTION_LAYER = "multi_head_attention_forward"
 # What runs on our kernels.
 PRODUCTS = (
-    *("linear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv"),
-    *("einsum", "tensordot", "conv1d", "conv2d", "conv3d"),
+    *("linear", "matmul", *MM_FAMILY, "einsum", "tensordot", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("scaled_dot_product_attention", ATTENTION_LAYER),
 )
@@ -25,7 +27,7 @@ _RECURRENT = (
     *("lstm", "gru", "rnn_tanh", "rnn_relu"),
     *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
 )
-# torch.autocast would hand these to 16-bit kernels that crawl without 16-bit hardware.
+# torch.autocast would hand these to 16-bit kernels that are very slow without 16-bit hardware.
 _SLOW_IN_16_BITS = (*_RECURRENT, "linalg_multi_dot", "chain_matmul", "conv_tbc")
 # Their results overflow fp16, or need more than 8 bits.
 _SENSITIVE = (
@@ -35,6 +37,7 @@ _SENSITIVE = (
 )
 _DEFAULT_DENIED = {"O1": (*_SLOW_IN_16_BITS, *_SENSITIVE), "O2": _SLOW_IN_16_BITS}
 
+# Other names of an operator -> the one that the lists use.
 _SPELLINGS = {
     **{f"__{side}{name}__": name for name in ("add", "sub", "mul", "pow") for side in ("", "r")},
     **{f"__{name}__": name for name in ("matmul", "eq", "ne", "lt", "le", "gt", "ge", "neg")},
@@ -48,7 +51,7 @@ _SPELLINGS = {
 
 _NAMESPACES = [
     *(("", space) for space in (torch.Tensor, torch.functional, torch.nn.functional)),
-    ("", torch._C._VariableFunctions),
+    ("", BUILT_IN_FUNCTIONS),
     *((f"{name}_", getattr(torch, name)) for name in ("linalg", "fft", "special")),
 ]
 
@@ -118,8 +121,8 @@ def _merged(precision: str, level: str, allow: Operators, deny: Operators) -> tu
     if both := allowed & denied:
         raise ValueError(f"allow and deny both name {', '.join(sorted(both))}")
     if precision != "fp8":
-        native = stock_is_native(torch.bfloat16 if precision == "bf16" else torch.float16)
-        denied |= set(_DEFAULT_DENIED.get(level, ())).difference(allowed, _RECURRENT * native)
+        fast_enough = _RECURRENT if stock_is_native(DTYPES_16_BIT[precision]) else ()
+        denied |= set(_DEFAULT_DENIED.get(level, ())).difference(allowed, fast_enough)
     elif others := allowed - set(PRODUCTS):
         raise ValueError(f"allow names {', '.join(sorted(others))}, but only products run in fp8")
     return " ".join(allowed | (set(PRODUCTS) - denied)), " ".join(denied)

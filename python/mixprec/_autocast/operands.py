@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._ops.checks import PLAIN_TYPES, is_dense
 from mixprec._torch.tensors import is_lazy
+from mixprec._torch.tracing import FakeTensor, FunctionalTensor
 
 _TRACED_TYPES = (FakeTensor, FunctionalTensor)
 _PLAIN_OPTIONS = (type(None), bool, int, float, str)
@@ -28,6 +27,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def suit_kernels(values: Iterable[Any]) -> bool:
+    """Whether all tensors among them are ordinary floats, and no value asks for another dtype."""
     for value in values:
         kind = type(value)
         if kind in PLAIN_TYPES or kind in _TRACED_TYPES:

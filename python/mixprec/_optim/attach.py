@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mixprec._accelerate.advice import warn_after_steps
+from mixprec._accelerate.advice import usage
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import finish
@@ -64,7 +64,7 @@ def master_weights(
             masters.pop(parameter, None)
         elif master is None or master.storage != storage:
             masters[parameter] = new_master(parameter, storage)
-    plan = Plan(seed, fused, masters, names, left_alone)
+    plan = Plan(seed, fused, masters, names, left_alone, dtype=storage.dtype)
     if isinstance(optimizer, MasterOptimizer):  # It trains another model too.
         earlier = optimizer._mp_plan
         plan.masters, plan.names = earlier.masters | masters, earlier.names | names
@@ -82,7 +82,7 @@ def master_weights(
     trained = [p for p in parameters_of(optimizer) if p in masters and p.requires_grad]
     narrowed = {p for p in trained if p.dtype != storage.dtype}
     finish(prepare_narrowing(model, narrowed, storage, change))
-    warn_after_steps(optimizer, storage.dtype)
+    usage.has_region = False
     return model, optimizer
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mixprec._accelerate.advice import warn_after_step
 from mixprec._core.commits import Action, commit, finish
 from mixprec._optim import fused, general
 from mixprec._optim.ddp import follow_later_wrappers
@@ -31,6 +32,7 @@ class Plan:
     names: dict[Tensor, str] = field(default_factory=dict)
     left_alone: dict[Tensor, str] = field(default_factory=dict)  # With the reason for each.
     steps: int = 0  # It tells a scaler whether an interrupted step took place.
+    dtype: torch.dtype | None = None  # Of the trained parameters. Older pickles lack it.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -44,7 +46,9 @@ class MasterOptimizer(Optimizer):
     _mp_stock_class: Any
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return self._mp_step(closure, args, kwargs)
+        loss = self._mp_step(closure, args, kwargs)
+        warn_after_step(self._mp_plan.dtype)
+        return loss
 
     @disable
     def _mp_step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,12 +1,16 @@
-"""This thread's stack of torch function modes."""
+"""This thread's stack of torch function modes, and the functions that those intercept."""
 
 from collections.abc import Callable
 
+import torch
 from torch.overrides import TorchFunctionMode
 
-from mixprec._torch.lookup import private
+from mixprec._torch.lookup import private, private_or
 
 _FEATURE = "autocast regions"
+
+# The namespace of the operators that `torch` exports. `torch` itself has other functions too.
+BUILT_IN_FUNCTIONS = private_or("torch._C:_VariableFunctions", torch)
 
 # These are torch's built-in functions themselves, which Dynamo traces.
 function_mode_count: Callable[[], int] = private("torch._C:_len_torch_function_stack", _FEATURE)

@@ -11,7 +11,7 @@ from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.recipes import BlockScaling, Recipe
 from mixprec._ops import convolution
 from mixprec._torch.modules import CONVOLUTION_METHOD, PAD_WIDTHS, AnyConvolution, output_padding
-from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
+from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, float_or_none
 
 _Size = int | Sequence[int]
 
@@ -90,7 +90,7 @@ class _Convolution(_AnyConvolution):
 
     def _mp_multiply_in_fp32(self, input: Tensor) -> Tensor:
         stock = getattr(self, CONVOLUTION_METHOD)
-        return stock(input.float(), self.weight.float(), widened(self.bias))
+        return stock(input.float(), self.weight.float(), float_or_none(self.bias))
 
 
 class _TransposedConvolution(_AnyConvolution):
@@ -137,7 +137,7 @@ class _TransposedConvolution(_AnyConvolution):
     def _mp_multiply_in_fp32(self, input: Tensor, output_size: list[int] | None) -> Tensor:
         stock = getattr(F, f"conv_transpose{len(self.kernel_size)}d")
         geometry = transposed_geometry(self, input, output_size)
-        return stock(input.float(), self.weight.float(), widened(self.bias), **geometry)
+        return stock(input.float(), self.weight.float(), float_or_none(self.bias), **geometry)
 
 
 class Conv1d(_Convolution, torch.nn.Conv1d):

@@ -43,7 +43,7 @@ def needs_stock(input: Tensor) -> bool:
     return "torch.onnx" in sys.modules and is_recorded() and torch.onnx.is_in_onnx_export()
 
 
-def widened(tensor: Tensor | None) -> Any:
+def float_or_none(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 
 

@@ -10,7 +10,7 @@ from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.recipes import Recipe
 from mixprec._ops import linear
 from mixprec._torch.tensors import ragged_dim
-from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, widened
+from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, float_or_none
 
 
 class Linear(ConvertedLayer, torch.nn.Linear):
@@ -77,7 +77,7 @@ class TransposedLinear(ConvertedLayer):
 
 
 def fp32_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.nn.functional.linear(input.float(), weight.float(), widened(bias))
+    return torch.nn.functional.linear(input.float(), weight.float(), float_or_none(bias))
 
 
 def map_rows(nested: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

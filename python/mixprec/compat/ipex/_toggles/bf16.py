@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from mixprec._accelerate import convolution, products
+from mixprec._accelerate import convolution, matmul
 from mixprec._core.state import Kernel, describe_call
 
 NOTE = "by the bf16 toggle"
-
-# Products with a vector stay in float32: they serve optimizers and norms, not layers.
-_MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "_addmm_activation")
 
 
 def _toggled(name: str, kernel: Kernel) -> Kernel:
@@ -26,8 +23,8 @@ def _toggled(name: str, kernel: Kernel) -> Kernel:
     return toggled
 
 
+# Products with a vector stay in float32: they serve optimizers and norms, not layers.
 KERNELS = {
     name: _toggled(name, kernel)
-    for name, kernel in (products.KERNELS | convolution.KERNELS).items()
-    if name in convolution.KERNELS or name.removesuffix(".out").rstrip("_") in _MATRIX_PRODUCTS
+    for name, kernel in (matmul.MATRIX_KERNELS | convolution.KERNELS).items()
 }

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mixprec._accelerate import convolution as convolutions
-from mixprec._accelerate.overrides import FUSED_LAYERS
 from mixprec._core.state import Kernel, describe_call, thread
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.frozen import (
@@ -21,6 +20,7 @@ from mixprec._ops.frozen import (
     quantize_weight,
 )
 from mixprec._quantization.ipex_format import CONVOLUTION, LINEAR
+from mixprec._torch import dispatcher
 from mixprec._torch.autograd import in_backward
 from mixprec.compat.ipex._toggles.passes import entry_for
 from mixprec.compat.ipex._toggles.state import stored, suspended
@@ -141,5 +141,5 @@ def fused_layer(*arguments: Any, **options: Any) -> None:
     _warn_of_float32("scripted attention layers that take their fused path")
 
 
-KERNELS: dict[str, Kernel] = {"linear": linear, "_convolution": convolution}
-KERNELS.update(dict.fromkeys(FUSED_LAYERS, fused_layer))
+KERNELS: dict[str, Kernel] = {"linear": linear, dispatcher.CONVOLUTION: convolution}
+KERNELS.update(dict.fromkeys(dispatcher.FUSED_LAYERS, fused_layer))

@@ -24,7 +24,7 @@ def _runs_int8(toggles: Toggles) -> bool:
     return toggles.int8 and toggles.uses_our_kernels
 
 
-def _close_bypasses() -> None:
+def _disable_fused_paths() -> None:
     """Fused attention layers and compiled graphs multiply without calling ``linear``."""
     mha = torch.backends.mha
     _while_int8.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -47,7 +47,7 @@ def _switch(old: Toggles, new: Toggles) -> None:
     if not _runs_int8(new):
         _while_int8.close()
     elif not _runs_int8(old):
-        _close_bypasses()
+        _disable_fused_paths()
     stored.toggles = new
     if new.table is not old.table or new.calibrating != old.calibrating:
         forget_run()

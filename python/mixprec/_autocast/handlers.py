@@ -15,14 +15,15 @@ from torch import Tensor
 from mixprec import _ops
 from mixprec._autocast.casts import output_dtype
 from mixprec._autocast.contractions import einsum, tensordot
+from mixprec._autocast.lists import DTYPES_16_BIT
 from mixprec._core.numerics import Numerics
 from mixprec._ops.attention import attend, attend_fused, is_fusable, product_numerics, runs_fused
 from mixprec._ops.checks import broadcasts_to
+from mixprec._ops.mm_family import MM_FAMILY, Signature, decode
 
 _Result = Tensor | None
-_16_BIT_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-# torch also takes NumPy's names for some arguments, such as x1 and x2.
+# The keywords that the handlers know. torch also takes NumPy's, such as x1, which go to stock.
 KEYWORDS = frozenset(
     (
         *("input", "other", "mat", "mat1", "mat2", "batch1", "batch2", "vec", "tensor", "dims"),
@@ -33,13 +34,13 @@ KEYWORDS = frozenset(
 )
 
 
-def _is_outer(numerics: Numerics, terms: int, dims: tuple[int, int] = (2, 2)) -> bool:
+def _is_outer(numerics: Numerics, terms: int, with_vector: bool = False) -> bool:
     """Whether each sum has one term, and stock would round less than we do.
 
     Rotary embeddings multiply positions so, under an autocast-off block that fp8 does not heed.
     torch.autocast rounds the outer products of matrices, but no product with a vector.
     """
-    return (numerics.precision == "fp8" or dims[1] == 1) and terms == 1
+    return (numerics.precision == "fp8" or with_vector) and terms == 1
 
 
 def linear(
@@ -48,7 +49,7 @@ def linear(
     shape = weight.shape
     if len(shape) not in (1, 2) or _is_outer(numerics, shape[-1]):
         return None
-    # Which other shapes of bias stock takes depends on the input's strides.
+    # Stock takes other shapes of bias or not, depending on the input's strides, so it must decide.
     if bias is not None and (len(shape) == 1 or (bias.dim() > 1 and input.dim() != 2)):
         return None
     return _ops.linear(input, weight, bias, numerics, output_dtype(input))
@@ -60,49 +61,31 @@ def matmul(numerics: Numerics, input: Tensor, other: Tensor) -> _Result:
     return _ops.matmul(input, other, numerics, output_dtype(input))
 
 
-def _fit(a: Tensor, b: Tensor, dims: tuple[int, int]) -> bool:
-    return (a.dim(), b.dim()) == dims and (dims[0] < 3 or a.shape[0] == b.shape[0])
-
-
-def _in_order(given: tuple[Any, ...], named: dict[str, Tensor]) -> tuple[Any, ...]:
-    if not named:
-        return given
-    # Sorted, the keywords are in the order of the operands: input, mat1, mat2, and so on.
-    return *given, *(named[name] for name in sorted(named, key=lambda x: (x != "input", x)))
-
-
-def _plain(dims: tuple[int, int], numerics: Numerics, *given: Tensor, **named: Tensor) -> _Result:
-    a, b = _in_order(given, named)
-    if not _fit(a, b, dims) or _is_outer(numerics, a.shape[-1], dims):
-        return None
-    return _ops.matmul(a, b, numerics, output_dtype(a))
-
-
-def _sum(
-    dims: tuple[int, int],
-    reduces: bool,
+def _mm_family(
+    signature: Signature,
     numerics: Numerics,
     *given: Any,
     beta: Any = 1,
     alpha: Any = 1,
     **named: Tensor,
 ) -> _Result:
-    operands = _in_order(given, named)
-    if len(operands) != 3 or not _fit(operands[1], operands[2], dims):
+    if named:  # Sorted, the keywords are in the order of the operands: input, mat1, mat2 and so on.
+        given = (*given, *[named[x] for x in sorted(named, key=lambda x: (x != "input", x))])
+    terms = decode(signature, given)
+    if terms is None:
         return None
-    addend, a, b = operands
-    if a.shape[-1] != b.shape[-min(dims[1], 2)]:
+    addend, a, b, shape = terms
+    if _is_outer(numerics, a.shape[-1], with_vector=b.dim() == 1):
         return None
-    if reduces:
-        a, b = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
-    # With alpha=0 stock may not read the factors.
-    if _is_outer(numerics, a.shape[-1], dims) or alpha == 0 or a.numel() == 0:
+    if addend is None:
+        return _ops.matmul(a, b, numerics, output_dtype(a))
+    if alpha == 0 or a.numel() == 0:  # Stock then may not read the factors.
         return None
     if b.dim() == 2 and beta == 1 and alpha == 1 and addend.shape == b.shape[1:]:
         return _ops.linear(a, b.t(), addend, numerics, output_dtype(a))
     result = _ops.matmul(a, b, numerics, torch.float32)
     result = result if alpha == 1 else result * alpha
-    addend = addend.expand(result.shape)
+    addend = addend.expand(shape)
     # With beta=0 the addend is not read, but it still gets a gradient.
     addend = addend.nan_to_num(0.0, 0.0, 0.0) if beta == 0 else addend
     return torch.add(result, addend, alpha=beta * 1.0).to(output_dtype(a))
@@ -157,6 +140,7 @@ def _understands_attention(heads: list[Tensor], mask: Tensor | None) -> bool:
 
 
 def _stock_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether stock would give operands of these shapes and strides to its fused kernel."""
     if query.dim() != 4 or key.shape != value.shape or key.shape[:2] != query.shape[:2]:
         return False
     dense = query.stride(-1) == 1 and key.stride(-1) == 1 and value.stride(-1) == 1
@@ -202,7 +186,7 @@ def attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     numerics = product_numerics(numerics)
     if runs_fused(query.shape[-2], key.shape[-2], dropout_p, mask):
-        rounded = [x.to(_16_BIT_DTYPES[numerics.precision]).float() for x in heads]
+        rounded = [x.to(DTYPES_16_BIT[numerics.precision]).float() for x in heads]
         return attend_fused(rounded, mask, is_causal, scale).to(output_dtype(query))
     attended, _ = attend(heads, mask, is_causal, dropout_p, False, numerics, scale)
     if is_fusable(dropout_p, mask) and _stock_fuses(query, heads[1], heads[2], mask):
@@ -213,14 +197,7 @@ def attention(
 HANDLERS: dict[str, Callable[..., _Result]] = {
     "linear": linear,
     "matmul": matmul,
-    "mm": functools.partial(_plain, (2, 2)),
-    "bmm": functools.partial(_plain, (3, 3)),
-    "mv": functools.partial(_plain, (2, 1)),
-    "dot": functools.partial(_plain, (1, 1)),
-    "addmm": functools.partial(_sum, (2, 2), False),
-    "baddbmm": functools.partial(_sum, (3, 3), False),
-    "addbmm": functools.partial(_sum, (3, 3), True),
-    "addmv": functools.partial(_sum, (2, 1), False),
+    **{name: functools.partial(_mm_family, each) for name, each in MM_FAMILY.items()},
     "einsum": einsum,
     "tensordot": tensordot,
     "scaled_dot_product_attention": attention,
