@@ -14,9 +14,9 @@ namespace {
 struct Torch {
   py::handle tensor, int8;
   std::array<py::handle, 5> dtypes;  // in the order of mp_dtype
-  py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, nbytes,
-      storage_offset, new_empty;
-  py::handle dtype_keyword;
+  // Tensor's own descriptors. Looking them up for each tensor would slow a small layer.
+  py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, storage_offset;
+  py::handle nbytes, new_empty, dtype_keyword;  // names
 } torch;
 
 py::object checked(PyObject* result) {
@@ -24,12 +24,12 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-py::object attribute(py::handle object, py::handle name) {
-  return checked(PyObject_GetAttr(object.ptr(), name.ptr()));
+py::object attribute(py::handle tensor, py::handle property) {
+  return checked(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), tensor.ptr(), nullptr));
 }
 
-py::object call(py::handle object, py::handle name) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+py::object call(py::handle tensor, py::handle method) {
+  return checked(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
 }
 
 int64_t integer(py::handle object) {
@@ -50,20 +50,27 @@ Array about_to_be_filled(const Array& array) {
 void bind_torch() {
   const py::module_ module = py::module_::import("torch");
   const auto keep = [&](const char* name) { return py::object(module.attr(name)).release(); };
+  const auto member = [&](const char* name) {
+    py::object found = module.attr("Tensor").attr(name);
+    if (Py_TYPE(found.ptr())->tp_descr_get == nullptr) {
+      throw py::import_error(std::string("torch.Tensor.") + name + " is not a descriptor");
+    }
+    return found.release();
+  };
   const auto word = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
   torch = {keep("Tensor"),
            keep("int8"),
            {keep("float32"), keep("bfloat16"), keep("float16"), keep("float8_e4m3fn"),
             keep("float8_e5m2")},
-           word("is_cpu"),
-           word("dtype"),
-           word("shape"),
-           word("stride"),
-           word("data_ptr"),
-           word("is_neg"),
-           word("untyped_storage"),
+           member("is_cpu"),
+           member("dtype"),
+           member("shape"),
+           member("stride"),
+           member("data_ptr"),
+           member("is_neg"),
+           member("untyped_storage"),
+           member("storage_offset"),
            word("nbytes"),
-           word("storage_offset"),
            word("new_empty"),
            py::make_tuple(word("dtype")).release()};
 }
@@ -78,14 +85,17 @@ mp_dtype parse_dtype(py::handle dtype, const char* name) {
 
 NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type)
     : array{nullptr, type, 1} {
-  py::tuple sizes(shape.size());
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    sizes[dim] = py::int_(shape[dim]);
-    array.count *= shape[dim];
-  }
-  PyObject* arguments[] = {like.ptr(), sizes.ptr(), torch.dtypes[type].ptr()};
-  object = checked(
-      PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr()));
+  // torch parses separate sizes more quickly than a tuple, and a call without keywords too.
+  std::vector<py::int_> sizes(shape.begin(), shape.end());
+  std::array<PyObject*, Tensor::kMaxDims + 2> arguments;
+  size_t count = 0;
+  arguments.at(count++) = like.ptr();
+  for (const py::int_& size : sizes) arguments.at(count++) = size.ptr();
+  arguments.at(count) = torch.dtypes[type].ptr();
+  const bool has_type = attribute(like, torch.dtype).is(torch.dtypes[type]);
+  object = checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments.data(), count,
+                                             has_type ? nullptr : torch.dtype_keyword.ptr()));
+  for (const int64_t size : shape) array.count *= size;
   // Only a subclass could have answered with something else.
   array.data = py::type::handle_of(object).is(torch.tensor)
                    ? PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr())
@@ -117,7 +127,9 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
   data = PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr());
   if (count == 0) return;
   // Sharding frees storage under live tensors, and wrapper subclasses have none.
-  const int64_t stored = integer(call(call(object, torch.untyped_storage), torch.nbytes));
+  const py::object storage = call(object, torch.untyped_storage);
+  const int64_t stored =
+      integer(checked(PyObject_CallMethodNoArgs(storage.ptr(), torch.nbytes.ptr())));
   const int64_t needed = (integer(call(object, torch.storage_offset)) + last + 1) * size_of(type);
   require(data != nullptr && needed <= stored, "have storage for all its elements");
   require(call(object, torch.is_neg).ptr() == Py_False, "not be a lazily negated view");
