@@ -310,7 +310,7 @@ def test_a_bad_argument_is_named(change, message):
         "dtype": torch.float32,
     }
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
-        widened.linear(**(arguments | change))
+        _C.widened_linear(*(arguments | change).values(), False, 1)
 
 
 def test_a_convolution_and_a_gradient_check_their_sizes():

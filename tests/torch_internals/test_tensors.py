@@ -29,6 +29,7 @@ def test_a_change_through_a_view_raises_the_version():
 
 
 def test_lazy_tensors_are_known():
+    """By `is_legacy_batchedtensor`, `is_neg` and `_is_zerotensor`."""
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2
     y.register_hook(lambda gradient: seen.append(tensors.is_lazy(gradient)))
@@ -39,8 +40,18 @@ def test_lazy_tensors_are_known():
     assert not tensors.is_lazy(x)
 
 
+def test_only_ordinary_tensors_are_materialized():
+    x, left_over = torch.ones(2), []
+    torch.func.grad(lambda y: left_over.append(y * 2) or y.sum())(x)
+    negated = torch.tensor([1j]).conj().imag
+    assert tensors.are_materialized(x, None, torch.nn.Parameter(x), x[:0])
+    for other in (*left_over, negated, torch.nn.Parameter(negated), torch._efficientzerotensor(2)):
+        assert not tensors.are_materialized(x, other)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_channels_last_is_what_stock_takes_it_for(layout):
+    """By `suggest_memory_format`."""
     x = torch.ones(2, 3, 4, 6).contiguous(memory_format=layout)[..., ::2]
     output = torch.conv2d(x, torch.ones(3, 3, 2, 2))
     assert tensors.is_channels_last(x) == (not output.is_contiguous())

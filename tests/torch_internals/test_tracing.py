@@ -4,6 +4,7 @@ import runpy
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -50,6 +51,12 @@ def test_transforms_need_the_dispatcher(transform):
     assert answer_under(transform, tracing.in_func_transform) == (transform is not traced)
     assert answer_under(transform, tracing.is_jit_tracing) == (transform is traced)
     assert answer_under(transform, tracing.is_recorded) == (transform is traced)
+
+
+def test_aot_autograd_functionalizes_without_dynamo():
+    assert answer_under(lambda function: aot_function(function, nop), tracing.is_functionalizing)
+    with FlopCounterMode(display=False):
+        assert not tracing.is_functionalizing()
 
 
 def test_a_tensor_made_outside_func_transforms_has_storage():

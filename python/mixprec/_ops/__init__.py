@@ -3,7 +3,7 @@
 from mixprec._core.recording import Product, recording
 from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
-from mixprec._ops.history import observe, roll_history
+from mixprec._ops.history import note_amax, roll_history
 from mixprec._ops.linear import linear
 from mixprec._ops.matmul import matmul
 
@@ -14,7 +14,7 @@ __all__ = [
     "frozen",
     "linear",
     "matmul",
-    "observe",
+    "note_amax",
     "recording",
     "roll_history",
 ]

@@ -11,7 +11,7 @@ from mixprec._ops.bilinear import Bilinear, BilinearCall, Operands, Saved
 from mixprec._ops.checks import is_plain
 from mixprec._ops.library import define_composite
 from mixprec._torch.dynamo import never_compiled_alone
-from mixprec._torch.tensors import NO_HANDLER, any_lazy, is_lazy
+from mixprec._torch.tensors import NO_HANDLER, are_materialized, is_lazy
 from mixprec._torch.tracing import in_forward_ad, in_func_transform, is_recorded
 
 _NO_GRADIENTS = (None,) * 4
@@ -23,12 +23,8 @@ def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def can_run_directly(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return is_plain(input, weight, bias) and not any_lazy(input, weight, bias)
-
-
 def run_directly(operands: Operands, call: BilinearCall) -> Tensor:
-    """Calls the kernels without the dispatcher. `can_run_directly` must hold."""
+    """Calls the kernels without the dispatcher. `is_plain` and `are_materialized` must hold."""
     input, weight, bias = operands.input, operands.weight, operands.bias
     if _needs_gradient(input, weight, bias):
         result = _apply_eager(input, weight, bias, operands, call, True)
@@ -52,7 +48,8 @@ def _dispatch(operands: Operands, call: BilinearCall) -> Tensor:
 
 def run(operands: Operands, call: BilinearCall) -> Tensor:
     """Runs a product whose arguments have been checked, by the shortest way."""
-    is_direct = can_run_directly(operands.input, operands.weight, operands.bias)
+    tensors = operands.input, operands.weight, operands.bias
+    is_direct = is_plain(*tensors) and NO_HANDLER(are_materialized, (), tensors)
     return run_directly(operands, call) if is_direct else _dispatch(operands, call)
 
 
@@ -137,7 +134,7 @@ class _Eager(torch.autograd.Function):
         call: BilinearCall,
         is_direct: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        for_input, for_weight = ctx.needs_input_grad[:2]
+        for_input, for_weight, _, _, _, _ = ctx.needs_input_grad
         copies = for_weight and _needs_copy(input, call.settings)
         output, copy, scales = (
             NO_HANDLER(call.kind.run_forward, (), (operands, call, copies))
@@ -185,7 +182,7 @@ class _Eager(torch.autograd.Function):
         return _total(of_input, second_order), *others, None, None, None
 
 
-# Function.apply spends 2 us on torch.func, which `can_run_directly` has ruled out.
+# Function.apply spends 2 us on torch.func, which `is_plain` has ruled out.
 _apply_eager = super(torch.autograd.Function, _Eager).apply
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mixprec._core.numerics import FP8_DTYPES, KernelSettings, with_thread_exact
-from mixprec._ops.history import noted
+from mixprec._ops.history import dispatch_note_amax
 from mixprec._ops.library import define_kernel
 
 # The sizes that a kind of product needs beside its tensors, as an operator's list of integers.
@@ -156,7 +156,7 @@ class Bilinear(ABC):
         """`run_forward` through the dispatcher. An empty tensor stands for no copy."""
         *tensors, history = operands
         if history is not None and call.settings.notes_amax:
-            history = noted(history, operands.input, operands.weight, None)
+            history = dispatch_note_amax(history, operands.input, operands.weight, None)
         settings = list(call.settings)
         return self._forward_operator(
             *tensors, history, settings, call.geometry, call.dtype, copies
@@ -168,7 +168,7 @@ class Bilinear(ABC):
         """`run_backward` through the dispatcher. An empty tensor stands for no gradient."""
         *tensors, history = saved
         if history is not None and call.settings.notes_amax:
-            history = noted(history, None, None, gradient)
+            history = dispatch_note_amax(history, None, None, gradient)
         settings = list(call.settings)
         return self._backward_operator(
             gradient, *tensors, history, settings, call.geometry, *wanted

@@ -77,4 +77,4 @@ def prepare_scale(name: str, scale: Tensor | None, input: Tensor) -> Tensor | No
         raise ValueError(f"{name} must hold one value, got shape {tuple(scale.shape)}")
     if not input.is_meta:
         check_same_device(input, **{name: scale})
-    return scale.detach().float().reshape(())
+    return scale.detach().resolve_neg().float().reshape(())

@@ -28,7 +28,7 @@ from mixprec._ops.conv_geometry import (
     geometry_for_options,
 )
 from mixprec._ops.gemm import Operand
-from mixprec._ops.history import DELAYED_ARGUMENTS, check_history, notes_amax
+from mixprec._ops.history import DELAYED_ARGUMENTS, adds_to_history, check_history
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import as_rows, column_sums
 from mixprec._torch.tracing import is_recorded
@@ -168,7 +168,7 @@ def convolution(
     channels = weight.shape[1] * groups if transposed else weight.shape[0]
     if bias is not None and (bias.dim() != 1 or bias.shape[0] != channels):
         raise RuntimeError(f"bias must have shape ({channels},), got {tuple(bias.shape)}")
-    settings = numerics.settings(history is not None and notes_amax())
+    settings = numerics.settings(history is not None and adds_to_history())
     call = BilinearCall(CONV, settings, geometry, out_dtype)
     output = runner(Operands(images, weight, bias, input_scale, weight_scale, history), call)
     return output if batched else output.squeeze(0)

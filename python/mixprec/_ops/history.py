@@ -14,7 +14,7 @@ from mixprec._core.numerics import FP8_DTYPES
 from mixprec._core.recipes import MAX_HISTORY_LENGTH
 from mixprec._ops.checks import check_tensor
 from mixprec._ops.library import define_kernel
-from mixprec._torch.tensors import any_lazy
+from mixprec._torch.tensors import is_lazy
 from mixprec._torch.tracing import is_functionalizing, is_recorded, needs_dispatcher
 
 INPUT, WEIGHT, GRADIENT = ROWS = range(3)
@@ -63,12 +63,12 @@ def check_history(history: Tensor) -> None:
         raise ValueError(f"invalid amax_history: {fault}")
 
 
-def notes_amax() -> bool:
+def adds_to_history() -> bool:
     """Whether a call with a history adds to it. A recorded graph decides that when it runs."""
     return torch.is_grad_enabled() and not is_recorded()
 
 
-def observe(
+def note_amax(
     history: Tensor, input: Tensor | None, weight: Tensor | None, gradient: Tensor | None = None
 ) -> None:
     """Notes the amax of each tensor, as a product's kernel does, but without the product."""
@@ -82,34 +82,36 @@ def observe(
             _C.note_amax(history, row, values, torch.get_num_threads())
 
 
-def _observe_and_copy(history: Tensor, *tensors: Tensor | None) -> Tensor:
-    observe(history, *tensors)
+def _note_and_copy(history: Tensor, *tensors: Tensor | None) -> Tensor:
+    note_amax(history, *tensors)
     return history.clone()
 
 
 _TENSORS = "Tensor? input, Tensor? weight, Tensor? gradient"
-_note = define_kernel(f"_note_amax(Tensor(a!) history, {_TENSORS}) -> ()", observe, lambda *_: None)
+_note = define_kernel(
+    f"_note_amax(Tensor(a!) history, {_TENSORS}) -> ()", note_amax, lambda *_: None
+)
 
-# The same write, undeclared, for graphs that are functionalized. torch.compile turns a declared
-# write into a new tensor that the graph saves for its backward pass and copies over the whole
-# history. A backward pass would then undo the notes of every call since its forward pass, and
-# torch 2.13 in fact raises: in the partitioner, or at the version check of the saved history.
-# The product reads the copy that this returns, so that no pass can drop the write alone.
+# The same write, undeclared, for compilers. AOTAutograd turns a declared write into a new tensor
+# that it copies over the whole history, so a backward pass would undo what other calls have noted
+# since its forward pass. torch 2.13 does not get that far: its partitioner fails on such a graph,
+# or else the saved history fails its version check. The product reads the copy that this returns,
+# so no compiler pass can drop the write and keep the product.
 _note_undeclared = define_kernel(
     f"_note_amax_undeclared(Tensor history, {_TENSORS}) -> Tensor",
-    _observe_and_copy,
+    _note_and_copy,
     lambda history, *_: torch.empty_like(history),
     pt2_compliant=False,
 )
 
 
-def noted(
+def dispatch_note_amax(
     history: Tensor, input: Tensor | None, weight: Tensor | None, gradient: Tensor | None
 ) -> Tensor:
-    """`observe` as an operator. Returns the history that the product must read."""
+    """`note_amax` through the dispatcher. Returns the history that the product must read."""
     tensors = (input, weight, gradient)
     # The vmap behind `is_grads_batched` refuses every operator that declares a write.
-    if is_functionalizing() or any_lazy(*tensors):
+    if is_functionalizing() or any(is_lazy(x) for x in tensors if x is not None):
         return _note_undeclared(history, *tensors)
     _note(history, *tensors)
     return history

@@ -12,13 +12,20 @@ from mixprec._core.numerics import (
     fp8_numerics,
 )
 from mixprec._core.recipes import BlockScaling
-from mixprec._ops.autograd import can_run_directly, define_recorded, run_directly, run_with_options
+from mixprec._ops.autograd import define_recorded, run_directly, run_with_options
 from mixprec._ops.bilinear import BilinearCall, Operands, float_dtype
 from mixprec._ops.block_linear import BlockLinearKernels
-from mixprec._ops.checks import broadcasts_to, check_same_device, check_tensor, prepare_scale
-from mixprec._ops.history import DELAYED_ARGUMENTS, check_history, notes_amax
+from mixprec._ops.checks import (
+    broadcasts_to,
+    check_same_device,
+    check_tensor,
+    is_plain,
+    prepare_scale,
+)
+from mixprec._ops.history import DELAYED_ARGUMENTS, adds_to_history, check_history
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import LinearKernels
+from mixprec._torch.tensors import NO_HANDLER, are_materialized
 
 _LINEAR = LinearKernels("linear")
 _BLOCK_LINEAR = BlockLinearKernels("block_linear")
@@ -55,6 +62,10 @@ def _is_usual(weight: Tensor, bias: Tensor | None) -> bool:
     return len(shape) == 2 and (bias is None or bias.shape == (shape[0],))
 
 
+def _suit_kernels(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return _is_usual(weight, bias) and are_materialized(input, weight, bias)
+
+
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -66,13 +77,13 @@ def linear(
     weight_scale: Tensor | None = None,
 ) -> Tensor:
     """``input @ weight.T + bias`` with both operands rounded."""
-    settings = numerics.settings(history is not None and notes_amax())
+    settings = numerics.settings(history is not None and adds_to_history())
     call = BilinearCall(_LINEAR, settings, (), out_dtype)
     operands = Operands(input, weight, bias, input_scale, weight_scale, history)
     recipe = numerics.recipe
-    if can_run_directly(input, weight, bias) and not isinstance(recipe, BlockScaling):
+    if is_plain(input, weight, bias) and not isinstance(recipe, BlockScaling):
         try:
-            if _is_usual(weight, bias):
+            if NO_HANDLER(_suit_kernels, (), (input, weight, bias)):
                 return run_directly(operands, call)
         except (RuntimeError, TypeError):
             # The kernel checks its arguments far more quickly, but `_check` explains them better.

@@ -71,7 +71,7 @@ class LinearKernels(Bilinear):
             input_scale,
             weight_scale,
             history,
-            call.settings,
+            call.settings[:],  # The extension reads a plain tuple more quickly than a named one.
             call.dtype,
             copies,
             torch.get_num_threads(),
@@ -92,7 +92,7 @@ class LinearKernels(Bilinear):
             weight if weight.is_contiguous() else dense(weight),
             scales,
             history,
-            call.settings,
+            call.settings[:],
             input_gradient,
             weight_gradient,
             torch.get_num_threads(),

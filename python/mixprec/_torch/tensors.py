@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from mixprec._torch.lookup import private
+from mixprec._torch.lookup import private, private_or
 
 # The `__torch_function__` of a class that handles nothing. Called with a function, () and the
 # arguments, it runs the function with the handlers of all subclasses off.
@@ -16,6 +16,7 @@ NO_HANDLER: Any = Parameter.__torch_function__
 handlers_off = private("torch._C:DisableTorchFunctionSubclass", "compiling with master weights")
 
 _is_legacy_batched = private("torch._C._functorch:is_legacy_batchedtensor", "gradients")
+_has_storage = private_or("torch._C:_has_storage", lambda _: False)
 _suggest_memory_format = private("torch._prims_common:suggest_memory_format", "convolutions")
 
 
@@ -38,12 +39,15 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor._is_zerotensor() or _is_legacy_batched(tensor)
 
 
-def any_lazy(*tensors: Tensor | None) -> bool:
-    """`is_lazy` of any. It is quicker for a parameter, which can be lazy only by negation."""
+def are_materialized(*tensors: Tensor | None) -> bool:
+    """Whether each has its values in memory of its own. One that left torch.func has none."""
     for x in tensors:
-        if x is not None and (x.is_neg() if type(x) is Parameter else is_lazy(x)):
-            return True
-    return False
+        if x is None:
+            continue
+        # A parameter is never a wrapper or an efficient zero, and each question takes time.
+        if x.is_neg() or (type(x) is not Parameter and (x._is_zerotensor() or not _has_storage(x))):
+            return False
+    return True
 
 
 def is_channels_last(tensor: Tensor) -> bool:

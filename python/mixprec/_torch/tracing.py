@@ -49,9 +49,9 @@ def is_functionalizing() -> bool:
 
 def needs_dispatcher() -> bool:
     """Whether anything would miss a call that went straight to its kernel."""
-    return bool(
+    return (
         is_dynamo_compiling()  # Other compilers show as a dispatch mode.
-        or _dispatch_mode_count()
+        or _dispatch_mode_count() > 0
         or in_func_transform()
         or is_jit_tracing()
         or _forward_ad._current_level >= 0

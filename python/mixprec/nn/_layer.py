@@ -15,7 +15,7 @@ from mixprec._core.numerics import Numerics, Precision, parse_numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._core.state import thread
-from mixprec._ops import observe, roll_history
+from mixprec._ops import note_amax, roll_history
 from mixprec._torch.autograd import in_backward
 from mixprec._torch.tracing import is_recorded
 from mixprec.nn import _history
@@ -32,7 +32,7 @@ def check_parameter_dtype(dtype: torch.dtype | None) -> None:
 def note_calibration(history: Tensor, input: Tensor, weight: Tensor) -> None:
     """Add one step to a history, unless activation checkpointing is repeating the call."""
     if is_compiling() or not in_backward():
-        observe(history, input.detach(), weight.detach())
+        note_amax(history, input.detach(), weight.detach())
         roll_history(history)
 
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
 
-from mixprec import _C
+from mixprec._C import int8_linear, widened_linear
 from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._core.state import thread
 from mixprec._ops.checks import check_same_device, check_tensor, is_plain
 from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_options, geometry_for_options
 from mixprec._ops.convolution import CONV, check_images
@@ -56,9 +57,11 @@ def _run_linear(
 ) -> Tensor:
     input, codes, scales = input.contiguous(), codes.contiguous(), scales.contiguous()
     bias = bias if bias is None else bias.contiguous()
+    # The extension reads a plain tuple more quickly than a named one.
+    fields, threads = scheme[:], get_num_threads()
     if multiplies_integers(codes, scheme):
-        return _C.int8_linear(input, codes, scales, bias, scheme, dtype, torch.get_num_threads())
-    return widened.linear(input, codes, scales, bias, scheme, dtype)
+        return int8_linear(input, codes, scales, bias, fields, dtype, threads)
+    return widened_linear(input, codes, scales, bias, fields, dtype, thread.state.exact, threads)
 
 
 def _run(call: _FrozenCall) -> Tensor:
@@ -163,7 +166,7 @@ class _StraightThrough(torch.autograd.Function):
             if ctx.conv is not None:
                 weight = dequantize_weight(codes, scales)
                 input_gradient = _conv_input_gradient(gradient.float(), weight, ctx.conv)
-            elif torch.is_grad_enabled():  # The gradient itself will be differentiated.
+            elif is_grad_enabled():  # The gradient itself will be differentiated.
                 input_gradient = gradient.float() @ dequantize_weight(codes, scales, *block)
             else:
                 arguments = gradient, codes, scales, *block, ctx.input_dtype
@@ -176,14 +179,12 @@ class _StraightThrough(torch.autograd.Function):
         return input_gradient, None, None, bias_gradient, None, None, None
 
 
+# Function.apply is slow: for torch.func, it binds each call to the signature of `forward`.
+_apply_plain = super(torch.autograd.Function, _StraightThrough).apply
+
+
 def _needs_gradient(input: Tensor, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        input.requires_grad or (bias is not None and bias.requires_grad)
-    )
-
-
-def _can_run_directly(input: Tensor, codes: Tensor, bias: Tensor | None) -> bool:
-    return is_plain(input, codes, bias) and not (_needs_gradient(input, bias) or input.is_neg())
+    return is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def _dispatch(call: _FrozenCall) -> Tensor:
@@ -200,9 +201,11 @@ _recorded = define_composite(
 
 
 def _call(call: _FrozenCall) -> Tensor:
-    if _can_run_directly(call.input, call.codes, call.bias):
-        return _run(call)
-    return _recorded(*call.flatten()) if is_recorded() else _dispatch(call)
+    if not is_plain(call.input, call.codes, call.bias):
+        return _recorded(*call.flatten()) if is_recorded() else _dispatch(call)
+    if _needs_gradient(call.input, call.bias):
+        return _apply_plain(*call)
+    return _dispatch(call) if call.input.is_neg() else _run(call)
 
 
 def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -232,7 +235,9 @@ def frozen_linear(
     dtype: torch.dtype,
 ) -> Tensor:
     """``codes`` is [out, in], and ``scales`` [out] or one for each block."""
-    if not _can_run_directly(input, codes, bias):
+    # Decoding makes hundreds of these calls for a token, so each Python frame counts.
+    trains = is_grad_enabled() and _needs_gradient(input, bias)
+    if trains or not is_plain(input, codes, bias) or input.is_neg():
         _check_linear(input, codes, scales, bias)
         return _call(_FrozenCall(input, codes, scales, bias, scheme, (), dtype))
     try:

@@ -10,20 +10,6 @@ from mixprec._ops.convolution import CONV
 from mixprec._ops.frozen.scheme import Scheme
 
 
-def linear(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: Scheme,
-    dtype: torch.dtype,
-) -> Tensor:
-    """All tensors are contiguous."""
-    exact = thread.state.exact
-    threads = torch.get_num_threads()
-    return _C.widened_linear(input, codes, scales, bias, scheme, dtype, exact, threads)
-
-
 def linear_input_gradient(
     gradient: Tensor, codes: Tensor, scales: Tensor, scheme: Scheme, dtype: torch.dtype
 ) -> Tensor:

@@ -38,6 +38,14 @@ class Frozen:
         vars(self).update({key: value for key, value in state.items() if key != "stored"})
 
 
+def stored_of(weight: Any) -> Stored:
+    stored = weight.stored
+    if is_compiling():  # Tracers follow the tensors that the weight itself names.
+        tensors = weight.codes, weight.scales, weight.column_scales, weight.column_means
+        return Stored(*tensors, stored.block_rows, stored.block_cols)
+    return stored
+
+
 class QuantizedLayer(OwnLayer):
     """A mixin that goes before a stock layer's class. ``quantize`` makes its instances.
 
@@ -77,12 +85,7 @@ class QuantizedLayer(OwnLayer):
         return {name: x for name, x in weights.items() if isinstance(x, FrozenWeight)}
 
     def _mp_stored(self, name: str = "weight") -> Stored:
-        weight: Any = self._parameters[name]
-        stored = weight.stored
-        if is_compiling():  # Tracers follow the tensors that the weight itself names.
-            tensors = weight.codes, weight.scales, weight.column_scales, weight.column_means
-            return Stored(*tensors, stored.block_rows, stored.block_cols)
-        return stored
+        return stored_of(self._parameters[name])
 
     # torch.jit.save would read a frozen weight's storage, which is empty, and crash. A trace
     # leaves out these names, but only for a module that exports a method.

@@ -9,7 +9,7 @@ from mixprec._autocast import output_dtype
 from mixprec._ops.frozen import Scheme, frozen_convolution, frozen_linear, why_weights_only
 from mixprec._torch.modules import AnyConvolution
 from mixprec.nn._convolution import padded_for, transposed_geometry
-from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.base import QuantizedLayer, stored_of
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._linear import map_rows
 
@@ -30,25 +30,22 @@ def multiply_rows(
     return output.add_(common).to(dtype)
 
 
-class _Product(QuantizedLayer):
+class _FullyConnected(QuantizedLayer):
     def _mp_compute(self, input: Tensor) -> Tensor:
+        own: Any = self._parameters  # Module.__getattr__ is slow.
+        bias = own["bias"] if "bias" in own else self.bias
         scheme = self._mp_frozen["weight"].scheme
-        return multiply_rows(input, self._mp_stored(), scheme, self._mp_bias(), output_dtype(input))
-
-    def _mp_bias(self) -> Tensor | None:
-        if "bias" in self._parameters:  # Module.__getattr__ is slow.
-            return self._parameters["bias"]
-        return self.bias
+        return multiply_rows(input, stored_of(own["weight"]), scheme, bias, output_dtype(input))
 
 
-class QuantizedLinear(_Product, torch.nn.Linear):
+class QuantizedLinear(_FullyConnected, torch.nn.Linear):
     _mp_operators = ("linear",)
 
     def forward(self, input: Tensor) -> Tensor:
         return self._mp_forward(input)
 
 
-class QuantizedTransposedLinear(_Product):
+class QuantizedTransposedLinear(_FullyConnected):
     """The mixin for Hugging Face's ``Conv1D``."""
 
     _mp_operators = ("addmm",)
@@ -61,7 +58,7 @@ class QuantizedTransposedLinear(_Product):
         return f"{type(self).__name__}(nf={self.nf}, nx={self.nx}, {self._mp_describe_setting()})"
 
 
-class QuantizedEmbedding(_Product, torch.nn.Embedding):
+class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):
     _mp_operators = ("embedding",)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -74,10 +71,10 @@ class QuantizedEmbedding(_Product, torch.nn.Embedding):
         return "it looks rows up"
 
 
-class _AnyConvolution(_Product, AnyConvolution):
+class _AnyConvolution(QuantizedLayer, AnyConvolution):
     def _mp_convolve(self, input: Tensor, **geometry: Any) -> Tensor:
         frozen, stored = self._mp_frozen["weight"], self._mp_stored()
-        operands = input, stored.codes, stored.scales, self._mp_bias()
+        operands = input, stored.codes, stored.scales, self.bias
         return frozen_convolution(*operands, frozen.scheme, output_dtype(input), **geometry)
 
     def _mp_weights_only_reason(self) -> str | None:
