@@ -1,4 +1,4 @@
-"""Users' subclasses: those that only respell the product get our kernels, and none is misread."""
+"""Users' subclasses: those equivalent to the stock product get our kernels, and none is misread."""
 
 import copy
 import pickle
@@ -136,7 +136,7 @@ def outcome(layer, x):
 
 @CHANGES
 @pytest.mark.parametrize("name", PLAIN)
-def test_a_respelled_product_gets_our_kernels(name, change):
+def test_an_equivalent_product_gets_our_kernels(name, change):
     stock, x = PLAIN[name][0](), torch.randn(PLAIN[name][1])
     layer = change(copy.deepcopy(stock))
     row = mixprec.report(layer, x)[""]

@@ -41,6 +41,7 @@ def test_a_parent_casts_saves_and_loads_through_each_childs_methods():
 
 
 def test_base_classes():
+    """They are _ConvNd and _NormBase."""
     for kind in (nn.Conv1d, nn.Conv3d, nn.ConvTranspose2d, nn.LazyConv2d):
         assert issubclass(kind, modules.AnyConvolution)
     for kind in (nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm2d, nn.LazyBatchNorm3d):

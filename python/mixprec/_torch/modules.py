@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from torch.nn import Module
 
 from mixprec._torch.lookup import private
 
-AnyConvolution = private("torch.nn.modules.conv:_ConvNd", "convolutions")
+if TYPE_CHECKING:
+    AnyConvolution = torch.nn.modules.conv._ConvNd
+else:
+    AnyConvolution = private("torch.nn.modules.conv:_ConvNd", "convolutions")
 # Batch norms and instance norms.
 NormWithStatistics = private("torch.nn.modules.batchnorm:_NormBase", "normalisation layers")
 
