@@ -185,6 +185,7 @@ def _conv2d(
     groups: int = 1,
     input_scale: Tensor | None = None,
     weight_scale: Tensor | None = None,
+    *,
     history: Tensor | None = None,
 ) -> Tensor:
     if weight.dim() != 4:

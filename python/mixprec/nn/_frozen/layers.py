@@ -33,7 +33,7 @@ def multiply_rows(
 class _FullyConnected(QuantizedLayer):
     def _mp_compute(self, input: Tensor) -> Tensor:
         own: Any = self._parameters  # Module.__getattr__ is slow.
-        bias = own["bias"] if "bias" in own else self.bias
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         scheme = self._mp_frozen["weight"].scheme
         return multiply_rows(input, stored_of(own["weight"]), scheme, bias, output_dtype(input))
 
