@@ -1,7 +1,5 @@
 """bf16, fp16, fp8 and int8 that are faster than fp32, for PyTorch on CPUs."""
 
-from importlib import metadata as _metadata
-
 # The extension shares torch's OpenMP pool only if torch is loaded first.
 from mixprec._torch import version as _torch_version  # noqa: F401
 
@@ -12,6 +10,7 @@ from mixprec._autocast import autocast, exact
 from mixprec._core import aliases as _aliases
 from mixprec._core.backends import backends, set_backend
 from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._core.version import VERSION as __version__  # noqa: F401
 from mixprec._hf import integration as _integration
 from mixprec._hf.callbacks import master_weights_callback
 from mixprec._hf.pretrained import from_pretrained
@@ -25,11 +24,6 @@ from mixprec.nn._scale_updates import update_scales
 
 _integration.install()
 _aliases.install()
-
-try:
-    __version__ = _metadata.version("mixprec")
-except _metadata.PackageNotFoundError:  # A source tree that was built in place.
-    __version__ = "unknown"
 
 __all__ = [
     "BlockScaling",

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-import mixprec
 from mixprec._core.backends import current_backend
+from mixprec._core.version import VERSION
 from mixprec._tools.commands import timing
 from mixprec._tools.commands.info import cpu_name
+from mixprec.nn._conversion.convert import convert
 
 
 class Work(NamedTuple):
@@ -75,7 +76,7 @@ def _compare(work: Work, dtype: torch.dtype, budget: float) -> list[_Cells]:
     layer = torch.nn.Linear(work.in_features, work.out_features, dtype=dtype)
     stock = torch.nn.ModuleList(copy.deepcopy(layer) for _ in range(work.copies))
     timed = _affordable(stock, work)
-    ours = [_side(mixprec.convert(copy.deepcopy(stock), name), timed) for name in PRECISIONS]
+    ours = [_side(convert(copy.deepcopy(stock), name), timed) for name in PRECISIONS]
     cells = []
     for (result,) in timing.alternate(ours, [_side(stock, timed)], budget):
         times = (f"{1e3 * statistics.median(samples) / work.copies:.2f}" for samples in result)
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.budget <= 3600:
         raise SystemExit(f"error: --budget must be from 0 to 3600 seconds, got {arguments.budget}")
     print(f"- CPU: {cpu_name()}, {torch.get_num_threads()} threads")
-    print(f"- mixprec {mixprec.__version__} on {current_backend()[0]}, torch {torch.__version__}")
+    print(f"- mixprec {VERSION} on {current_backend()[0]}, torch {torch.__version__}")
     print("- Speed-ups are medians of paired ratios, with quartiles. Above 1, mixprec is faster.")
     print("- Both sides hold fp32 tensors against stock fp32, and bf16 ones against stock bf16.")
     print("- Best stock is the one of the two that mixprec gains less against.")

@@ -140,7 +140,7 @@ def _grouped(items: list[_Line], key: Callable[[_Line], Hashable]) -> list[tuple
 
 def _remarks(row: Row) -> tuple[str | None, ...]:
     return (
-        row.recipe and f"{row.recipe.fp8_format.value} {type(row.recipe).__name__}",
+        f"{row.recipe.fp8_format.value} {type(row.recipe).__name__}" if row.recipe else None,
         row.skipped and f"skipped: {row.skipped}",
         row.note and _STATIC_SCALE.sub("", row.note),
         row.kernel and f"kernel {row.kernel}: {row.reason}",
