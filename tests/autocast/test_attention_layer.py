@@ -102,3 +102,18 @@ def test_a_region_runs_all_four_products(need_weights):
     with mixprec.autocast("fp8"), recording() as products:
         layer(x, x, x, need_weights=need_weights)
     assert len(products) == 4
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_masks_and_appended_keys_compile_in_a_region(need_weights):
+    layer = torch.nn.MultiheadAttention(SIZE, HEADS, add_bias_kv=True, add_zero_attn=True)
+    query, key = torch.randn(4, 3, SIZE), torch.randn(5, 3, SIZE)
+    masks = {"attn_mask": torch.rand(4, 5) < 0.3, "key_padding_mask": torch.rand(3, 5) < 0.3}
+
+    def function(query, key):
+        return layer(query, key, key, need_weights=need_weights, **masks)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="eager", dynamic=need_weights)
+    with mixprec.autocast("fp8"), torch.no_grad():
+        torch.testing.assert_close(compiled(query, key), function(query, key))

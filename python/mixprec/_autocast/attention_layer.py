@@ -4,142 +4,154 @@ torch hands a function mode that call as a whole, and torch.compile does not tra
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_Maybe = Tensor | None
+
+class _Arguments(NamedTuple):
+    """Those of the stock function."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    embed_dim_to_check: int
+    num_heads: int
+    in_proj_weight: Any
+    in_proj_bias: Tensor | None
+    bias_k: Tensor | None
+    bias_v: Tensor | None
+    add_zero_attn: bool
+    dropout_p: float
+    out_proj_weight: Tensor
+    out_proj_bias: Tensor | None
+    training: bool = True
+    key_padding_mask: Tensor | None = None
+    need_weights: bool = True
+    attn_mask: Tensor | None = None
+    use_separate_proj_weight: bool = False
+    q_proj_weight: Any = None
+    k_proj_weight: Any = None
+    v_proj_weight: Any = None
+    static_k: Tensor | None = None
+    static_v: Tensor | None = None
+    average_attn_weights: bool = True
+    is_causal: bool = False
 
 
-def _fits(tensor: _Maybe, *shapes: tuple[int, ...]) -> bool:
-    if tensor is None:
-        return True
-    has_dtype = tensor.dtype == torch.bool or tensor.is_floating_point()
-    return has_dtype and True in [tensor.shape == shape for shape in shapes]
+def _is_causal(call: _Arguments) -> bool:
+    """Whether stock would ignore ``attn_mask`` and mask the future itself."""
+    return call.is_causal and call.key_padding_mask is None and not call.need_weights
+
+
+def _is_valid(call: _Arguments) -> bool:
+    query, key, value, size = call.query, call.key, call.value, call.embed_dim_to_check
+    if query.dim() not in (2, 3) or key.dim() != query.dim() or key.shape[:-1] != value.shape[:-1]:
+        return False
+    batch = key.shape[1:-1]  # It is empty for unbatched inputs.
+    if query.shape[1:] != (*batch, size) or size % call.num_heads != 0:
+        return False
+    static = [x for x in (call.static_k, call.static_v) if x is not None]
+    if (call.bias_k is None) != (call.bias_v is None) or (static and call.bias_k is not None):
+        return False
+
+    heads = call.num_heads * math.prod(batch)
+    keys = key.shape[0] if call.static_k is None else call.static_k.shape[1]
+    shapes: list[tuple[Tensor | None, tuple[int, ...]]] = [
+        (call.in_proj_bias, (3 * size,)),
+        (call.bias_k, (1, 1, size)),
+        (call.bias_v, (1, 1, size)),
+        (call.key_padding_mask, (*batch, keys)),
+        *[(x, (heads, keys, size // call.num_heads)) for x in static],
+    ]
+    if call.use_separate_proj_weight:
+        weights = [call.q_proj_weight, call.k_proj_weight, call.v_proj_weight]
+        shapes += [(weights[i], (size, x.shape[-1])) for i, x in enumerate([query, key, value])]
+    else:
+        weights = [call.in_proj_weight]
+        shapes += [(call.in_proj_weight, (3 * size, size)), (value, (*key.shape,))]
+    mask, scores = call.attn_mask, (query.shape[0], keys)
+    if mask is not None and not (_is_causal(call) and mask.dim() in (2, query.dim())):
+        shapes.append((mask, scores if mask.dim() == 2 else (heads, *scores)))
+    for tensor, shape in shapes:
+        if tensor is not None and tensor.shape != shape:
+            return False
+        if tensor is not None and not (tensor.is_floating_point() or tensor.dtype == torch.bool):
+            return False
+    return True not in [x is None for x in weights] and (mask is not None or not call.is_causal)
+
+
+def _project(call: _Arguments, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """As in stock, inputs that are one tensor share one product with the packed weight."""
+    size, bias, packed = query.shape[-1], call.in_proj_bias, not call.use_separate_proj_weight
+    if packed and query is key and key is value:
+        return list(F.linear(query, call.in_proj_weight, bias).chunk(3, -1))
+    sizes = [size, 2 * size] if packed and key is value else [size] * 3
+    weights = [call.q_proj_weight, call.k_proj_weight, call.v_proj_weight]
+    weights = call.in_proj_weight.split(sizes) if packed else weights
+    biases = [None] * 3 if bias is None else bias.split(sizes)
+    parts = [F.linear([query, key, value][i], weights[i], biases[i]) for i in range(len(sizes))]
+    return parts if len(parts) == 3 else [parts[0], *parts[1].chunk(2, -1)]
+
+
+def _heads(call: _Arguments, batch: int) -> list[Tensor]:
+    """Queries, keys and values, as [batch * heads, length, features]."""
+    inputs = [x if x.dim() == 3 else x.unsqueeze(1) for x in (call.query, call.key, call.value)]
+    q, k, v = _project(call, *inputs)
+    if call.bias_k is not None and call.bias_v is not None:
+        k = torch.cat([k, call.bias_k.repeat(1, batch, 1)])
+        v = torch.cat([v, call.bias_v.repeat(1, batch, 1)])
+    heads, features = batch * call.num_heads, call.embed_dim_to_check // call.num_heads
+    q, k, v = [x.reshape(x.shape[0], heads, features).transpose(0, 1) for x in (q, k, v)]
+    k = k if call.static_k is None else call.static_k
+    v = v if call.static_v is None else call.static_v
+    if call.add_zero_attn:
+        k, v = [torch.cat([x, x.new_zeros(heads, 1, features)], 1) for x in (k, v)]
+    return [q, k, v]
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, keys: int) -> Tensor:
-    """A term of the scores, in which keys that the layer appended are not masked."""
     if mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)
     return mask if mask.shape[-1] == keys else F.pad(mask, (0, keys - mask.shape[-1]))
 
 
-def _project(inputs: list[Tensor], weight: Tensor, bias: _Maybe) -> list[Tensor]:
-    """With the packed weight. As in stock, inputs that are one tensor share one product."""
-    query, key, value = inputs
-    if query is key and key is value:
-        return list(F.linear(query, weight, bias).chunk(3, -1))
-    size = query.shape[-1]
-    sizes = [size, 2 * size] if key is value else [size, size, size]
-    weights, biases = weight.split(sizes), [None] * 3 if bias is None else bias.split(sizes)
-    parts = [F.linear(inputs[i], weights[i], biases[i]) for i in range(len(sizes))]
-    return [parts[0], *parts[1].chunk(2, -1)] if key is value else parts
+def _mask(call: _Arguments, batch: int, keys: int) -> Tensor | None:
+    """Both masks as one term of the scores. Keys that the layer appended are not masked."""
+    mask, dtype = call.attn_mask, call.query.dtype
+    mask = None if mask is None or _is_causal(call) else _additive(mask, dtype, keys)
+    if call.key_padding_mask is None:
+        return mask
+    padding = _additive(call.key_padding_mask, dtype, keys).reshape(batch, 1, 1, keys)
+    padding = padding.expand(-1, call.num_heads, -1, -1).flatten(0, 1)
+    return padding if mask is None else mask + padding
 
 
-def attention_layer(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    embed_dim_to_check: int,
-    num_heads: int,
-    in_proj_weight: _Maybe,
-    in_proj_bias: _Maybe,
-    bias_k: _Maybe,
-    bias_v: _Maybe,
-    add_zero_attn: bool,
-    dropout_p: float,
-    out_proj_weight: Tensor,
-    out_proj_bias: _Maybe,
-    training: bool = True,
-    key_padding_mask: _Maybe = None,
-    need_weights: bool = True,
-    attn_mask: _Maybe = None,
-    use_separate_proj_weight: bool = False,
-    q_proj_weight: _Maybe = None,
-    k_proj_weight: _Maybe = None,
-    v_proj_weight: _Maybe = None,
-    static_k: _Maybe = None,
-    static_v: _Maybe = None,
-    average_attn_weights: bool = True,
-    is_causal: bool = False,
-) -> tuple[Tensor, _Maybe] | None:
+def attention_layer(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None] | None:
     """None leaves an invalid call to stock, which has the error for it."""
-    dims, size = query.dim(), embed_dim_to_check
-    if dims not in (2, 3) or key.dim() != dims or key.shape[:-1] != value.shape[:-1]:
+    call = _Arguments(*args, **kwargs)
+    if not _is_valid(call):
         return None
-    if query.shape[1:] != (*key.shape[1:-1], size) or size % num_heads != 0:
-        return None
-    inputs = [query, key, value] if dims == 3 else [x.unsqueeze(1) for x in (query, key, value)]
-    queries, batch, _ = inputs[0].shape
-    all_heads, head_dim = batch * num_heads, size // num_heads
-
-    if is_causal and attn_mask is None:
-        return None
-    # Where it can, stock masks the future itself and ignores the mask that says so.
-    is_causal = is_causal and key_padding_mask is None and not need_weights
-    if is_causal and attn_mask is not None and attn_mask.dim() in (2, dims):
-        attn_mask = None
-    keys = (key if static_k is None else static_k.transpose(0, 1)).shape[0]
-    if not _fits(attn_mask, (queries, keys), (all_heads, queries, keys)):
-        return None
-    if not _fits(key_padding_mask, (*query.shape[1:-1], keys)):
-        return None
-    if (bias_k is None) != (bias_v is None) or not _fits(in_proj_bias, (3 * size,)):
-        return None
-    if not _fits(bias_k, (1, 1, size)) or not _fits(bias_v, (1, 1, size)):
-        return None
-    for static in (static_k, static_v):
-        if static is not None and (
-            bias_k is not None or static.shape != (all_heads, keys, head_dim)
-        ):
-            return None
-
-    if use_separate_proj_weight:
-        biases = [None] * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
-        projected = []
-        for index, weight in enumerate([q_proj_weight, k_proj_weight, v_proj_weight]):
-            if weight is None or weight.shape != (size, inputs[index].shape[-1]):
-                return None
-            projected.append(F.linear(inputs[index], weight, biases[index]))
-    else:
-        if in_proj_weight is None or in_proj_weight.shape != (3 * size, size):
-            return None
-        if key.shape != value.shape:
-            return None
-        projected = _project(inputs, in_proj_weight, in_proj_bias)
-    if bias_k is not None and bias_v is not None:
-        projected[1] = torch.cat([projected[1], bias_k.repeat(1, batch, 1)])
-        projected[2] = torch.cat([projected[2], bias_v.repeat(1, batch, 1)])
-    q, k, v = [x.reshape(x.shape[0], all_heads, head_dim).transpose(0, 1) for x in projected]
-    k, v = k if static_k is None else static_k, v if static_v is None else static_v
-    if add_zero_attn:
-        k, v = [torch.cat([x, x.new_zeros(all_heads, 1, head_dim)], 1) for x in (k, v)]
-
-    keys = k.shape[1]
-    mask = None if attn_mask is None or is_causal else _additive(attn_mask, query.dtype, keys)
-    if key_padding_mask is not None:
-        padding = _additive(key_padding_mask, query.dtype, keys).reshape(batch, 1, 1, keys)
-        padding = padding.expand(-1, num_heads, -1, -1).flatten(0, 1)
-        mask = padding if mask is None else mask + padding
-
-    dropout_p, weights = dropout_p if training else 0.0, None
-    if need_weights:
-        q, k = q * math.sqrt(1.0 / head_dim), k.transpose(1, 2)
+    batch = math.prod(call.query.shape[1:-1])
+    q, k, v = _heads(call, batch)
+    queries, keys, features = q.shape[1], k.shape[1], q.shape[2]
+    mask, dropout = _mask(call, batch, keys), call.dropout_p if call.training else 0.0
+    weights = None
+    if call.need_weights:
+        q, k = q * math.sqrt(1.0 / features), k.transpose(1, 2)
         weights = F.softmax(torch.bmm(q, k) if mask is None else torch.baddbmm(mask, q, k), -1)
-        weights = F.dropout(weights, dropout_p) if dropout_p > 0 else weights
+        weights = F.dropout(weights, dropout) if dropout > 0 else weights
         attended = torch.bmm(weights, v).transpose(0, 1)
-        weights = weights.view(batch, num_heads, queries, keys)
-        weights = weights.mean(1) if average_attn_weights else weights
+        weights = weights.view(*call.query.shape[1:-1], call.num_heads, queries, keys)
+        weights = weights.mean(-3) if call.average_attn_weights else weights
     else:
-        q, k, v = [x.view(batch, num_heads, x.shape[1], head_dim) for x in (q, k, v)]
+        q, k, v = [x.view(batch, call.num_heads, x.shape[1], features) for x in (q, k, v)]
         if mask is not None and mask.dim() == 3:
-            mask = mask.reshape(batch, num_heads, mask.shape[1], keys)
-        attended = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal)
+            mask = mask.reshape(batch, call.num_heads, mask.shape[1], keys)
+        attended = F.scaled_dot_product_attention(q, k, v, mask, dropout, _is_causal(call))
         attended = attended.permute(2, 0, 1, 3)
-    output = F.linear(attended.reshape(queries * batch, size), out_proj_weight, out_proj_bias)
-    output = output.view(queries, batch, output.shape[1])
-    if dims == 3:
-        return output, weights
-    return output.squeeze(1), None if weights is None else weights.squeeze(0)
+    rows = attended.reshape(queries * batch, call.embed_dim_to_check)
+    output = F.linear(rows, call.out_proj_weight, call.out_proj_bias)
+    return output.view(*call.query.shape[:-1], output.shape[1]), weights
