@@ -50,6 +50,7 @@ def test_transforms_need_the_dispatcher(transform):
     assert answer_under(transform, tracing.needs_dispatcher)
     assert answer_under(transform, tracing.in_func_transform) == (transform is not traced)
     assert answer_under(transform, tracing.is_jit_tracing) == (transform is traced)
+    # This one asks `_get_tracing_state`.
     assert answer_under(transform, tracing.is_recorded) == (transform is traced)
 
 

@@ -87,7 +87,8 @@ class Numerics:
         return DTYPES if self.precision == "fp8" else FLOAT_DTYPES
 
     def settings(self, notes_amax: bool = False) -> KernelSettings:
-        return self._settings[thread.state.exact][notes_amax]
+        # Dynamo in torch 2.9 takes no bool as an index.
+        return self._settings[1 if thread.state.exact else 0][1 if notes_amax else 0]
 
 
 def with_thread_exact(settings: KernelSettings, backward: bool = False) -> KernelSettings:

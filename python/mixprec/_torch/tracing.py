@@ -13,6 +13,8 @@ from mixprec._torch.lookup import private, private_or
 
 # These are builtins, so calling one runs no Python code.
 is_jit_tracing = private_or("torch._C:_is_tracing", torch.jit.is_tracing)
+# Unlike the one above, Dynamo knows this.
+_jit_tracing_state = private_or("torch._C:_get_tracing_state", torch.jit.is_tracing)
 in_func_transform = private_or("torch._C:_are_functorch_transforms_active", lambda: True)
 _dispatch_mode_count = private_or("torch._C:_len_torch_dispatch_stack", lambda: 1)
 _find_dispatch_mode = private_or("torch._C:_get_dispatch_mode", None)
@@ -37,7 +39,7 @@ def in_forward_ad() -> bool:
 
 def is_recorded() -> bool:
     """Whether torch.export or torch.jit.trace is recording. Neither keeps an autograd.Function."""
-    return is_exporting() if is_compiling() else is_jit_tracing()
+    return is_exporting() or bool(_jit_tracing_state())
 
 
 def is_functionalizing() -> bool:

@@ -159,17 +159,13 @@ class ConvertedLayer(OwnLayer):
         recipe = None if numerics is None else numerics.recipe
         # Not buffers: .to(dtype) would cast those, and DistributedDataParallel broadcast them.
         for name in self._mp_history_names:
-            source = sources.get(name)
+            source, attribute = sources.get(name), _history.attribute_for(name)
             if isinstance(recipe, DelayedScaling):
-                vars(self)[_history.attribute_for(name)] = _history.resized(
-                    source, recipe.amax_history_len
-                )
+                vars(self)[attribute] = _history.resized(source, recipe.amax_history_len)
             elif source is not None:
-                vars(self)[_history.attribute_for(name)] = _history.resized(
-                    source, _history.length_of(source)
-                )
+                vars(self)[attribute] = _history.resized(source, _history.length_of(source))
             else:
-                vars(self).pop(_history.attribute_for(name), None)
+                vars(self).pop(attribute, None)
 
     def _mp_current_setting(self) -> Setting:
         return resolve(layer=self._mp_own_setting, operators=self._mp_operators)
@@ -177,7 +173,7 @@ class ConvertedLayer(OwnLayer):
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
             return self._mp_trace_as_leaf(input, *rest)
-        if thread.state.region is None:  # The usual case is spared two Python frames.
+        if thread.state.region is None:  # What `resolve` would say, without its Python frames.
             return self._mp_run(self._mp_own_setting, input, *rest)
         setting = self._mp_current_setting()
         if setting.numerics is None:
