@@ -113,8 +113,10 @@ def _in_place(kernel: Kernel, addend: Tensor, *operands: Tensor, **options: Any)
 
 
 def _all_forms(name: str, kernel: Kernel, in_place: bool) -> dict[str, Kernel]:
-    forms = {name: kernel, f"{name}.out": functools.partial(_with_out, kernel)}
-    return forms | {f"{name}_": functools.partial(_in_place, kernel)} if in_place else forms
+    forms: dict[str, Kernel] = {name: kernel, f"{name}.out": functools.partial(_with_out, kernel)}
+    if in_place:
+        forms[f"{name}_"] = functools.partial(_in_place, kernel)
+    return forms
 
 
 def _kernels_for(*names: str) -> dict[str, Kernel]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mixprec._autocast.casts import output_dtype
 from mixprec._core.numerics import Numerics
-from mixprec._ops import matmul
+from mixprec._ops.matmul import matmul
 
 
 def _parse_equation(equation: str, operands: list[Tensor]) -> tuple[list[str], str] | None:

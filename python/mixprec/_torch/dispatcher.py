@@ -21,7 +21,7 @@ FUSED_ATTENTION_BACKWARD = f"{FUSED_ATTENTION}_backward"
 FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 # Takes a library's kernels out at once. Without it, they go when the library is collected.
-unregister: Callable[[torch.library.Library], None] = private_or(
+unregister: Callable[[torch.library.Library], object] = private_or(
     "torch.library:Library._destroy", lambda library: None
 )
 
