@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mixprec._core import integration
 from mixprec._core.commits import finish
+from mixprec._torch.dynamo import never_compiled_alone
 from mixprec._torch.subclass import CAST, before_data_assignment, without_memory
 from mixprec.nn._frozen.decoded import Decodable, Decoded, WeightView, decode
 from mixprec.nn._frozen.stored import Stored
@@ -152,10 +153,11 @@ class FrozenWeight(Decodable):
 
     # The rest lets compilers trace a parent that reads the weight.
 
-    codes = property(lambda self: self.stored.codes)
-    scales = property(lambda self: self.stored.scales)
-    column_scales = property(lambda self: self.stored.column_scales)
-    column_means = property(lambda self: self.stored.column_means)
+    # Compiled code reads these, and torch 2.9 would compile each in turn without end.
+    codes = property(never_compiled_alone(lambda self: self.stored.codes))
+    scales = property(never_compiled_alone(lambda self: self.stored.scales))
+    column_scales = property(never_compiled_alone(lambda self: self.stored.column_scales))
+    column_means = property(never_compiled_alone(lambda self: self.stored.column_means))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         stored = self.stored
