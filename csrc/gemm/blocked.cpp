@@ -10,7 +10,8 @@
 namespace mp {
 namespace {
 
-// These four bound a thread's scratch memory: 8 MB of packed A, and 4 MB of sums if K is long.
+// These four bound a thread's scratch memory. It keeps a strip of about 8 MB of packed A at most
+// or, if K is too long for that, about 4 MB of sums.
 constexpr int64_t kStripBytes = int64_t{8} << 20;
 constexpr int64_t kMaxStripRows = 2048;
 constexpr int64_t kLongKSide = 1024;

@@ -11,7 +11,8 @@
 namespace mp {
 namespace {
 
-// These keep the fp32 inputs (256 KB) and a row of sums (16 KB) in the L2 and L1 caches.
+// The fp32 inputs are meant for the L2 cache: 256 KB up to 8 rows, and 32 KB a row beyond. A row
+// of sums is meant for L1, and takes 16 KB.
 constexpr int64_t kMaxDepth = 8192;
 constexpr int64_t kMaxInputs = 65536;  // with the fewest rows, lines are read whole
 constexpr int64_t kMaxCols = 4096;

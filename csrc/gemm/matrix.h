@@ -6,8 +6,8 @@
 
 namespace mp {
 
-// Values in memory, and the format that they are rounded to: real = round(stored / divisor) *
-// scale.
+// Values in memory, and the format that they are rounded to:
+// real = round(stored / divisor) * scale.
 struct Values {
   const void* data;
   mp_dtype type;

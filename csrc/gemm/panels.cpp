@@ -9,8 +9,8 @@
 namespace mp {
 namespace {
 
-// A staged piece is 32 KB of fp32, the size of the smallest L1 cache. A transposed one is 24 KB,
-// since its packer also has a line of each panel open.
+// A staged piece is about 32 KB of fp32, the size of the smallest L1 cache. A transposed one aims
+// at 24 KB, but its depth is rounded up to a multiple of 32, which makes 48 KB of 384 rows.
 constexpr int64_t kPieceValues = 8192;
 constexpr int64_t kTransposedPieceValues = 6144;
 // Multiples of every built-in kernel's mr and nr. The integer route holds a piece's rows over a

@@ -9,7 +9,7 @@ namespace mp {
 namespace {
 
 // Estimated costs, in multiply-adds, of which an AVX2 core does 16 in a cycle. So packing a value
-// is put at 1.5 cycles, passing a sum at 4, and waking a thread at about 4 microseconds.
+// is put at 1.5 cycles, passing a sum at 4, and waking a thread at 4 microseconds of 3 GHz.
 constexpr double kPackCost = 24;     // to pack one value
 constexpr double kReduceCost = 64;   // to pass one partial sum between cores
 constexpr double kMinTask = 200000;  // to be worth waking a thread

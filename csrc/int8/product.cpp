@@ -83,8 +83,8 @@ class Worker {
       const mp_int8_panels input = panels(block, rows);
       kernel_.prepare(&input);
     }
-    // Up to one panel of rows, reading the weights is the limit. 16 channels at a time are few
-    // enough streams for the hardware prefetcher to follow.
+    // Up to 32 rows, the widest built-in panel, reading the weights is the limit. 16 channels at a
+    // time are few enough streams for the hardware prefetcher to follow.
     const int64_t step = rows <= 32 && blocks_ > 2 ? 16 : MP_INT8_CHANNELS;
     for (int64_t done = 0; done < channels; done += step) {
       const int64_t next = done + step < channels ? done + step : 0;

@@ -102,7 +102,7 @@ class DotTile {
                                         size_of(Type) == 1 && kVectorBytes > 16;
   // Looking out for E4M3's NaN in those is cheaper than decoding it.
   static constexpr bool kWatchesNan = kTakesVectors && Type == MP_E4M3;
-  // About what one stream consumes during a miss to memory, at 10 bytes a nanosecond.
+  // What a stream of 10 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds.
   static constexpr int64_t kAheadBytes = 1024;
 
   MP_INLINE DotTile(const mp_few_rows_args& args, int64_t first_row, DotLines lines)
