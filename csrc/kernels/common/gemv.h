@@ -266,14 +266,14 @@ void sweep_axpy(const mp_few_rows_args& args, int64_t k) {
 }
 
 // Takes lines from `first` on, as long as they fill a tile. Returns the next line.
-template <mp_dtype Type, template <int64_t> class Scales, int64_t MostRows, int64_t Cols,
+template <mp_dtype Type, template <int64_t> class Scales, int64_t MaxRows, int64_t Cols,
           class Args>
 int64_t sweep_lines(const mp_few_rows_args& product, const Args& args, int64_t first) {
   const int64_t gap = (product.w.rows - first) / Cols;
   if (gap == 0) return first;
   Scales<Cols> scales(args, {first, gap});
   for (int64_t line = first; line < first + gap; ++line, scales.next()) {
-    sweep_rows<MostRows>(0, product.rows, [&](auto count, int64_t row) {
+    sweep_rows<MaxRows>(0, product.rows, [&](auto count, int64_t row) {
       DotTile<Type, decltype(count)::kRows, Cols>::run(product, scales, row, {line, gap});
     });
   }
