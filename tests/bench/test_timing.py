@@ -39,9 +39,9 @@ def test_the_speedup_is_the_median_of_paired_ratios_without_the_first_call(side)
     assert (result.speedup, result.quartiles) == (1, (0.75, 1.25))
 
 
-def test_rounds_reverse_their_order(side):
+def test_each_side_takes_each_place_and_none_follows_itself(side):
     timing.alternate([side("a", 1), side("b", 1)], [side("c", 1)], budget=0)
-    assert "".join(side.log) == "abc" + "abc" + "cba" + "abc"
+    assert "".join(side.log) == "abc" + "abc" + "bca" + "cab"
 
 
 def test_short_calls_repeat_and_their_surroundings_are_not_timed(side):

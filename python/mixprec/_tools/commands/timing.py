@@ -73,7 +73,8 @@ def alternate(ours: Sequence[Side], peers: Sequence[Side], budget: float) -> lis
                 samples.append(sample(side))
             slow = 2 * max(map(min, our_samples))
             turns = [(side, s) for side, s in turns if min(s) < slow or sum(s) < max(budget, 1)]
-            turns.reverse()  # No side always inherits the same side's cache.
+            # Reversing would let only the first and last sides follow themselves, on a warm cache.
+            turns = turns[1:] + turns[:1]
     finally:
         if was_collecting:
             gc.enable()
