@@ -54,7 +54,7 @@ def svg(groups: dict[str, list[Row]]) -> str:
         for row in rows:
             y += LINE
             parts += _row(row, y, unit)
-    parts.append(f'<path d="M{LABELS + unit:.1f} {3 * LINE + 8}V{y + LINE}" stroke="black"/>')
+    parts.append(f'<path d="M{LABELS + unit:.1f} {3 * LINE + 14}V{y + LINE}" stroke="black"/>')
     parts.append(_text(LABELS + unit, y + LINE, "1x", ' text-anchor="middle"'))
     size = f'width="{WIDTH}" height="{y + 2 * LINE}"'
     start = (

@@ -77,7 +77,8 @@ def generated() -> dict[Path, str]:
             raise ValueError(f"{page}: {error}") from None
     groups: dict[str, list[Row]] = {}
     for runs, rows in (select(**_query(text)) for text in CHART):
-        groups.setdefault(tables.setting(runs[0]), []).extend(map(tables.with_best_stock, rows))
+        title = ". ".join([tables.setting(runs[0]), *(run.note for run in runs if run.note)])
+        groups.setdefault(title, []).extend(map(tables.with_best_stock, rows))
     return files | {ROOT / "docs/speed.svg": chart.svg(groups)}
 
 

@@ -1,5 +1,7 @@
 """Results as data, and the tables and the chart that are made from them."""
 
+from collections import Counter
+
 import pytest
 
 from bench import chart, docs, results, tables
@@ -22,6 +24,21 @@ def test_the_docs_and_the_chart_show_the_data():
         path.name for path, text in docs.generated().items() if path.read_text("utf-8") != text
     ]
     assert not stale, "run python -m bench docs"
+
+
+def test_no_two_tables_show_the_same_row():
+    shown = Counter(
+        (tables.setting(runs[0]), row.label, *row.values)
+        for text in docs.generated().values()
+        for _, query, _ in docs.TABLE.findall(text)
+        for runs, rows in [docs.select(**docs._query(query))]
+        for row in rows
+    )
+    assert shown and [row for row, count in shown.items() if count > 1] == []
+
+
+def test_the_chart_repeats_the_notes_of_its_runs():
+    assert "had bf16 tensors too" in docs.generated()[results.ROOT / "docs/speed.svg"]
 
 
 def test_an_edited_figure_is_put_back():
