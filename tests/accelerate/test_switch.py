@@ -179,7 +179,9 @@ with mixprec.accelerate(force=True):
         time.sleep(0.001)
 assert right == [True] and overrides.KERNELS.is_installed()
 """
-    result = run_python("-W", "ignore", "-c", script)
+    # glibc then overwrites freed memory, so that calling a freed kernel fails.
+    poison = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0", "MALLOC_PERTURB_": "165"}
+    result = run_python("-W", "ignore", "-c", script, **poison)
     assert (result.returncode, result.stderr) == (0, "")
 
 
