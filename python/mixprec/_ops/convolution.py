@@ -33,10 +33,11 @@ from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import as_rows, column_sums
 from mixprec._torch.tracing import is_recorded
 
+_CHANNELS_LAST = ConvGeometry._fields.index("channels_last")
+
 
 def _memory_format(dims: int, geometry: Geometry) -> torch.memory_format:
-    channels_last, *_ = geometry
-    if not channels_last:
+    if not geometry[_CHANNELS_LAST]:
         return torch.contiguous_format
     return torch.channels_last if dims == 4 else torch.channels_last_3d
 
@@ -80,7 +81,7 @@ class _ConvKernels(Composed):
         return _new(weight, weight.shape, geometry, dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        if _memory_format(gradient.dim(), geometry) != torch.contiguous_format:
+        if geometry[_CHANNELS_LAST]:
             return column_sums(as_rows(gradient.permute(0, *range(2, gradient.dim()), 1)))
         return gradient.sum((0, *range(2, gradient.dim())), dtype=torch.float32)
 

@@ -40,12 +40,12 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def are_materialized(*tensors: Tensor | None) -> bool:
-    """Whether each has its values in memory of its own. One that left torch.func has none."""
+    """Whether each has its values in memory. A wrapper left over from torch.func has not."""
     for x in tensors:
         if x is None:
             continue
-        # A parameter is never a wrapper or an efficient zero, and each question takes time.
-        if x.is_neg() or (type(x) is not Parameter and (x._is_zerotensor() or not _has_storage(x))):
+        # Wrappers and efficient zeros have no subclass, and each question takes time.
+        if x.is_neg() or (type(x) is Tensor and (x._is_zerotensor() or not _has_storage(x))):
             return False
     return True
 

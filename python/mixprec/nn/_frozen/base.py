@@ -67,7 +67,8 @@ class QuantizedLayer(OwnLayer):
             return self._mp_trace_as_leaf(input, *rest)
         if function_mode_count():
             return call_unintercepted(self._mp_run, input, *rest)
-        return self._mp_run(input, *rest)
+        # Python calls a method more quickly without a `*`, which shows in a small Linear.
+        return self._mp_run(input, *rest) if rest else self._mp_run(input)
 
     def _mp_run(self, input: Tensor, *rest: Any) -> Any:
         for name in self._mp_frozen:
@@ -77,7 +78,7 @@ class QuantizedLayer(OwnLayer):
                 return self._mp_run_stock(input, *rest)
         if needs_stock(input):
             return self._mp_run_stock(input, *rest)
-        return self._mp_compute(input, *rest)
+        return self._mp_compute(input, *rest) if rest else self._mp_compute(input)
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
         """Its frozen weights, but for any that pruning or ``functional_call`` has replaced."""
