@@ -266,8 +266,7 @@ void sweep_axpy(const mp_few_rows_args& args, int64_t k) {
 }
 
 // Takes lines from `first` on, as long as they fill a tile. Returns the next line.
-template <mp_dtype Type, template <int64_t> class Scales, int64_t MaxRows, int64_t Cols,
-          class Args>
+template <mp_dtype Type, template <int64_t> class Scales, int64_t MaxRows, int64_t Cols, class Args>
 int64_t sweep_lines(const mp_few_rows_args& product, const Args& args, int64_t first) {
   const int64_t gap = (product.w.rows - first) / Cols;
   if (gap == 0) return first;
