@@ -204,6 +204,34 @@ def test_built_directly():
     assert list(map(type, mixprec.revert(built).modules())) == list(map(type, stock.modules()))
 
 
+class Doubling(nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+class Zeroing(nn.Linear):
+    def forward(self, input):
+        return torch.zeros_like(input)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Doubling, Zeroing])
+def test_built_directly_with_the_out_proj_of_another_base_class(kind):
+    class Other(nn.MultiheadAttention):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.out_proj = kind(WIDTH, WIDTH)
+
+    class Both(mixprec.nn.MultiheadAttention, Other):
+        pass
+
+    (converted, stock), built, x = pair("fp8"), Both(WIDTH, HEADS, precision="fp8"), sequence()
+    built.load_state_dict(stock.state_dict())
+    for layer in (built, copy.deepcopy(built)):
+        assert_same(layer(x, x, x), converted(x, x, x))
+    assert built.out_proj(x).shape == x.shape
+    assert type(mixprec.revert(built).out_proj) is kind
+
+
 def test_long_sequences_store_no_scores(monkeypatch):
     monkeypatch.undo()
     x, sizes = sequence(512, batch=1), []

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear as _StockOutProj
 
 from mixprec._autocast import output_dtype
 from mixprec._autocast.lists import ATTENTION_LAYER
@@ -26,7 +25,7 @@ from mixprec.nn._layer import (
     needs_stock,
     note_calibration,
 )
-from mixprec.nn._linear import Linear, fp32_linear
+from mixprec.nn._linear import fp32_linear
 
 AttentionResult = tuple[Tensor, Tensor | None]
 
@@ -132,12 +131,6 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         )
 
 
-class NonDynamicallyQuantizableLinear(Linear, _StockOutProj):
-    """The converted form of ``out_proj``, which has a class of its own in torch too."""
-
-    _mp_generated_from = _StockOutProj
-
-
 class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAttention):
     """A ``torch.nn.MultiheadAttention`` whose projections multiply in ``precision``.
 
@@ -148,6 +141,9 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
     _mp_weight_names = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
     # The three inputs, and even more their gradients, may differ greatly in size.
     _mp_history_names = tuple(f"{name}_proj_{_history.NAME}" for name in "qkv")
+    # `_conversion.classes` sets it. That module imports this one, so it cannot be imported here.
+    _mp_class_after_convert: Callable[[torch.nn.Module], type]
+    _mp_skips_out_proj_forward = False
 
     def __init__(
         self,
@@ -171,17 +167,20 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         super().__init__(
             embed_dim, num_heads, *options, device, dtype, precision=precision, recipe=recipe
         )
-        if type(self.out_proj) is _StockOutProj:  # Another base class may have put in its own.
-            out_proj: Any = self.out_proj
-            out_proj.__class__ = NonDynamicallyQuantizableLinear
-            out_proj._mp_configure(self._mp_own_setting.numerics)
+        out_proj: Any = self.out_proj
+        # Another base class may have put in one with its own forward, which stock never calls.
+        if type(out_proj).forward is not torch.nn.Linear.forward:
+            self._mp_skips_out_proj_forward = not isinstance(out_proj, OwnLayer)
+        out_proj.__class__ = MultiheadAttention._mp_class_after_convert(out_proj)
+        out_proj._mp_configure(self._mp_own_setting.numerics)
 
     def _mp_run(self, setting: Setting, input: Tensor, *rest: Any) -> AttentionResult:
         if setting.numerics is None or needs_stock(input):
             return self._mp_run_stock(input, *rest)
-        return self._mp_attend(
-            AttentionCall(input, *rest), setting, output_dtype(input), self.out_proj
-        )
+        out_proj: Any = self.out_proj
+        if self._mp_skips_out_proj_forward and isinstance(out_proj, OwnLayer):
+            out_proj = out_proj._mp_forward
+        return self._mp_attend(AttentionCall(input, *rest), setting, output_dtype(input), out_proj)
 
     def _mp_multiply_in_fp32(self, *arguments: Any) -> Tensor:
         weight, bias = self.out_proj.weight, self.out_proj.bias

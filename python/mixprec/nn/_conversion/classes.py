@@ -8,19 +8,20 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from mixprec._torch.fsdp import sharding_mixin
-from mixprec.nn._attention import NonDynamicallyQuantizableLinear
+from mixprec.nn._attention import MultiheadAttention
 from mixprec.nn._conversion.equivalence import EquivalentForward, find_equivalence
 from mixprec.nn._conversion.kinds import kind_of, overridden_method, wraps_stock
 from mixprec.nn._layer import ConvertedLayer
 
 # A class of ours and a subclass of its stock class -> the class that derives from both.
-_combinations: dict[tuple[type, ...], type] = {
-    NonDynamicallyQuantizableLinear.__bases__: NonDynamicallyQuantizableLinear
-}
+_combinations: dict[tuple[type, type], type] = {}
 
 
 def class_after_convert(layer: Module) -> type:
     return _map_class(type(layer), parametrize.is_parametrized(layer), _converted_class)
+
+
+MultiheadAttention._mp_class_after_convert = class_after_convert
 
 
 def class_after_quantize(layer: Module) -> type:

@@ -56,7 +56,7 @@ _known: dict[tuple[type, str], Equivalence | None] = {}
 class EquivalentForward(OwnLayer):
     """A mixin that goes before ours, where the user's class has its own ``forward``."""
 
-    _mp_equivalence: Equivalence
+    _mp_equivalence = Equivalence({}, False, {})  # No call matches it.
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = (*args, *kwargs.values())
