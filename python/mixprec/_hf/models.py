@@ -5,21 +5,18 @@ from typing import Any
 
 from torch.nn import Module
 
-
-def _loaded(module: str, name: str) -> Any:
-    """No object can have the class before its module is imported. Until then this is ``()``."""
-    return getattr(sys.modules.get(f"transformers.{module}"), name, ())
+from mixprec._torch.lookup import imported_class
 
 
 def pretrained_models(model: Module) -> list[Any]:
     """The transformers models in ``model``, itself included. A user may save any of them."""
-    base = _loaded("modeling_utils", "PreTrainedModel")
+    base = imported_class("transformers.modeling_utils", "PreTrainedModel")
     return [part for part in model.modules() if isinstance(part, base)]
 
 
 def is_conv1d(cls: type) -> bool:
     """Despite its name, GPT-2's ``Conv1D`` is a Linear."""
-    return cls is _loaded("pytorch_utils", "Conv1D")
+    return cls is imported_class("transformers.pytorch_utils", "Conv1D")
 
 
 def unsupported(feature: str, cause: str) -> str:

@@ -1,19 +1,16 @@
 """Recognising what FSDP2's ``fully_shard`` has done to a model, without importing it."""
 
-import sys
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 
-
-def _loaded(module: str, name: str) -> Any:
-    return getattr(sys.modules.get(module), name, ())
+from mixprec._torch.lookup import imported_class
 
 
 def sharding_mixin() -> Any:
     """The class that ``fully_shard`` puts before a module's own. For ``isinstance``."""
-    return _loaded("torch.distributed.fsdp", "FSDPModule")
+    return imported_class("torch.distributed.fsdp", "FSDPModule")
 
 
 def is_managed(module: Module) -> bool:
@@ -22,4 +19,4 @@ def is_managed(module: Module) -> bool:
 
 
 def is_shard(tensor: Tensor) -> bool:
-    return isinstance(tensor, _loaded("torch.distributed.tensor", "DTensor"))
+    return isinstance(tensor, imported_class("torch.distributed.tensor", "DTensor"))

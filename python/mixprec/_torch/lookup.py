@@ -1,6 +1,7 @@
 """Finds private names, so that one which is gone disables its feature and not the import."""
 
 import pkgutil
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,11 @@ def unsupported(feature: str, cause: str) -> RuntimeError:
         f"mixprec cannot support {feature} with torch {torch.__version__}: {cause};"
         " update mixprec, or install an earlier torch"
     )
+
+
+def imported_class(module: str, name: str) -> Any:
+    """For ``isinstance``. It is ``()`` until the module is imported, as no object can have it."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def private_or(path: str, substitute: Any) -> Any:

@@ -39,9 +39,8 @@ class Decoded:
 
     def write_back(self, written: Tensor) -> None:
         """``written`` is the view of the values that an operator changed."""
-        if (
-            self._decoded_version != self._stored_version()
-        ):  # The operator changed another view too.
+        # The operator may have changed another view of the weight too.
+        if self._decoded_version != self._stored_version():
             values = written.clone()
             self.refresh()
             written.copy_(values)
