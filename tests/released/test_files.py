@@ -1,5 +1,6 @@
 """What version 1 wrote still opens, and computes what it did."""
 
+import inspect
 import pickle
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import mixprec
-from released import write_rearranged
+from released import write_objects, write_rearranged
 from released.write import FOLDERS, MODELS, RECORDED, step
 
 FILES = Path(__file__).parents[1] / "data" / "released_v1"
@@ -36,6 +37,31 @@ def test_pickled_model(name):
     assert not any(
         key.startswith("_mp_") for x in mixprec.revert(model).modules() for key in vars(x)
     )
+
+
+def test_pickled_report():
+    report = unpickled("report")
+    assert report["0"].precision == "bf16" and report.left == []
+    assert "1 of 1 layers in low precision\n" in repr(report)
+
+
+def test_model_that_was_pickled_during_calibration():
+    model, calibration = unpickled("calibrating")
+    model(torch.tensor([-3.0, 0.0]))
+    assert calibration.layers == {"0": (-3, 2)}
+
+
+def test_pickled_loader_with_a_batch_sampler():
+    loader = unpickled("loader")
+    for each in (loader, pickle.loads(pickle.dumps(loader))):
+        assert len(each) == 2 and [x.tolist() for x in each] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_recipes_load_under_an_allow_list():
+    kinds = list(map(type, write_objects.RECIPES))
+    with torch.serialization.safe_globals([*kinds, mixprec.Format]):
+        assert torch.load(FILES / "recipes.pt", weights_only=True) == write_objects.RECIPES
+    assert "amax_history_len" in inspect.getsource(mixprec.DelayedScaling)
 
 
 @pytest.mark.parametrize("name", RECORDED)

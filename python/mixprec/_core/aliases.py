@@ -5,11 +5,14 @@ import pkgutil
 import sys
 from types import ModuleType
 
+from mixprec._core import recipes
+
 # Relative to the package. A "module:name" entry takes precedence over its module's.
 MOVED = {
     "_autocast.regions": "_core.precedence",
     "_backends": "_core.backends",
     "_checkpoints.load": "_tools.checkpoints.load",
+    "_checkpoints.ranks": "_tools.ranks",
     "_checkpoints.save": "_tools.checkpoints.save",
     "_convert": "nn._conversion.convert",
     "_executor.errors": "_tools.executor.errors",
@@ -24,9 +27,9 @@ MOVED = {
     "_optim.checkpoints": "_optim.state_dicts",
     "_optim.masters:CopyMaster": "_optim.masters:Master",
     "_pretrained.entry": "_hf.pretrained.entry",
+    "_quantization.calibrate:_Watcher": "_quantization.calibrate:_RangeHook",
     "_quantization.ipex_table": "compat.ipex._toggles.table",
     "_quantization.ipex_table:Entry": "compat.ipex._toggles.table:ScaleEntry",
-    "_recipes": "_core.recipes",
     "_report.op_log": "_tools.report.op_log",
     "_report.report": "_tools.report.report",
     "_report.rows": "_tools.report.rows",
@@ -55,3 +58,8 @@ def install() -> None:
             name = ".".join(["mixprec", *parts[:end]])
             module = sys.modules.setdefault(name, ModuleType(name))
         vars(module)["__getattr__"] = functools.partial(_find, ".".join(parts))
+    # torch.load(weights_only=True) matches an allowed class by its `__module__`, and imports
+    # nothing. So the recipes keep the one that released files name.
+    sys.modules["mixprec._recipes"] = recipes
+    for cls in (recipes.Format, recipes.Recipe, *recipes.Recipe.__subclasses__()):
+        cls.__module__ = "mixprec._recipes"

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mixprec._core.recipes import Recipe
 from mixprec._core.repeats import group_repeats
@@ -82,6 +82,9 @@ class Report:
     coverage: float = 0.0
     left: list[Left] = field(default_factory=list)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"coverage": math.nan, "left": []} | state)  # Version 1 had neither.
+
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
@@ -112,11 +115,9 @@ class Report:
 
     def _summary(self) -> list[str]:
         low = sum(row.precision != STOCK for row in self.rows)
-        # Rounded down, so that 100% means all.
-        lines = [
-            f"{low} of {len(self.rows)} layers in low precision, "
-            f"with {int(100 * self.coverage)}% of the bytes of all matrix weights"
-        ]
+        lines = [f"{low} of {len(self.rows)} layers in low precision"]
+        if not math.isnan(self.coverage):  # Rounded down, so that 100% means all.
+            lines[0] += f", with {int(100 * self.coverage)}% of the bytes of all matrix weights"
         if unscaled := [op.name for op in self.ops if op.note == CURRENT_SCALING]:
             lines.append(f"unconverted calls of {distinct(unscaled)} use {CURRENT_SCALING}")
         return paragraphs(lines)

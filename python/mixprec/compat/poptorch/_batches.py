@@ -19,6 +19,12 @@ class UnjoinableError(ValueError):
 class FlatGroups(data.BatchSampler):
     """Groups of a batch sampler's micro-batches, each as one list of indices."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_count" in state:  # from version 1
+            super().__init__(state["_micro_batches"], state["_count"], drop_last=True)
+        else:
+            vars(self).update(state)
+
     def __iter__(self) -> Iterator[list[int]]:
         groups: Iterator[Any] = super().__iter__()
         return ([index for part in group for index in part] for group in groups)

@@ -19,6 +19,9 @@ from mixprec.compat.poptorch._batches import (
 )
 from mixprec.compat.poptorch._options import Options, check_options, freeze
 
+# Released pickles name it here. The table of aliases serves only what `import mixprec` loads.
+_Combined = FlatGroups
+
 
 class DataLoaderMode(enum.IntEnum):
     """``num_workers`` is what prefetches. ``AsyncRebatched`` also pools the workers' leftovers."""
