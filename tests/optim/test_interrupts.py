@@ -10,6 +10,7 @@ import mixprec
 from mixprec.compat import ipex
 from optim.common import assert_same, values
 from support.interrupts import interrupted, interrupted_per_line
+from support.one_rank import halving, one_rank
 
 STORAGES = [{}, {"dtype": "fp16", "fp32_gradients": True}, {"stochastic_rounding": True}]
 
@@ -168,29 +169,18 @@ def test_going_back_to_fp32():
 
 
 def test_a_wrapper_goes_on_averaging():
-    def halve(_, bucket):
-        done = torch.futures.Future()
-        done.set_result(bucket.buffer() / 2)
-        return done
-
     def make():
-        wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
-        wrapper.register_comm_hook(None, halve)
+        wrapper = halving(nn.Linear(1, 1, bias=False))
         return wrapper, optim.SGD(wrapper.parameters())
 
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
     runs = interrupted_per_line(
         make, lambda run: mixprec.master_weights(*run), within=("_optim/ddp", "_torch/ddp")
     )
-    try:
+    with one_rank():
         for wrapper, optimizer in runs:
             mixprec.master_weights(wrapper, optimizer)
             wrapper(torch.ones(1, dtype=torch.bfloat16)).backward()
             assert wrapper.module.weight.grad.item() == 0.5
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def scaled():

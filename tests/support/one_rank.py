@@ -15,14 +15,14 @@ def one_rank():
         dist.destroy_process_group()
 
 
+def halve(_, bucket):
+    done = torch.futures.Future()
+    done.set_result(bucket.buffer() / 2)
+    return done
+
+
 def halving(model, **options):
     """A wrapper whose gradients are half of the model's own."""
-
-    def halve(_, bucket):
-        done = torch.futures.Future()
-        done.set_result(bucket.buffer() / 2)
-        return done
-
     wrapper = torch.nn.parallel.DistributedDataParallel(model, **options)
     wrapper.register_comm_hook(None, halve)
     return wrapper

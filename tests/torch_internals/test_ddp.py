@@ -47,12 +47,29 @@ def test_only_a_wrapper_keeps_a_gradient_accumulator_alive():
     assert is_kept(wrapper.module.weight)
 
 
-def test_the_running_wrapper_is_known():
+def test_a_pre_hook_sees_each_call_of_a_wrapper_and_no_other():
     wrapper, seen = halving(nn.Linear(1, 1)), []
-    wrapper.module.register_forward_pre_hook(lambda *_: seen.append(ddp.running_wrapper()))
-    wrapper.forward(torch.ones(1))
-    wrapper.module(torch.ones(1))
-    assert seen == [wrapper, None]
+    forward = wrapper.forward
+    with ddp.register_pre_hook(seen.append):
+        for call in (wrapper, forward, wrapper.module):
+            call(torch.ones(1)).backward()
+    wrapper(torch.ones(1))
+    assert seen == [wrapper, wrapper]
+
+
+def test_a_missing_pre_forward_is_an_error(monkeypatch):
+    monkeypatch.delattr(DistributedDataParallel, "_pre_forward")
+    monkeypatch.setattr(ddp, "_wrap_pre_forward", ddp._wrap_pre_forward.__wrapped__)
+    with pytest.raises(RuntimeError, match="no _pre_forward"):
+        ddp.register_pre_hook(print)
+
+
+def test_the_reduced_parameters_are_those_that_were_trained_at_first():
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad = False
+    wrapper = halving(model)
+    model.weight.requires_grad, model.bias.requires_grad = False, True
+    assert list(map(id, ddp.reduced_parameters(wrapper))) == [id(model.weight)]
 
 
 def test_delayed_gradients_are_reduced_outside_buckets():
@@ -64,6 +81,7 @@ def test_delayed_gradients_are_reduced_outside_buckets():
         param_to_hook_all_reduce=model.weight,
     )
     assert ddp.reduces_outside_buckets(delayed)
+    assert ddp.delaying_wrappers(model) == [delayed]
 
 
 def test_checking_shapes_is_a_collective():

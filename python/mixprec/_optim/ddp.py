@@ -14,50 +14,55 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module
-from torch.nn.modules.module import (
-    register_module_forward_pre_hook,
-    register_module_module_registration_hook,
-)
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from mixprec._core.commits import Action
+from mixprec._core.commits import Action, afterwards
 from mixprec._optim.masters import Storage, is_distributed
 from mixprec._optim.state_dicts import live_masters
 from mixprec._torch import ddp
-from mixprec._torch.dynamo import constant_when_compiled, disable, never_compiled_alone
+from mixprec._torch.dynamo import disable
+
+_TOO_LATE = (
+    ". The model has been narrowed already, since master_weights was not given this wrapper: "
+    "to go on, load the model's state_dict() and the optimizer's into new ones"
+)
 
 
 class _DtypeChange:
     """One call's narrowing of parameters, which earlier wrappers have to follow.
 
-    A model has no link to its wrapper, so a hook on all modules waits for the wrapper's next call.
-    Only the old accumulators refer to this object, and only a reducer or an old graph keeps those
+    A model has no link to its wrapper, so a hook on all wrappers waits for their next call. Only
+    the old accumulators refer to this object, and only a reducer or an old graph keeps those
     alive. So the hook is removed once no wrapper can be out of date, which is usually at once.
     """
 
-    def __init__(self, parameters: Collection[Tensor], storage: Storage) -> None:
+    def __init__(self, model: Module, parameters: Collection[Tensor], storage: Storage) -> None:
         self._parameters, self._storage = set(parameters), storage
+        self._frozen = {p for p in model.parameters() if not p.requires_grad}
         self.up_to_date: weakref.WeakSet[Module] = weakref.WeakSet()
+        weakref.finalize(self, ddp.register_pre_hook(_update).remove)
 
-    def start_waiting(self) -> None:
-        weakref.finalize(self, register_module_forward_pre_hook(_before_forward).remove)
-        _changes.add(self)
-
-    def check(self, wrapper: DistributedDataParallel) -> bool:
+    def check(self, wrapper: DistributedDataParallel, advice: str = "") -> bool:
         """Whether the wrapper needs a new reducer. It raises if that would not be enough."""
         if wrapper in self.up_to_date or self._parameters.isdisjoint(wrapper.parameters()):
             return False
-        _check_storage(self._storage)
+        _check_storage(self._storage, advice)
         if ddp.reduces_outside_buckets(wrapper):
             raise ValueError(
                 "this DistributedDataParallel has gradient hooks of its own: call master_weights "
-                "before wrapping the model"
+                f"before wrapping the model{advice}"
             )
         return True
 
     def apply_to(self, wrapper: DistributedDataParallel) -> None:
-        if self.check(wrapper):
-            ddp.replace_reducer(wrapper)
+        if self.check(wrapper, _TOO_LATE):
+            # A reducer skips frozen parameters for good, and these may be frozen for one pass only.
+            reduced = ddp.reduced_parameters(wrapper)
+            frozen_since = [p for p in reduced if not p.requires_grad and p not in self._frozen]
+            with afterwards(functools.partial(_set_requires_grad, frozen_since, False)):
+                _set_requires_grad(frozen_since, True)
+                ddp.replace_reducer(wrapper)
         self.up_to_date.add(wrapper)
 
 
@@ -70,8 +75,9 @@ def prepare_narrowing(
     """The result calls ``narrow``, and has the parameters' wrappers follow. Safe to repeat."""
     if not parameters or not is_distributed():
         return narrow
-    change = _DtypeChange(parameters, storage)
+    change = _DtypeChange(model, parameters, storage)
     wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+    wrappers += ddp.delaying_wrappers(model)  # These may have no reducer.
     for wrapper in wrappers:
         change.check(wrapper)
     with torch.inference_mode(False):
@@ -80,7 +86,7 @@ def prepare_narrowing(
     def run() -> None:
         for accumulator in accumulators:
             accumulator.metadata["mixprec"] = change
-        change.start_waiting()
+        _changes.add(change)
         narrow()
         for wrapper in wrappers:
             change.apply_to(wrapper)
@@ -88,19 +94,9 @@ def prepare_narrowing(
     return run
 
 
-@never_compiled_alone
-def _before_forward(module: Module, _: object) -> None:
-    if isinstance(module, DistributedDataParallel):
-        _update(module)
-    else:
-        _update_running_wrapper()
-
-
-@constant_when_compiled  # torch.compile calls it while tracing, and leaves it out of the graph.
-def _update_running_wrapper() -> None:
-    """For ``wrapper.forward(x)``, which runs the hooks of the model but not the wrapper's."""
-    if (wrapper := ddp.running_wrapper()) is not None:
-        _update(wrapper)
+def _set_requires_grad(parameters: list[Tensor], value: bool) -> None:
+    for parameter in parameters:
+        parameter.requires_grad = value
 
 
 @disable
@@ -142,9 +138,10 @@ def _broadcast_masters(wrapper: Module, name: str, model: Module | None) -> None
         master.write(value)
 
 
-def _check_storage(storage: Storage) -> None:
+def _check_storage(storage: Storage, advice: str = "") -> None:
     if storage.fp32_gradients:
         raise ValueError(
             "fp32_gradients does not work with DistributedDataParallel, whose buckets have the "
             "parameters' dtype; for fp32 gradients, use convert or autocast without master_weights"
+            + advice
         )

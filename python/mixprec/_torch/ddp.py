@@ -1,23 +1,58 @@
 """The parts of ``DistributedDataParallel`` that a change of its parameters' dtype touches."""
 
+import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
+from mixprec._torch.dynamo import never_compiled_alone
 from mixprec._torch.lookup import private, unsupported
 
 _FEATURE = "master weights under DistributedDataParallel"
 # They note what the present reducer has done, and a new one has done neither.
 _REBUILT, _TRACED = "_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued"
 
-# Returns the wrapper whose forward pass is running, or None.
-running_wrapper = private(
-    "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module", _FEATURE
-)
 # A collective. Given a group, tensors and None, it raises if the ranks' shapes differ.
 check_same_shapes = private("torch.distributed:_verify_params_across_processes", _FEATURE)
+
+_pre_hooks: OrderedDict[int, Callable[[DistributedDataParallel], None]] = OrderedDict()
+
+
+def register_pre_hook(hook: Callable[[DistributedDataParallel], None]) -> RemovableHandle:
+    """Calls the hook at the start of every wrapper's forward pass.
+
+    torch's global hook would slow all other modules, make ``torch.compile`` warn, and miss a direct
+    call of ``forward``.
+    """
+    _wrap_pre_forward()
+    handle = RemovableHandle(_pre_hooks)
+    _pre_hooks[handle.id] = hook
+    return handle
+
+
+@functools.cache
+def _wrap_pre_forward() -> None:
+    if "_pre_forward" not in vars(DistributedDataParallel):
+        raise unsupported(_FEATURE, "the wrapper has no _pre_forward")
+    stock = DistributedDataParallel._pre_forward
+
+    @never_compiled_alone
+    def pre_forward(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        for hook in list(_pre_hooks.values()):
+            hook(wrapper)
+        return stock(wrapper, *args, **kwargs)
+
+    DistributedDataParallel._pre_forward = pre_forward  # type: ignore[method-assign]
+
+
+def reduced_parameters(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    """Those in the reducer's buckets, even if they have been frozen since it was built."""
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
 
 def communication_hooks(wrapper: DistributedDataParallel) -> list[tuple[Callable[..., Any], Any]]:
@@ -30,6 +65,13 @@ def reduces_outside_buckets(wrapper: DistributedDataParallel) -> bool:
     return bool(
         wrapper.mixed_precision or wrapper._delay_all_reduce_params or wrapper._accum_grad_hooks
     )
+
+
+def delaying_wrappers(model: torch.nn.Module) -> list[DistributedDataParallel]:
+    """Those whose ``param_to_hook_all_reduce`` is in the model."""
+    hooks = (hook for p in model.parameters() for hook in (p._backward_hooks or {}).values())
+    owners = (getattr(hook, "__self__", None) for hook in hooks)
+    return [owner for owner in owners if isinstance(owner, DistributedDataParallel)]
 
 
 def replace_reducer(wrapper: DistributedDataParallel) -> None:
