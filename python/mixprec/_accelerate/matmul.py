@@ -37,10 +37,10 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, alpha: flo
 
 
 def _of_matrices(terms: Terms, beta: float, alpha: float, into: Tensor | None) -> Tensor:
-    addend, a, b, shape = terms
+    addend, a, b, shape, is_bias = terms
     if addend is None or beta == 0:  # The addend is then not read, so it may hold NaN.
         bias = None
-    elif beta == 1 and addend.shape == shape[-1:]:
+    elif beta == 1 and is_bias:
         bias = addend.contiguous()
     else:
         product = _multiply(a, b, None, a.new_empty(shape, dtype=torch.float32), alpha)
@@ -51,12 +51,12 @@ def _of_matrices(terms: Terms, beta: float, alpha: float, into: Tensor | None) -
 
 def _with_vector(terms: Terms, beta: float, alpha: float) -> Tensor | None:
     """Computed as one row times a matrix."""
-    addend, a, b, shape = terms
+    addend, a, b, shape, is_bias = terms
     # Forward-mode gradients bring zero tensors, which reach `dot` without memory.
     if is_lazy(a) or is_lazy(b):
         return None
     row, matrix = (a, b.unsqueeze(1)) if a.dim() == 1 else (b, a.t())
-    as_matrices = Terms(addend, row.unsqueeze(0), matrix, (1, matrix.shape[1]))
+    as_matrices = Terms(addend, row.unsqueeze(0), matrix, (1, matrix.shape[1]), is_bias)
     return _of_matrices(as_matrices, beta, alpha, None).resize_(shape)
 
 
@@ -74,7 +74,7 @@ def _compute(
     if signature.has_addend and not (_is_moderate(alpha) and (beta == 0 or _is_moderate(beta))):
         return None
     terms = decode(signature, operands)
-    if terms is None or terms.a.numel() == 0 or terms.b.numel() == 0:
+    if terms is None or 0 in terms.shape or terms.a.numel() == 0:
         return None
     if signature.dims[1] == 1:
         return _with_vector(terms, beta, alpha)

@@ -74,14 +74,14 @@ def _mm_family(
     terms = decode(signature, given)
     if terms is None:
         return None
-    addend, a, b, shape = terms
+    addend, a, b, shape, is_bias = terms
     if _is_outer(numerics, a.shape[-1], with_vector=b.dim() == 1):
         return None
     if addend is None:
         return _ops.matmul(a, b, numerics, output_dtype(a))
     if alpha == 0 or a.numel() == 0:  # Stock then may not read the factors.
         return None
-    if b.dim() == 2 and beta == 1 and alpha == 1 and addend.shape == b.shape[1:]:
+    if b.dim() == 2 and beta == 1 and alpha == 1 and is_bias:
         return _ops.linear(a, b.t(), addend, numerics, output_dtype(a))
     result = _ops.matmul(a, b, numerics, torch.float32)
     result = result if alpha == 1 else result * alpha

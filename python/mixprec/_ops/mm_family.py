@@ -35,24 +35,32 @@ class Terms(NamedTuple):
     a: Tensor
     b: Tensor
     shape: tuple[int, ...]
+    is_bias: bool  # whether the addend is one row, which the kernels can add themselves
 
 
 def decode(signature: Signature, operands: Sequence[Tensor]) -> Terms | None:
     """None if the operands' number or shapes do not fit, which is for stock to report."""
     if len(operands) != (3 if signature.has_addend else 2):
         return None
-    a, b = operands[-2:]
+    a, b = operands[-2], operands[-1]
     left, right = a.shape, b.shape
     if (len(left), len(right)) != signature.dims:
         return None
-    if len(right) == 1:
-        fits, shape = left[-1] == right[0], (*left[:-1],)
+    shape: tuple[int, ...]
+    if len(right) == 2:
+        fits, shape = left[1] == right[0], (left[0], right[1])
+    elif len(right) == 3:
+        fits, shape = left[2] == right[1] and left[0] == right[0], (left[0], left[1], right[2])
     else:
-        fits, shape = left[-1] == right[-2] and left[:-2] == right[:-2], (*left[:-1], right[-1])
+        fits, shape = left[-1] == right[0], (*left[:-1],)
     if not fits:
         return None
     if signature.sums_batch:  # The batch becomes part of one longer sum.
         a, b, shape = a.transpose(0, 1).flatten(1), b.flatten(0, 1), shape[1:]
     if not signature.has_addend:
-        return Terms(None, a, b, shape)
-    return Terms(operands[0], a, b, shape) if broadcasts_to(operands[0].shape, shape) else None
+        return Terms(None, a, b, shape, False)
+    addend = operands[0]
+    is_bias = addend.shape == shape[-1:]
+    if not is_bias and not broadcasts_to(addend.shape, shape):
+        return None
+    return Terms(addend, a, b, shape, is_bias)
