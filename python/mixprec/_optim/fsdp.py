@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mixprec._optim.masters import is_distributed
+from mixprec._optim.optimizer import parameters_of
 from mixprec._optim.state_dicts import masters_of
 from mixprec._torch.dynamo import disable
 from mixprec._torch.fsdp import is_managed
@@ -41,7 +42,7 @@ def _install_step_hook() -> None:
 def _check_step(optimizer: Optimizer, *_: object) -> None:
     if not is_distributed():
         return
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    held = parameters_of(optimizer)
     # The old optimizer's parameters have been replaced by shards, and get no more gradients.
     if optimizer in _models_of and any(parameter.grad is None for parameter in held):
         for model in _models_of[optimizer]:

@@ -46,7 +46,7 @@ def _wrap_pre_forward() -> None:
             hook(wrapper)
         return stock(wrapper, *args, **kwargs)
 
-    DistributedDataParallel._pre_forward = pre_forward  # type: ignore[method-assign]
+    DistributedDataParallel._pre_forward = pre_forward  # type: ignore[assignment]
 
 
 def reduced_parameters(wrapper: DistributedDataParallel) -> list[torch.Tensor]:

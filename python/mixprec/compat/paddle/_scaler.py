@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 import mixprec
+from mixprec._optim.optimizer import parameters_of
 from mixprec._torch.scaler import disable_scaler, initial_scale, reset_scale
 
 _Stock = torch.amp.GradScaler
@@ -89,8 +90,7 @@ class GradScaler(mixprec.GradScaler):
     ) -> Any:
         """Steps and updates. Returns the step's result, and each parameter with its gradient."""
         result = super().minimize(optimizer)
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        return result, [(p, p.grad) for p in parameters if p.grad is not None]
+        return result, [(p, p.grad) for p in parameters_of(optimizer) if p.grad is not None]
 
     def state_dict(self) -> dict[str, Any]:
         if not (ours := super().state_dict()):
