@@ -9,8 +9,11 @@ TEST_JOBS ?= 2
 BENCH ?= linear
 
 BIN := $(abspath $(VENV))/bin
+# Most installed modules are never imported, so each is compiled to bytecode on its first use.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # The lock lets targets run side by side.
-PIP_INSTALL := flock $(VENV) $(BIN)/python -m pip install --disable-pip-version-check
+PIP_INSTALL := flock $(VENV) $(PIP)
 # Idle OpenMP threads must sleep, or they would take the cores from the other test processes.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(TEST_JOBS)
 # Directories are listed too, so that deleting a file counts as a change.
@@ -30,6 +33,12 @@ SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/tes
 	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
 	tests/test_demo.py tests/test_fashion_mnist.py tests/bench/test_benchmarks.py
 
+# These lean hardest on torch's internals, so they also run on other versions of it.
+TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim
+OLDEST_TORCH ?= torch==2.9.0
+NEWEST_TORCH ?= torch
+
+.PHONY: test-oldest-torch test-newest-torch
 .PHONY: test test-slow test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
 
 # ARGS chooses among all tests, the slow ones too.
@@ -38,6 +47,11 @@ test: $(VENV)/test.installed
 
 test-slow: $(VENV)/test.installed
 	$(PYTEST) --dist loadfile $(SLOW_TESTS) $(ARGS)
+
+# That torch goes in a folder ahead of the environment's own, which supplies all other packages.
+test-oldest-torch test-newest-torch: test-%-torch: $(VENV)/test.installed $(VENV)/%-torch.ready
+	cat $(VENV)/$*-torch.ready
+	PYTHONPATH=$(abspath $(VENV))/$*-torch $(PYTEST) --dist loadfile $(or $(ARGS),$(TORCH_TESTS))
 
 # Runs the kernels that this CPU may lack. docs/internals/emulation.md lists the packages for it.
 test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs
@@ -96,6 +110,14 @@ $(VENV)/torch.ready:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) "$(TORCH)" numpy
 	touch $@
+
+$(VENV)/oldest-torch.ready: OTHER_TORCH = $(OLDEST_TORCH)
+$(VENV)/newest-torch.ready: OTHER_TORCH = $(NEWEST_TORCH)
+$(VENV)/%-torch.ready: | $(VENV)/torch.ready
+	rm -rf $(VENV)/$*-torch
+	$(PIP) --quiet --target $(VENV)/$*-torch "$(OTHER_TORCH)"
+	PYTHONPATH=$(VENV)/$*-torch $(BIN)/python -c "import torch; print(torch.__version__)" >$@.new
+	mv $@.new $@
 
 $(VENV)/cmake.ready: $(VENV)/torch.ready
 	$(PIP_INSTALL) cmake
