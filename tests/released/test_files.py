@@ -16,6 +16,9 @@ FILES = Path(__file__).parents[1] / "data" / "released_v1"
 RESULTS = torch.load(FILES / "results.pt")
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+reads_exports = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="torch reads no export of a later torch"
+)
 
 
 def unpickled(name):
@@ -69,10 +72,31 @@ def test_trace(name):
     assert_computes(torch.jit.load(FILES / f"{name}.trace"), name)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch reads no export of a later torch")
+@reads_exports
 @pytest.mark.parametrize("name", RECORDED)
 def test_exported_program(name):
     assert_computes(torch.export.load(FILES / f"{name}.pt2").module(), name)
+
+
+@pytest.mark.parametrize("kind", ["trace", pytest.param("pt2", marks=reads_exports)])
+def test_recorded_graph_adds_to_its_histories(kind):
+    path, model = FILES / f"images_delayed.{kind}", unpickled("images_delayed")
+    if kind == "trace":
+        graph = torch.jit.load(path)
+        inlined = graph.inlined_graph  # Its nodes die with it.
+        nodes = inlined.findAllNodes("prim::Constant")
+        constants = [node.output().toIValue() for node in nodes]
+    else:
+        program = torch.export.load(path)
+        graph, constants = program.module(), program.constants.values()
+    histories = [x for x in constants if torch.is_tensor(x)]
+    for history in histories:
+        history[:, 0] = 0
+    for each in (graph, model):
+        each(RESULTS["images_delayed"][0] * 3).square().sum().backward()
+    expected = [x for key, x in model.state_dict().items() if "amax_history" in key]
+    assert expected and all(history[:, 0].all() for history in expected)
+    assert sorted(x.tolist() for x in histories) == sorted(x.tolist() for x in expected)
 
 
 @pytest.mark.parametrize("name", ["masters_bfloat16", "masters_float16"])

@@ -58,7 +58,7 @@ MODELS = {
     "tied_blocks": (tied, lambda model, _: mixprec.convert(model, "fp8", mixprec.BlockScaling())),
     "tied_int8": (tied, lambda model, _: mixprec.quantize(model, "int8")),
 }
-RECORDED = ("images_bf16", "images_per_row", "tied_blocks", "tied_int8")
+RECORDED = ("images_bf16", "images_delayed", "images_per_row", "tied_blocks", "tied_int8")
 SIZES = {"vocab_size": 48, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 FOLDERS = {
     "llama_int8": ("llama", "int8", {"intermediate_size": 32, "tie_word_embeddings": True}),

@@ -66,13 +66,14 @@ def run_with_options(operands: Operands, call: BilinearCall) -> Tensor:
 def define_recorded(kind: Bilinear, delayed: bool = False) -> None:
     """Defines the differentiable operator that stands for the product in a trace or an export.
 
-    The ``delayed`` one adds to the history. It is a second operator because an export decomposes
-    any that declares a write, and loses its gradient.
+    The ``delayed`` one declares its write to the history. It is a second operator because an export
+    decomposes any that does, and loses its gradient. Graphs saved by earlier versions give a
+    history to the first one, so that adds to it too.
     """
 
     def function(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         *tensors, fields, options, dtype = rest
-        settings = KernelSettings(*fields).with_notes(delayed and torch.is_grad_enabled())
+        settings = KernelSettings(*fields).with_notes(torch.is_grad_enabled())
         call = BilinearCall(kind, settings, kind.geometry(input, weight, options), dtype)
         return _dispatch(Operands(input, weight, *tensors), call)
 
