@@ -48,3 +48,12 @@ def test_operands_whose_memory_is_not_their_values(disguise, position):
     operands[position] = disguise(operands[position])
     input, weight, bias = (torch.zeros(x.shape).copy_(x) for x in operands)
     assert torch.equal(torch.ops.mp.bf16_linear(*operands), input @ weight.T + bias)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 4), lambda: nn.Conv1d(2, 4, 3)])
+@torch.no_grad()
+def test_a_quantized_layer_takes_an_input_without_memory(make, precision):
+    model, input = mixprec.quantize(nn.Sequential(make()), precision), torch.randn(2, 8)
+    assert torch.equal(model(left_by_torch_func(input)), model(input))
+    assert torch.equal(model(torch._efficientzerotensor(2, 8)), model(torch.zeros(2, 8)))

@@ -17,6 +17,7 @@ from mixprec._ops.frozen.integer import multiplies_integers
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight
 from mixprec._ops.library import define_composite, define_kernel
+from mixprec._torch.tensors import are_materialized
 from mixprec._torch.tracing import in_forward_ad, is_recorded
 
 _ARGUMENTS = (
@@ -205,7 +206,7 @@ def _call(call: _FrozenCall) -> Tensor:
         return _recorded(*call.flatten()) if is_recorded() else _dispatch(call)
     if _needs_gradient(call.input, call.bias):
         return _apply_plain(*call)
-    return _dispatch(call) if call.input.is_neg() else _run(call)
+    return _run(call) if are_materialized(call.input, call.bias) else _dispatch(call)
 
 
 def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -245,7 +246,9 @@ def frozen_linear(
     except (RuntimeError, TypeError):
         # The kernel checks its arguments far more quickly, but this explains them better.
         _check_linear(input, codes, scales, bias)
-        raise
+        if are_materialized(input, bias):  # Asking first would slow a small layer.
+            raise
+    return _dispatch(_FrozenCall(input, codes, scales, bias, scheme, (), dtype))
 
 
 def frozen_convolution(
