@@ -1,3 +1,5 @@
+import runpy
+
 import pytest
 import torch
 
@@ -28,16 +30,32 @@ def test_a_change_through_a_view_raises_the_version():
     assert tensors.is_view(x[0]) and not tensors.is_view(x)
 
 
-def test_lazy_tensors_are_known():
-    """By `is_legacy_batchedtensor`, `is_neg` and `_is_zerotensor`."""
+@pytest.mark.parametrize("substitute", [False, True])
+def test_lazy_tensors_are_known(monkeypatch, substitute):
+    """By `is_legacy_batchedtensor` or its substitute, `is_neg` and `_is_zerotensor`."""
+    if substitute:
+        monkeypatch.delattr(torch._C._functorch, "is_legacy_batchedtensor")
+    is_lazy = runpy.run_path(tensors.__file__)["is_lazy"]
+    monkeypatch.undo()
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2
-    y.register_hook(lambda gradient: seen.append(tensors.is_lazy(gradient)))
+    y.register_hook(lambda gradient: seen.append(is_lazy(gradient)))
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     assert seen == [True]
-    assert tensors.is_lazy(torch.tensor([1j]).conj().imag)
-    assert tensors.is_lazy(torch._efficientzerotensor(2))
-    assert not tensors.is_lazy(x)
+    assert is_lazy(torch.tensor([1j]).conj().imag)
+    assert is_lazy(torch._efficientzerotensor(2))
+    assert not is_lazy(x)
+    for transform in (torch.vmap, torch.func.grad):
+        transform(lambda y: seen.append(is_lazy(y)) or y.sum())(x)
+    assert seen == [True, False, False]
+
+
+def test_has_storage_is_false_for_a_wrapper_of_torch_func():
+    """`_has_storage` must be true of the others, or every call would lose its fast path."""
+    x, seen = torch.ones(2), []
+    torch.vmap(lambda y: seen.append(tensors._has_storage(y)) or y)(x)
+    assert seen == [False]
+    assert tensors._has_storage(x) and tensors._has_storage(x[:0])
 
 
 def test_only_ordinary_tensors_are_materialized():

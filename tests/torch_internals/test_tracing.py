@@ -60,6 +60,23 @@ def test_aot_autograd_functionalizes_without_dynamo():
         assert not tracing.is_functionalizing()
 
 
+def test_the_functional_mode_is_found_by_its_key():
+    """By `_get_dispatch_mode` and `_TorchDispatchModeKey.FUNCTIONAL`."""
+
+    def find():
+        return tracing._find_dispatch_mode(tracing._FUNCTIONAL)
+
+    mode = answer_under(lambda function: aot_function(function, nop), find)
+    assert type(mode).__name__ == "FunctionalTensorMode"
+    assert find() is None
+
+
+@pytest.mark.parametrize("name", ["_get_dispatch_mode", "_TorchDispatchModeKey"])
+def test_without_a_way_to_find_that_mode_it_is_assumed(monkeypatch, name):
+    monkeypatch.delattr(torch._C, name)
+    assert runpy.run_path(tracing.__file__)["is_functionalizing"]()
+
+
 def test_a_tensor_made_outside_func_transforms_has_storage():
     def address(context):
         with context():

@@ -15,7 +15,17 @@ NO_HANDLER: Any = Parameter.__torch_function__
 # The same as a context manager, for code that Dynamo traces. Elsewhere, Ctrl-C could leave it open.
 handlers_off = private("torch._C:DisableTorchFunctionSubclass", "compiling with master weights")
 
-_is_legacy_batched = private("torch._C._functorch:is_legacy_batchedtensor", "gradients")
+
+def _wraps_no_storage(tensor: Tensor) -> bool:
+    """Of dense tensors, only a gradient under ``is_grads_batched`` has none once unwrapped."""
+    try:
+        torch.func.debug_unwrap(tensor).untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
+_is_legacy_batched = private_or("torch._C._functorch:is_legacy_batchedtensor", _wraps_no_storage)
 _has_storage = private_or("torch._C:_has_storage", lambda _: False)
 _suggest_memory_format = private("torch._prims_common:suggest_memory_format", "convolutions")
 
