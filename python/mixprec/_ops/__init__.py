@@ -3,18 +3,7 @@
 from mixprec._core.recording import Product, recording
 from mixprec._ops import casts, frozen
 from mixprec._ops.convolution import convolution
-from mixprec._ops.history import note_amax, roll_history
 from mixprec._ops.linear import linear
 from mixprec._ops.matmul import matmul
 
-__all__ = [
-    "Product",
-    "casts",
-    "convolution",
-    "frozen",
-    "linear",
-    "matmul",
-    "note_amax",
-    "recording",
-    "roll_history",
-]
+__all__ = ["Product", "casts", "convolution", "frozen", "linear", "matmul", "recording"]

@@ -15,7 +15,7 @@ from mixprec._core.numerics import Numerics, Precision, parse_numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._core.state import thread
-from mixprec._ops import note_amax, roll_history
+from mixprec._ops.history import note_amax, roll_history
 from mixprec._torch.autograd import in_backward
 from mixprec._torch.tracing import is_recorded
 from mixprec.nn import _history
