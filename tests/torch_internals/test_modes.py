@@ -2,6 +2,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from mixprec._torch import modes
+from support.process import python_output
 
 
 class Logging(TorchFunctionMode):
@@ -33,3 +34,27 @@ def test_built_in_functions_are_the_operators_that_torch_exports():
     assert modes.BUILT_IN_FUNCTIONS.mm is torch.mm
     assert "lstm" in dir(modes.BUILT_IN_FUNCTIONS)
     assert "save" not in dir(modes.BUILT_IN_FUNCTIONS)
+
+
+def test_only_regions_need_the_stack():
+    script = """
+import torch
+del torch._C._len_torch_function_stack
+import mixprec
+
+class Double(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+x = torch.ones(2, 8, requires_grad=True)
+with mixprec.exact():
+    y = Double.apply(mixprec.convert(torch.nn.Sequential(torch.nn.Linear(8, 8)), "bf16")(x))
+y.sum().backward()
+mixprec.quantize(torch.nn.Sequential(torch.nn.Linear(8, 8)), "int8")(x.detach())
+try:
+    mixprec.autocast().__enter__()
+except RuntimeError as error:
+    print(error, torch.is_autocast_enabled("cpu"))
+"""
+    output = python_output("-c", script)
+    assert "autocast regions" in output and "no torch._C._len_torch_function_stack" in output
+    assert output.split()[-1] == "False"
