@@ -118,6 +118,22 @@ def test_an_interrupt_at_any_line_leaves_it_on_or_off(monkeypatch):
             assert not is_ours()
 
 
+def test_no_kernel_is_freed_and_their_number_is_bounded(monkeypatch):
+    kernels = overrides._Overrides({("mm", "CPU"): overrides.KERNELS._makers["mm", "CPU"]})
+    monkeypatch.setattr(overrides, "KERNELS", kernels)
+    monkeypatch.setattr(overrides, "_MAX_INSTALLATIONS", 3)
+    monkeypatch.setattr(overrides.threading, "enumerate", lambda: [overrides.current_thread()])
+    installed = []
+    for _ in range(5):
+        with mixprec.accelerate(force=True):
+            assert is_ours()
+        assert not is_ours()
+        installed.append(kernels.is_installed())
+    assert installed == [False, False, True, True, True]
+    assert len(kernels._kept) == 3
+    overrides.unregister(kernels._library)
+
+
 def test_force_must_be_a_flag():
     with pytest.raises(TypeError, match="force"):
         mixprec.accelerate(force="yes")

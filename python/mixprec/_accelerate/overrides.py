@@ -3,7 +3,6 @@
 import functools
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable
 from threading import current_thread
 from typing import Any
@@ -23,9 +22,8 @@ ACCELERATED = Replacement(
 _COMPOSITE = "CompositeImplicitAutograd"
 # Takes the dispatch keys and then the operator's arguments, as does stock's kernel.
 _Override = Callable[..., Any]
-# How many installations' kernels stay alive. On a Skylake-SP, that many take 8 MB and 0.6 s, which
-# is over 100 times Python's interval for switching threads.
-_INSTALLATIONS_KEPT = 256
+# Each installation's kernels are kept, and this many were measured to take 8 MB.
+_MAX_INSTALLATIONS = 256
 
 
 def _override(name: str, stock: _Override) -> _Override:
@@ -58,13 +56,13 @@ class _Overrides:
     there are other threads the overrides stay, and pass every call on to stock. ``threading``
     lists a thread that it did not start once that has called ``current_thread``, which each
     override does. Such a thread's first call may still be waiting for the GIL when the overrides
-    go, so we keep them alive for a while longer.
+    go, so they are never freed. To bound that memory, the last installation allowed stays for good.
     """
 
     def __init__(self, makers: dict[tuple[str, str], Callable[[_Override], _Override]]) -> None:
         self._makers = makers
         self._library: torch.library.Library | None = None
-        self._kept: deque[list[object]] = deque(maxlen=_INSTALLATIONS_KEPT)
+        self._kept: list[list[object]] = []
 
     def is_installed(self) -> bool:
         return self._library is not None
@@ -78,8 +76,11 @@ class _Overrides:
             except BaseException:  # A second try would take these kernels for stock's.
                 unregister(library)
                 raise
-        elif not installed and self._library is not None and _is_only_thread():
+        elif not installed and self._library is not None and self._may_remove():
             _, self._library = unregister(self._library), None  # One line, for an interrupt's sake.
+
+    def _may_remove(self) -> bool:
+        return len(self._kept) < _MAX_INSTALLATIONS and [current_thread()] == threading.enumerate()
 
     def _register(self, library: torch.library.Library) -> None:
         kept: list[object] = []
@@ -91,10 +92,6 @@ class _Overrides:
                 override = make(current_kernel(name, runtime_key).call_boxed)
                 library.impl(name, override, key, with_keyset=True, allow_override=True)
                 kept.append(current_kernel(name, runtime_key))
-
-
-def _is_only_thread() -> bool:
-    return [current_thread()] == threading.enumerate()
 
 
 _lstm = functools.partial(_autocast_override, upcast.lstm_layer_under_autocast)
