@@ -25,18 +25,16 @@ def _is_moderate(factor: Any) -> bool:
     return type(factor) in (int, float) and _SMALLEST_FACTOR < abs(factor) < _LARGEST_FACTOR
 
 
-def _readable(matrices: Tensor) -> Tensor:
-    return matrices if 1 in matrices.stride()[-2:] else matrices.contiguous()
-
-
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, alpha: float) -> Tensor:
-    format = _FORMATS[a.dtype]
-    left, right = (_readable(a), format, 1.0), (_readable(b), format, 1.0)
-    matmul(left, right, bias, out, alpha, thread.state.exact_in_backward, get_num_threads())
+    # The kernels read a matrix whose rows or columns are contiguous.
+    a = a if 1 in a.stride()[-2:] else a.contiguous()
+    b = b if 1 in b.stride()[-2:] else b.contiguous()
+    format, exact = _FORMATS[a.dtype], thread.state.exact_in_backward
+    matmul((a, format, 1.0), (b, format, 1.0), bias, out, alpha, exact, get_num_threads())
     return out
 
 
-def _of_matrices(terms: Terms, beta: float, alpha: float, into: Tensor | None) -> Tensor:
+def _of_matrices(terms: Terms, into: Tensor | None, beta: float = 1, alpha: float = 1) -> Tensor:
     addend, a, b, shape, is_bias = terms
     if addend is None or beta == 0:  # The addend is then not read, so it may hold NaN.
         bias = None
@@ -49,7 +47,7 @@ def _of_matrices(terms: Terms, beta: float, alpha: float, into: Tensor | None) -
     return _multiply(a, b, bias, out, alpha)
 
 
-def _with_vector(terms: Terms, beta: float, alpha: float) -> Tensor | None:
+def _with_vector(terms: Terms, **factors: float) -> Tensor | None:
     """Computed as one row times a matrix."""
     addend, a, b, shape, is_bias = terms
     # Forward-mode gradients bring zero tensors, which reach `dot` without memory.
@@ -57,28 +55,28 @@ def _with_vector(terms: Terms, beta: float, alpha: float) -> Tensor | None:
         return None
     row, matrix = (a, b.unsqueeze(1)) if a.dim() == 1 else (b, a.t())
     as_matrices = Terms(addend, row.unsqueeze(0), matrix, (1, matrix.shape[1]), is_bias)
-    return _of_matrices(as_matrices, beta, alpha, None).resize_(shape)
+    return _of_matrices(as_matrices, None, **factors).resize_(shape)
 
 
 def _compute(
-    signature: Signature,
-    *operands: Tensor,
-    beta: Any = 1,
-    alpha: Any = 1,
-    into: Tensor | None = None,
+    signature: Signature, *operands: Tensor, into: Tensor | None = None, **factors: Any
 ) -> Tensor | None:
-    """``into`` offers memory for the result, which need not be used."""
+    """``into`` offers memory for the result, which need not be used.
+
+    ``factors`` has ``alpha`` and ``beta`` only where they differ from their default of 1.
+    """
     dtype = operands[0].dtype
     if operands[1].dtype is not dtype or operands[-1].dtype is not dtype:
         return None
-    if signature.has_addend and not (_is_moderate(alpha) and (beta == 0 or _is_moderate(beta))):
-        return None
+    for name, factor in factors.items():
+        if not _is_moderate(factor) and (name, factor) != ("beta", 0):
+            return None
     terms = decode(signature, operands)
     if terms is None or 0 in terms.shape or terms.a.numel() == 0:
         return None
     if signature.dims[1] == 1:
-        return _with_vector(terms, beta, alpha)
-    return _of_matrices(terms, beta, alpha, into)
+        return _with_vector(terms, **factors)
+    return _of_matrices(terms, into, **factors)
 
 
 def _addmm_activation(*operands: Tensor, use_gelu: bool = False, **options: Any) -> Tensor | None:
