@@ -96,6 +96,14 @@ def test_a_region_refuses_what_stock_refuses():
             assert error_of(call) is expected, (seed, name)
 
 
+def test_a_mask_must_fit_the_key_that_static_keys_replace():
+    x, static = torch.randn(4, 1, SIZE), torch.randn(HEADS, 5, SIZE // HEADS)
+    inputs = (x, x, x, SIZE, HEADS, torch.randn(3 * SIZE, SIZE), None, None, None, False, 0.0)
+    options = {"static_k": static, "static_v": static, "attn_mask": torch.zeros(4, 5)}
+    with mixprec.autocast("fp8"), pytest.raises(RuntimeError, match="shape of the 2D attn_mask"):
+        F.multi_head_attention_forward(*inputs, torch.eye(SIZE), None, **options)
+
+
 @pytest.mark.parametrize("need_weights", [True, False])
 def test_a_region_runs_all_four_products(need_weights):
     layer, x = torch.nn.MultiheadAttention(SIZE, 1), torch.randn(4, 1, SIZE)

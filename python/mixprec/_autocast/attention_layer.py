@@ -72,9 +72,11 @@ def _is_valid(call: _Arguments) -> bool:
     else:
         weights = [call.in_proj_weight]
         shapes += [(call.in_proj_weight, (3 * size, size)), (value, (*key.shape,))]
-    mask, scores = call.attn_mask, (query.shape[0], keys)
+    mask = call.attn_mask
     if mask is not None and not (_is_causal(call) and mask.dim() in (2, query.dim())):
-        shapes.append((mask, scores if mask.dim() == 2 else (heads, *scores)))
+        rows = (query.shape[0],) if mask.dim() == 2 else (heads, query.shape[0])
+        # Stock checks the mask against `key`, even if it then attends to `static_k`.
+        shapes += [(mask, (*rows, keys)), (mask, (*rows, key.shape[0]))]
     for tensor, shape in shapes:
         if tensor is not None and tensor.shape != shape:
             return False
