@@ -116,8 +116,10 @@ class Report:
     def _summary(self) -> list[str]:
         low = sum(row.precision != STOCK for row in self.rows)
         lines = [f"{low} of {len(self.rows)} layers in low precision"]
-        if not math.isnan(self.coverage):  # Rounded down, so that 100% means all.
+        if self.coverage > 0 or self.left:  # Rounded down, so that 100% means all.
             lines[0] += f", with {int(100 * self.coverage)}% of the bytes of all matrix weights"
+        if low and not self.ops:
+            lines.append("give example inputs to measure each layer's error")
         if unscaled := [op.name for op in self.ops if op.note == CURRENT_SCALING]:
             lines.append(f"unconverted calls of {distinct(unscaled)} use {CURRENT_SCALING}")
         return paragraphs(lines)
