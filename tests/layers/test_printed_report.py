@@ -121,3 +121,27 @@ def test_a_groups_name_expands_to_exactly_its_members():
             assert len({x.kind for x in group}) == 1
         if share == 1:
             assert {"stage{0-2}.{0-11}.fc1", "{0,2,...,10}"} < {name for name, _ in groups}
+
+
+def test_wide_characters_take_two_columns():
+    def columns(line):
+        return len(line) + line.count("层")
+
+    rows = [Row(name, "Linear", 4, note="层" * 200) for name in ("层" * 100, "层", "fc")]
+    lines = str(Report(rows)).splitlines()
+    assert max(map(columns, lines)) <= 120
+    assert "".join(lines).count("层") == 301
+    assert len({columns(line.partition("Linear")[0]) for line in lines if "Linear" in line}) == 1
+
+
+@pytest.mark.parametrize("stem", ["", "layers.", "dense_", "fc"])
+def test_a_thousand_layers_take_one_line(stem):
+    result = Report([Row(f"{stem}{index}", "Linear", 4) for index in range(1000)])
+    assert cells(result, f"{stem}{{0-999}}")[1] == "1000"
+
+
+def test_without_layers_or_without_inputs():
+    assert str(mixprec.report(nn.ReLU())) == "0 of 0 layers in low precision"
+    model = mixprec.convert(blocks())
+    assert str(mixprec.report(model)).endswith("give example inputs to measure each layer's error")
+    assert "example inputs" not in str(mixprec.report(model, torch.randn(2, 16)))

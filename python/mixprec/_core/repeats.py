@@ -2,11 +2,16 @@
 
 import itertools
 import re
+import string
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol, TypeVar
 
-# The numbers in `layers.3`, `layers.3.fc` and `block3.fc`. That of `fc1` tells roles apart.
+# The numbers in `layers.3`, `layers.3.fc` and `block3.fc`.
 _INDEX = re.compile(r"((?<![0-9])(?:0|[1-9][0-9]*)(?=\.)|(?<![^.])(?:0|[1-9][0-9]*)$)")
+# Also that in `dense3`. Up to three such siblings, like `w1` to `w3`, usually differ in role.
+_ANY_INDEX = re.compile(r"((?<![0-9])(?:0|[1-9][0-9]*)(?=\.|$))")
+_MOST_ROLES = 3
 
 
 class _Named(Protocol):
@@ -24,8 +29,14 @@ def group_repeats(
 
     A group's name expands to exactly the names of its items.
     """
-    # The parts of a name alternate between text and an index.
-    groups = [(_INDEX.split(item.name), [place]) for place, item in enumerate(items)]
+    siblings = Counter(item.name.rstrip(string.digits) for item in items)
+
+    def split(name: str) -> list[str]:
+        """The parts alternate between text and an index."""
+        has_many = siblings[name.rstrip(string.digits)] > _MOST_ROLES
+        return (_ANY_INDEX if has_many else _INDEX).split(name)
+
+    groups = [(split(item.name), [place]) for place, item in enumerate(items)]
     most_parts = max((len(parts) for parts, _ in groups), default=0)
     for at in reversed(range(1, most_parts, 2)):
         alike: dict[Hashable, list[tuple[list[str], list[int]]]] = {}
@@ -48,7 +59,8 @@ def _index_set(indices: list[int]) -> str:
     steps = {second - first for first, second in itertools.pairwise(indices)}
     if len(indices) > 4 and len(steps) == 1 and steps != {1}:
         return f"{{{indices[0]},{indices[1]},...,{indices[-1]}}}"
-    starts = [index for index in indices if index - 1 not in indices]
-    ends = [index for index in indices if index + 1 not in indices]
+    present = set(indices)
+    starts = [index for index in indices if index - 1 not in present]
+    ends = [index for index in indices if index + 1 not in present]
     spans = (str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
     return f"{{{','.join(spans)}}}"

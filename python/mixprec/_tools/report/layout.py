@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 WIDTH = 120
@@ -28,11 +29,11 @@ class Notes:
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Columns without a value are left out. Those of numbers, but the first, align right."""
     columns = [x for x in zip(headings, *rows, strict=True) if set(x[1:]) - {"", "-"}]
-    widths = [max(map(len, column)) for column in columns]
+    widths = [max(map(_width, column)) for column in columns]
     while sum(widths) + len(_GAP) * (len(widths) - 1) > WIDTH:
         widths[widths.index(max(widths))] -= 1
     aligners = [
-        str.rjust if place and all(map(_NUMBER.fullmatch, column[1:])) else str.ljust
+        str.rjust if place and all(map(_NUMBER.fullmatch, column[1:])) else _ljust
         for place, column in enumerate(columns)
     ]
     return [
@@ -54,12 +55,22 @@ def size(count: float) -> str:
     return f"{count:.{0 if units[0] == 'B' else 1}f} {units[0]}"
 
 
+def _width(text: str) -> int:
+    """In a terminal's columns, of which a Chinese character or an emoji takes two."""
+    return sum(2 if unicodedata.east_asian_width(x) in ("W", "F") else 1 for x in text)
+
+
+def _ljust(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
+
+
 def _wrapped(text: str, width: int) -> list[str]:
     """Lines after the first are indented."""
     lines, text = [], " ".join(text.split())
-    while len(text) > width:
-        fitting = (pattern.match(text, 0, width) for pattern in _BREAKS)
-        end = next((match.end() for match in fitting if match), width)
+    while _width(text) > width:
+        room = sum(used <= width for used in itertools.accumulate(map(_width, text[:width])))
+        fitting = (pattern.match(text, 0, room) for pattern in _BREAKS)
+        end = next((match.end() for match in fitting if match), room)
         lines.append(text[:end].rstrip())
         text = _GAP + text[end:].lstrip()
     return [*lines, text]
