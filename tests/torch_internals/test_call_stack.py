@@ -1,6 +1,9 @@
 """``sys._getframe`` finds the running model, however it was called."""
 
+import weakref
+
 import pytest
+import torch
 from torch import nn
 
 from mixprec._torch import call_stack
@@ -41,8 +44,29 @@ def test_a_call_that_raised_differs_from_one_that_returned(method, hooked):
     assert seen[1].has_raised() and not getattr(model, method)([])[0].has_raised()
 
 
-def test_it_raises_if_torch_calls_forward_another_way(monkeypatch):
-    monkeypatch.setattr(nn.Module, "_call_impl", lambda module: module.forward())
+def test_it_keeps_no_tensor_of_an_inner_module_alive():
+    class Inner(nn.Module):
+        def forward(self, _):
+            activation = torch.zeros(1)
+            reference = weakref.ref(activation)
+            outermost_forward_pass()
+            del activation
+            return reference()
+
+    outermost_forward_pass()  # The first use checks itself, on all frames.
+    assert nn.Sequential(Inner())(None) is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (nn.Module, "_call_impl", lambda module, *inputs: module.forward(*inputs)),
+        (nn.Module, "__call__", lambda module, *inputs: module.forward(*inputs)),
+        (ForwardPass, "has_raised", lambda _: True),
+    ],
+)
+def test_it_raises_if_a_call_looks_different(monkeypatch, change):
+    monkeypatch.setattr(*change)
     call_stack._check.cache_clear()
     with pytest.raises(RuntimeError, match="cannot support IPEX's int8 scales"):
         outermost_forward_pass()

@@ -6,10 +6,12 @@ Hooks cannot: none fires for a direct ``model.forward(x)``, and a layer does not
 import dis
 import functools
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
-from torch.nn import Module
+import torch
+from torch.nn import Identity, Module
 
 from mixprec._torch.lookup import unsupported
 
@@ -32,24 +34,30 @@ class ForwardPass(NamedTuple):
 def outermost_forward_pass() -> ForwardPass | None:
     """That of this thread, if it is in one."""
     _check()
-    return next(reversed(_forward_passes()), None)
+    return next(_forward_passes(), None)
 
 
-def _forward_passes() -> list[ForwardPass]:
-    passes = []
+def _forward_passes() -> Iterator[ForwardPass]:
+    """The outermost first, and lazily: reading a frame's locals keeps its tensors alive."""
+    frames = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        is_call = frame.f_code.co_name in _CALL_METHODS
-        if is_call and isinstance(model := frame.f_locals.get("self"), Module):
-            passes.append(ForwardPass(model, frame))
+        if frame.f_code.co_name in _CALL_METHODS:
+            frames.append(frame)
         frame = frame.f_back
-    return passes
+    for frame in reversed(frames):
+        if isinstance(model := frame.f_locals.get("self"), Module):
+            yield ForwardPass(model, frame)
 
 
 @functools.cache
 def _check() -> None:
-    probe = Module()
-    probe.forward = _forward_passes
-    seen = [call for call in probe._call_impl() if call.model is probe]
+    # An ordinary layer, since the user's global hooks see it. Its own hook runs outside `forward`.
+    probe = Identity()
+    seen: list[ForwardPass] = []
+    probe.register_forward_pre_hook(
+        lambda *_: seen.extend(call for call in _forward_passes() if call.model is probe)
+    )
+    probe(torch.zeros(1))
     if len(seen) != 1 or seen[0].has_raised():
         raise unsupported("IPEX's int8 scales", "a module's call cannot be found on the stack")
