@@ -1,5 +1,8 @@
+import contextlib
 import math
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -7,6 +10,8 @@ from torch import nn
 
 import mixprec
 from layers.common import batch, dense, mlp
+from support.interrupts import interrupted_per_line
+from support.process import python_output
 
 
 class Calls(nn.Module):
@@ -121,3 +126,74 @@ def test_watching_leaves_fused_paths_open_and_no_hook_or_warning_behind():
     result = mixprec.report(torch.compile(block, backend="eager"), torch.randn(1, 3, 8))
     assert [op.name for op in result.ops] == ["transformer_encoder_layer_fwd"]
     assert not nn.modules.module._has_any_global_hook()
+
+
+def test_a_layer_in_a_worker_thread_is_named():
+    with ThreadPoolExecutor(1) as pool:
+        model = Calls(lambda x: pool.submit(model.layer, x).result())
+        model.layer = mixprec.convert(dense(), "fp16")
+        assert mixprec.report(model, batch() * 1e9).first_non_finite.module == "layer"
+
+
+def interrupt(x):
+    raise KeyboardInterrupt
+
+
+def test_the_module_is_known_after_a_caught_ctrl_c():
+    def catches(x):
+        with contextlib.suppress(KeyboardInterrupt):
+            model[0].inner(x)
+        return x
+
+    model = nn.Sequential(Calls(catches))
+    model[0].inner = Calls(interrupt)
+    outer = Calls(lambda x: model(x).abs().neg().log())
+    outer.model = model
+    assert mixprec.report(outer, batch()).first_non_finite.module == ""
+
+
+def test_ctrl_c_leaves_no_hook_or_filter_behind():
+    filters = list(warnings.filters)
+    with pytest.raises(KeyboardInterrupt):
+        mixprec.report(nn.Sequential(Calls(interrupt)), batch())
+    watched = "_tools/report/running_module"
+    for _ in interrupted_per_line(nn.Tanh, lambda x: mixprec.report(x, batch()), within=watched):
+        assert not nn.modules.module._has_any_global_hook()
+        assert warnings.filters == filters
+
+
+def test_a_warning_filter_that_the_model_adds_stays():
+    mixprec.report(Calls(lambda _: warnings.simplefilter("ignore", BytesWarning)), batch())
+    assert warnings.filters[0] == ("ignore", None, BytesWarning, None, 0)
+
+
+def test_two_threads_may_report_on_one_model():
+    first_inside, second_inside = threading.Event(), threading.Event()
+
+    def meets(x):
+        if first_inside.is_set():
+            second_inside.set()
+            first.result(10)
+        else:
+            first_inside.set()
+            second_inside.wait(0.2)
+        return x
+
+    model = mixprec.convert(nn.Sequential(Calls(meets), dense()), "bf16")
+    before = dict(vars(model[1]))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(mixprec.report, model, batch())
+        first_inside.wait(10)
+        second = mixprec.report(model, batch())
+    assert first.result()["1"].calls == second["1"].calls == 1
+    assert vars(model[1]).keys() == before.keys()
+
+
+def test_a_model_may_be_the_first_in_its_process_to_compile():
+    script = """
+import torch, mixprec
+model = torch.nn.Module()
+model.forward = lambda x: torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x.cos())
+print(*(op.name for op in mixprec.report(model, torch.ones(2)).ops))
+"""
+    assert python_output("-c", script).split() == ["sum", "cond"]

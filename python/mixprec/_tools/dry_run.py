@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,9 @@ from mixprec._core.rollback import restorer
 from mixprec._torch.fsdp import sharding_mixin
 from mixprec.nn import _history
 
+# Runs that overlapped would each restore what the other had changed, such as the compiler's stance.
+_one_at_a_time = threading.RLock()
+
 
 @contextlib.contextmanager
 def dry_run(model: nn.Module) -> Iterator[None]:
@@ -24,13 +27,14 @@ def dry_run(model: nn.Module) -> Iterator[None]:
         raise ValueError("model has lazy layers that a run would initialise; call it once first")
     stack = contextlib.ExitStack()
     with afterwards(stack.close):
+        stack.enter_context(_one_at_a_time)
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.callback(random.setstate, random.getstate())
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.enter_context(parametrize.cached())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Even if nothing was compiled so far: `torch.cond`, for one, compiles when it is called.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(afterwards(restorer(vars(module))))

@@ -115,7 +115,7 @@ def _note_error(
     output = result[0] if isinstance(result, tuple) else result
     if output.is_meta:
         return
-    with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
         torch.set_rng_state(random_state)  # For the same dropout.
         error = _relative_error(output, reference())
     if row.error is None or error > row.error or math.isnan(error):

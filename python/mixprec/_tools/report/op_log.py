@@ -17,7 +17,7 @@ from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._tools.report.running_module import RunningModule
-from mixprec._torch.dispatch_mode import EagerDispatchMode
+from mixprec._torch.dispatch_mode import DispatchMode
 from mixprec._torch.pytree import tree_leaves
 
 CURRENT_SCALING = "current scaling: DelayedScaling keeps its state in converted layers"
@@ -84,11 +84,13 @@ def _precision_of(values: Any) -> str | None:
     return next((_DTYPE_NAMES[dtype] for dtype in dtypes if dtype in _DTYPE_NAMES), None)
 
 
-class OpLog(EagerDispatchMode):
+class OpLog(DispatchMode):
     """Regions and our layers report their calls to it, under the names in ``allow`` and ``deny``.
 
     It sees all other calls in the dispatcher, under ATen's names.
     """
+
+    supports_higher_order_operators = True  # Such as `torch.cond`.
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
