@@ -3,6 +3,7 @@
 import functools
 import resource
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -139,6 +140,18 @@ def executor(folder):
     return state_of(run)
 
 
+def unpickled(folder):
+    rank, path, layer = dist.get_rank(), own(folder, "unpickled"), torch.nn.Linear(2, 2)
+    with (
+        mock.patch("mixprec._tools.ranks.pickling", None),
+        mock.patch.multiple("pickle", dumps=None, loads=None, Pickler=None, Unpickler=None),
+    ):
+        mixprec.save_checkpoint(path, {"layer": layer, "own": torch.tensor(rank)})
+        with pytest.raises(TypeError, match="on rank 1"):
+            mixprec.save_checkpoint(path, {"x": object() if rank == 1 else 0})
+        return int(mixprec.load_checkpoint(path, {"layer": layer})["own"])
+
+
 def failures(folder):
     rank, path, messages = dist.get_rank(), own(folder, "failures"), {}
     mixprec.save_checkpoint(path, new_run(0))
@@ -180,7 +193,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranks(folder):
     scenarios = [ddp, masters, fsdp, two_shards_to_three, one_process_to_three_shards, failures]
-    scenarios += [executor, compressed, residuals_from_three_to_two_to_three]
+    scenarios += [executor, compressed, residuals_from_three_to_two_to_three, unpickled]
     return launch(
         scenarios, ranks=3, arguments={"folder": folder}, imports=["torch.distributed.fsdp"]
     )
@@ -225,6 +238,10 @@ def test_an_executor_resumes_in_one_process(ranks, folder):
     run["executor"](BATCH)
     assert run["executor"].state_dict() == expected["executor"]
     torch.testing.assert_close(run["model"].state_dict(), expected["model"])
+
+
+def test_ranks_exchange_no_pickle(ranks):
+    assert ranks.results(unpickled) == [0, 1, 2]
 
 
 def test_shards_resume_what_one_process_saved(ranks):
