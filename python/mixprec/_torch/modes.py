@@ -26,4 +26,4 @@ pop_function_mode: Callable[[], TorchFunctionMode] = private(
 for _function in (function_mode_count, function_mode_at, push_function_mode, pop_function_mode):
     if isinstance(_function, type):  # `private` did not find it.
         # A region then raises as it pushes its mode, so other code has none to look for.
-        function_mode_count, push_function_mode = lambda: 0, _function  # type: ignore[assignment]
+        function_mode_count, push_function_mode = lambda: 0, _function
