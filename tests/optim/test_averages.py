@@ -139,6 +139,17 @@ TOOLS = {
 }
 
 
+def groups_mixed_dtypes():
+    """Whether stock can update an fp32 average of a bf16 model in one call. torch 2.9 cannot."""
+    average = swa_utils.AveragedModel(nn.Linear(1, 1))
+    try:
+        for _ in range(2):
+            average.update_parameters(nn.Linear(1, 1).bfloat16())
+    except RuntimeError as error:
+        return "must be on the same device and the same dtype" not in str(error)
+    return True
+
+
 def small():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, bias=False))
@@ -174,7 +185,11 @@ def test_averages_by_hand(make, update):
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("name", TOOLS)
 def test_tools(name, early):
-    check_follows(TOOLS[name], early)
+    if early and name in ("SWA", "EMA", "multi SWA") and not groups_mixed_dtypes():
+        with pytest.raises(RuntimeError, match="same dtype"):
+            check_follows(TOOLS[name], early)
+    else:
+        check_follows(TOOLS[name], early)
 
 
 def test_a_compiled_update():
@@ -213,7 +228,8 @@ WAYS_BACK = {
 @pytest.mark.parametrize("early", [False, True])
 @pytest.mark.parametrize("way", WAYS_BACK)
 def test_an_average_goes_into_the_model_and_out_again(way, early):
-    model, averages, expected = check_follows(TOOLS["EMA"], early)
+    tool = "avg_fn" if early and not groups_mixed_dtypes() else "EMA"
+    model, averages, expected = check_follows(TOOLS[tool], early)
     before, backup = values(model), COPIES["data clone"](model)
     with torch.no_grad():
         WAYS_BACK[way](model, averages)

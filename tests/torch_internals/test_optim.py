@@ -93,3 +93,15 @@ def test_transforms_and_compilers_are_noticed():
     torch.vmap(Look())(torch.ones(1))
     torch.export.export(Look(), (torch.ones(1),), strict=False)
     assert seen == [(False, False), (True, False), (False, True)]
+
+
+def test_only_a_compilation_has_a_compile_context():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(bool(parameters.compile_context_builtin()))
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert seen == [True]
+    assert not parameters.compile_context_builtin()

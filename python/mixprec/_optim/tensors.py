@@ -24,7 +24,12 @@ from mixprec._optim.links import (
 )
 from mixprec._optim.masters import DATA, Master, plain_data
 from mixprec._torch.dynamo import disable
-from mixprec._torch.parameters import GraphInput, in_dispatch_mode, is_compiling_builtin
+from mixprec._torch.parameters import (
+    GraphInput,
+    compile_context_builtin,
+    in_dispatch_mode,
+    is_compiling_builtin,
+)
 from mixprec._torch.tensors import NO_HANDLER, handlers_off, without_handlers
 from mixprec._torch.tracing import is_jit_tracing
 
@@ -121,9 +126,10 @@ def _handler_outside_forward() -> Any:
         torch.is_grad_enabled,
         functools.partial(torch.is_autocast_enabled, "cpu"),
         is_compiling_builtin,
+        compile_context_builtin,
         is_jit_tracing,
     )
-    answers = [iter(ask, None) for ask in questions]
+    answers = [iter(ask, object()) for ask in questions]  # They never end.
     is_forward = map(any, map(functools.partial(map, next), itertools.repeat(answers)))
     handlers = map((MasterTensor.__torch_function__, NO_HANDLER).__getitem__, is_forward)
     return property(functools.partial(next, handlers))

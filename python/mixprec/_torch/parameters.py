@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from mixprec._torch.lookup import private
+from mixprec._torch.lookup import private, private_or
 
 in_dispatch_mode = private(
     "torch.utils._python_dispatch:is_in_torch_dispatch_mode", "master weights"
@@ -17,6 +17,10 @@ is_compiling_builtin = (
     functools.partial(getattr, torch.compiler, "_is_compiling_flag")
     if hasattr(torch.compiler, "_is_compiling_flag")
     else torch.compiler.is_compiling
+)
+# Likewise without Python code: true while Dynamo compiles, when torch 2.9 leaves the above false.
+compile_context_builtin = functools.partial(
+    getattr, private_or("torch._guards:_TLS", None), "compile_context", None
 )
 
 
