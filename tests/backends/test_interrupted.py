@@ -52,6 +52,7 @@ def test_an_import_that_failed_after_loading_plugins_can_be_repeated(variants):
         except ValueError:
             os.environ["MIXPREC_BACKEND"] = "table.none"
         warnings.simplefilter("error", RuntimeWarning)
+        import mixprec
         from mixprec._core.backends import current_backend, plugins
         print(*plugins.files, *current_backend())
     """

@@ -120,7 +120,9 @@ def test_each_private_name_has_a_test(folder):
     for module, tree in modules().items():
         for statement in tree.body if folder_of(module) == folder else ():
             names = {name for _, name in foreign_names(statement, our_names())}
-            names |= set(re.findall(r"private(?:_or)?\('[\w.]+:(?:\w+\.)*(\w+)'", ast.unparse(statement)))
+            names |= set(
+                re.findall(r"private(?:_or)?\('[\w.]+:(?:\w+\.)*(\w+)'", ast.unparse(statement))
+            )
             targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
             holders = {getattr(x, "name", None) or getattr(x, "id", "") for x in targets}
             if holders.isdisjoint(words):
