@@ -31,7 +31,9 @@ ISA_CMAKE := $(BIN)/cmake -S . --log-level=WARNING -DMIXPREC_ISA_TESTS=ON
 SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/test_fuzz.py \
 	tests/distributed/test_two_ranks.py tests/executor/test_two_ranks.py \
 	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
-	tests/test_demo.py tests/test_fashion_mnist.py tests/bench/test_benchmarks.py
+	tests/structure/test_missing_names.py tests/pretrained/test_other_loaders.py \
+	tests/docs/test_samples.py tests/test_demo.py tests/test_fashion_mnist.py \
+	tests/bench/test_benchmarks.py
 
 # These lean hardest on torch's internals, so they also run on other versions of it.
 TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim
@@ -113,9 +115,9 @@ $(VENV)/torch.ready:
 
 $(VENV)/oldest-torch.ready: OTHER_TORCH = $(OLDEST_TORCH)
 $(VENV)/newest-torch.ready: OTHER_TORCH = $(NEWEST_TORCH)
-$(VENV)/%-torch.ready: | $(VENV)/torch.ready
+$(VENV)/oldest-torch.ready $(VENV)/newest-torch.ready: $(VENV)/%-torch.ready: | $(VENV)/torch.ready
 	rm -rf $(VENV)/$*-torch
-	$(PIP) --quiet --target $(VENV)/$*-torch "$(OTHER_TORCH)"
+	$(PIP) --quiet --no-warn-conflicts --target $(VENV)/$*-torch "$(OTHER_TORCH)"
 	PYTHONPATH=$(VENV)/$*-torch $(BIN)/python -c "import torch; print(torch.__version__)" >$@.new
 	mv $@.new $@
 

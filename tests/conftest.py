@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import warnings
 
@@ -24,6 +25,10 @@ hypothesis.settings.register_profile(
     ],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that torch and transformers define.
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@ import copy
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -77,6 +78,8 @@ def test_a_bf16_model_under_accelerate():
         assert_compiles(Network().bfloat16(), tolerance=0.02, batches=(2,))
 
 
+# Probing the compiler and precompiling headers would take longer than the one compilation.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False})
 def test_inductor_with_converted_layers_and_accelerate():
     model = Network().bfloat16().to(memory_format=torch.channels_last)
     mixprec.convert(model, "fp8", DELAYED, include=["up", "block.self_attn", "head"])
