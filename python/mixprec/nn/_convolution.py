@@ -140,37 +140,44 @@ class _TransposedConvolution(_AnyConvolution):
         return stock(input.float(), self.weight.float(), float_or_none(self.bias), **geometry)
 
 
+# Each names its `__init__`, or `inspect` in early Python 3.11 would show that of `__new__`.
 class Conv1d(_Convolution, torch.nn.Conv1d):
     """A ``torch.nn.Conv1d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv1d",)
+    __init__ = _Convolution.__init__
 
 
 class Conv2d(_Convolution, torch.nn.Conv2d):
     """A ``torch.nn.Conv2d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv2d",)
+    __init__ = _Convolution.__init__
 
 
 class Conv3d(_Convolution, torch.nn.Conv3d):
     """A ``torch.nn.Conv3d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv3d",)
+    __init__ = _Convolution.__init__
 
 
 class ConvTranspose1d(_TransposedConvolution, torch.nn.ConvTranspose1d):
     """A ``torch.nn.ConvTranspose1d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv_transpose1d",)
+    __init__ = _TransposedConvolution.__init__
 
 
 class ConvTranspose2d(_TransposedConvolution, torch.nn.ConvTranspose2d):
     """A ``torch.nn.ConvTranspose2d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv_transpose2d",)
+    __init__ = _TransposedConvolution.__init__
 
 
 class ConvTranspose3d(_TransposedConvolution, torch.nn.ConvTranspose3d):
     """A ``torch.nn.ConvTranspose3d`` that multiplies in ``precision``."""
 
     _mp_operators = ("conv_transpose3d",)
+    __init__ = _TransposedConvolution.__init__
