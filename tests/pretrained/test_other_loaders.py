@@ -117,6 +117,10 @@ def test_an_adapter_brings_its_head(tmp_path):
     model = peft.get_peft_model(base, config).eval()
     model.save_pretrained(tmp_path / "adapter")
     loaded = mixprec.from_pretrained(tmp_path / "adapter", "int8", num_labels=3)
+    # The adapter is mapped from its file, and on AMD the order of MKL's sums follows the alignment.
+    for parameter in loaded.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            parameter.data = parameter.data.clone()
     assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
     assert loaded.peft_config["default"].base_model_name_or_path == str(tmp_path / "base")
     (tmp_path / "adapter" / "adapter_model.safetensors").unlink()
