@@ -40,12 +40,14 @@ def assert_product(actual, a, b, *, block_integer, bias=None, label="product"):
         return
     # Where the sum cancels, allow what fp32 typically loses, which is far under its worst case.
     cancellation = math.sqrt(depth) * FP32_ROUNDOFF * magnitude + underflow
+    # The contract speaks of the product, which a bias can cancel or dwarf.
+    product = (reference - bias).where(finite, 0)
     for name, dim, tolerance in [
         ("whole result", None, WHOLE_TOLERANCE),
         ("row", 1, ROW_TOLERANCE),
         ("column", 0, ROW_TOLERANCE),
     ]:
-        allowed = torch.maximum(tolerance * reference.norm(dim=dim), cancellation.norm(dim=dim))
+        allowed = torch.maximum(tolerance * product.norm(dim=dim), cancellation.norm(dim=dim))
         _assert_within(error.norm(dim=dim), allowed, f"{label}, {name}")
 
 
