@@ -14,11 +14,11 @@ from mixprec._core.atomic_files import write_atomically
 TABLE = re.compile(r"^(<!-- table (.*?) -->\n)(?s:(?!<!-- ).)*?(<!-- end -->)$", re.MULTILINE)
 # The chart's bars, as the queries of tables.
 CHART = [
+    "cpu=zen-3 of=linear,training only='(Linear|BERT|GPT|ResNet).*bf16$' style=means",
+    "cpu=zen-3 of=gemm,gemv,inference only='(Linear|GEMV|tokens|prompt).*int8$' style=means",
     "cpu=zen-5 of=linear,training threads=2 style=means",
-    "cpu=zen-5 of=linear isa=avx2 threads=2 only=bf16 style=means",
     "cpu=ice-lake of=linear,training only='(Linear|BERT).*bf16' style=means",
     "cpu=skylake-sp of=linear,training only='(Linear|BERT|ResNet).*bf16' style=means",
-    "cpu=skylake-sp of=gemm,gemv,inference only='(Linear|GEMV|tokens).*int8$|static' style=means",
 ]
 
 
@@ -77,7 +77,7 @@ def generated() -> dict[Path, str]:
             raise ValueError(f"{page}: {error}") from None
     groups: dict[str, list[Row]] = {}
     for runs, rows in (select(**_query(text)) for text in CHART):
-        title = ". ".join([tables.setting(runs[0]), *(run.note for run in runs if run.note)])
+        title = " ".join([f"{tables.setting(runs[0])}.", *tables.notes(runs)])
         groups.setdefault(title, []).extend(map(tables.with_best_stock, rows))
     return files | {ROOT / "docs/speed.svg": chart.svg(groups)}
 

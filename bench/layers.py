@@ -57,7 +57,7 @@ def both_passes(layer: nn.Module, input: Tensor, name: str, input_grad: bool = T
 
     def call() -> None:
         torch.autograd.grad(forward(input), leaves, gradient)
-        if name == "fp8-delayed":  # An optimizer's step would do this.
+        if name.startswith("fp8-delayed"):  # An optimizer's step would do this.
             mixprec.update_scales(layer)
 
     return tool.side(call, training=True)

@@ -1,5 +1,6 @@
 """Markdown tables of rows."""
 
+import re
 import statistics
 from dataclasses import replace
 
@@ -90,5 +91,10 @@ def caption(runs: list[Run]) -> str:
         "Transcribed from an earlier run." if run.transcribed_from else f"`{run.command}`."
         for run in runs
     ]
-    notes = [run.note for run in runs if run.note]
-    return " ".join(dict.fromkeys([*settings, *sources, *notes]))
+    return " ".join([*dict.fromkeys([*settings, *sources]), *notes(runs)])
+
+
+def notes(runs: list[Run]) -> list[str]:
+    """Each sentence of the runs' notes, once."""
+    text = " ".join(run.note for run in runs if run.note)
+    return list(dict.fromkeys(re.split(r"(?<=\.) ", text))) if text else []

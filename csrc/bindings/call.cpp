@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "formats/formats.h"
+#include "base/formats.h"
 
 namespace mp {
 
@@ -10,12 +10,6 @@ mp_dtype parse_format(int code) {
   if (code < MP_F32 || code > MP_E5M2) throw py::value_error("unknown format");
   return static_cast<mp_dtype>(code);
 }
-
-Operand::Operand(const Fields& fields, const char* name)
-    : tensor(std::get<0>(fields), name),
-      values{tensor.data, tensor.type,
-             is_fp8(tensor.type) ? tensor.type : parse_format(std::get<1>(fields)),
-             std::get<2>(fields)} {}
 
 Settings::Settings(const Fields& fields, py::handle history)
     : forward_format(parse_format(fields[kForwardFormat])),
@@ -31,11 +25,19 @@ Rounding Settings::rounding(Role role, std::optional<float> scale) const {
           history_ ? history_row(*history_, static_cast<int64_t>(role)) : AmaxHistory(), records_};
 }
 
-Rounding Settings::again(Role role, const std::optional<Scales>& scales) const {
-  Rounding result = rounding(role);
-  if (scales) result.scale = role == Role::kInput ? scales->first : scales->second;
-  result.records = false;
-  return result;
+LayerNumerics Settings::forward(py::handle input_scale, py::handle weight_scale) const {
+  return {rounding(Role::kInput, read_scale(input_scale, "input_scale")),
+          rounding(Role::kWeight, read_scale(weight_scale, "weight_scale")),
+          {},
+          bf16_weight_gradient};
+}
+
+LayerNumerics Settings::backward(const std::optional<Scales>& scales) const {
+  LayerNumerics numerics{rounding(Role::kInput, scales ? scales->first : std::optional<float>()),
+                         rounding(Role::kWeight, scales ? scales->second : std::optional<float>()),
+                         rounding(Role::kGradient, std::nullopt), bf16_weight_gradient};
+  numerics.input.records = numerics.weight.records = false;
+  return numerics;
 }
 
 Array Settings::operand(const Tensor& tensor, const Array& values) const {
@@ -49,6 +51,39 @@ std::optional<Array> read_bias(py::handle bias, int64_t count) {
   tensor.require(tensor.dims == 1 && tensor.count == count && !is_fp8(tensor.type),
                  "hold one float for each output feature");
   return tensor.contiguous();
+}
+
+Array result_of(const Tensor& tensor) {
+  tensor.require(!is_fp8(tensor.type), "not be fp8");
+  return tensor.result();
+}
+
+std::optional<Array> read_copy(const std::optional<Tensor>& copy, const Tensor& input,
+                               const Settings& settings) {
+  if (!copy) return std::nullopt;
+  copy->require(copy->type == settings.copy_type() && copy->count == input.count,
+                "match the input and its format");
+  return copy->result();
+}
+
+py::object run_backward(const Layer& layer, const Settings& settings,
+                        const std::optional<Scales>& scales, Backward pass, py::handle like,
+                        std::optional<int64_t> channels, int threads) {
+  if (is_fp8(pass.gradient.type)) throw py::type_error("the output's gradient must not be fp8");
+  const LayerNumerics numerics = settings.backward(scales);
+  const Context context = make_context(threads, settings.exact);
+  py::object bias_gradient = py::none();
+  if (channels) {
+    const NewTensor sums(like, {*channels}, MP_F32);
+    bias_gradient = sums.object;
+    pass.bias_gradient = static_cast<float*>(sums.array.data);
+  }
+  {
+    const int64_t results = pass.input_gradient ? pass.input_gradient->count : 0;
+    const ReleaseGil release(pass.gradient.count + pass.weight.count + pass.input.count + results);
+    layer.backward(context, numerics, pass);
+  }
+  return bias_gradient;
 }
 
 AmaxHistory history_row(const Tensor& history, int64_t row) {

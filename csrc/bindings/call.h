@@ -4,20 +4,12 @@
 #include <pybind11/stl.h>
 
 #include "bindings/tensor.h"
-#include "layers/operand.h"
+#include "ops/layer.h"
 
 namespace mp {
 
 // Rows of a layer's history.
 enum class Role : uint8_t { kInput, kWeight, kGradient };
-
-// The scales of input and weight, which a forward pass leaves for its backward pass.
-using Scales = std::pair<float, float>;
-
-// Python's `Scheme` of a frozen layer: how the input is rounded, its scale and its zero point, and
-// the sides of the weight's blocks.
-using Scheme = std::tuple<int, float, int32_t, int64_t, int64_t>;
-enum Activations : uint8_t { kUnrounded, kPerRow, kDynamic, kStatic };
 
 // A layer's numerics, as the integers that `Numerics.settings` lists.
 class Settings {
@@ -38,10 +30,15 @@ class Settings {
 
   Settings(const Fields& fields, py::handle history);
 
-  [[nodiscard]] Rounding rounding(Role role, std::optional<float> scale = std::nullopt) const;
+  [[nodiscard]] LayerNumerics forward(py::handle input_scale, py::handle weight_scale) const;
 
-  // Rounds the input or the weight as the forward pass did, and records nothing.
-  [[nodiscard]] Rounding again(Role role, const std::optional<Scales>& scales) const;
+  // It rounds the input and the weight as the forward pass did, and records only the gradient.
+  [[nodiscard]] LayerNumerics backward(const std::optional<Scales>& scales) const;
+
+  // Of the rounded input that a forward pass keeps.
+  [[nodiscard]] mp_dtype copy_type() const {
+    return bf16_weight_gradient ? MP_BF16 : forward_format;
+  }
 
   // Returns `values`, unless the tensor is fp8 and the layer is not.
   [[nodiscard]] Array operand(const Tensor& tensor, const Array& values) const;
@@ -50,19 +47,11 @@ class Settings {
   bool bf16_weight_gradient, exact;
 
  private:
+  [[nodiscard]] Rounding rounding(Role role, std::optional<float> scale) const;
+
   ScaleRule rule_;
   bool records_;
   std::optional<Tensor> history_;
-};
-
-// A tensor, the format that its values are rounded to, and its scale.
-struct Operand {
-  using Fields = std::tuple<py::handle, int, float>;
-
-  Operand(const Fields& fields, const char* name);
-
-  Tensor tensor;
-  Values values;
 };
 
 mp_dtype parse_format(int code);
@@ -70,6 +59,19 @@ mp_dtype parse_format(int code);
 AmaxHistory history_row(const Tensor& history, int64_t row);
 
 std::optional<Array> read_bias(py::handle bias, int64_t count);
+
+// A float tensor that is about to be filled.
+Array result_of(const Tensor& tensor);
+
+// The copy that a forward pass is to fill, if any. It has the input's size and the settings' type.
+std::optional<Array> read_copy(const std::optional<Tensor>& copy, const Tensor& input,
+                               const Settings& settings);
+
+// Runs a backward pass without the GIL. Returns the bias's gradient if `channels` is given, and
+// otherwise None.
+py::object run_backward(const Layer& layer, const Settings& settings,
+                        const std::optional<Scales>& scales, Backward pass, py::handle like,
+                        std::optional<int64_t> channels, int threads);
 
 // Reads an optional one-element tensor, which must be finite and positive.
 std::optional<float> read_scale(py::handle scale, const char* name);
@@ -95,8 +97,8 @@ void bind_casts(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_matmul(py::module_& module);
 void bind_conv(py::module_& module);
-void bind_int8(py::module_& module);
-void bind_widened(py::module_& module);
+void bind_weight(py::module_& module);
+void bind_frozen(py::module_& module);
 void bind_optim(py::module_& module);
 
 }  // namespace mp

@@ -19,14 +19,14 @@ void require_layout(const Tensor& tensor, int dims, bool channels_last) {
 }  // namespace
 
 ConvShape shape_of(const Tensor& input, const Tensor& weight, const Tensor& output,
-                   const ConvOptions& options, bool weight_is_channels_first) {
+                   const ConvOptions& options, bool weight_is_channels_last) {
   const auto& [stride, padding, dilation, groups, channels_last] = options;
   const size_t axes = stride.size();
   weight.require(axes >= 1 && axes <= 3 && padding.size() == axes && dilation.size() == axes,
                  "have 1 to 3 axes, each with a stride, a padding and a dilation");
   for (const Tensor* tensor : {&input, &weight, &output}) {
     require_layout(*tensor, static_cast<int>(axes) + 2,
-                   channels_last && (tensor != &weight || !weight_is_channels_first));
+                   channels_last || (tensor == &weight && weight_is_channels_last));
   }
   weight.require(groups >= 1 && groups <= kMaxStep && weight.size(0) % groups == 0 &&
                      weight.size(0) == output.size(1) && weight.size(1) * groups == input.size(1) &&

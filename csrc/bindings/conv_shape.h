@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "bindings/tensor.h"
-#include "conv/geometry.h"
+#include "ops/conv/geometry.h"
 
 namespace mp {
 
@@ -14,6 +14,6 @@ using ConvOptions = std::tuple<Steps, Steps, Steps, int64_t, bool>;
 
 // The kernels check every index against the sizes, so any sizes of the two images are safe.
 ConvShape shape_of(const Tensor& input, const Tensor& weight, const Tensor& output,
-                   const ConvOptions& options, bool weight_is_channels_first = false);
+                   const ConvOptions& options, bool weight_is_channels_last = false);
 
 }  // namespace mp

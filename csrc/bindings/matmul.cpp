@@ -1,71 +1,125 @@
+#include "ops/matmul.h"
+
+#include "base/formats.h"
 #include "bindings/call.h"
-#include "formats/formats.h"
 
 namespace mp {
 namespace {
 
-// Where each matrix of a batch starts. Broadcast dimensions have stride 0.
-std::vector<int64_t> batch_offsets(const Tensor& tensor) {
-  std::vector<int64_t> offsets = {0};
-  for (int dim = 0; dim + 2 < tensor.dims; ++dim) {
-    std::vector<int64_t> longer;
-    longer.reserve(offsets.size() * tensor.size(dim));
-    for (const int64_t outer : offsets) {
-      for (int64_t i = 0; i < tensor.size(dim); ++i)
-        longer.push_back(outer + i * tensor.stride(dim));
-    }
-    offsets = std::move(longer);
-  }
-  return offsets;
-}
-
-MatrixSource source_of(const Operand& operand, int row_dim, int k_dim,
-                       const std::vector<int64_t>& offsets) {
-  const Tensor& tensor = operand.tensor;
-  const auto is_adjacent = [&](int dim) {
-    return tensor.stride(dim) == 1 || tensor.size(dim) <= 1;
-  };
-  if (is_adjacent(k_dim)) return {operand.values, tensor.stride(row_dim), 1, offsets.data()};
-  tensor.require(is_adjacent(row_dim) || tensor.count == 0,
+// `rows` x `cols` matrices, broadcast to the batch of `whole`.
+Matrices matrices_of(const Tensor& tensor, int64_t rows, int64_t cols, const Tensor& whole) {
+  tensor.require(tensor.dims <= whole.dims && tensor.size(-2) == rows && tensor.size(-1) == cols,
+                 "match the other operands");
+  Matrices matrices{rows > 1 ? tensor.stride(-2) : 1, cols > 1 ? tensor.stride(-1) : 1, {0}};
+  tensor.require(matrices.row_stride == 1 || matrices.col_stride == 1 || tensor.count == 0,
                  "have a last or second last stride of 1");
-  return {operand.values, 1, tensor.stride(k_dim), offsets.data()};
+  for (int dim = -whole.dims; dim < -2; ++dim) {
+    const int64_t size = -dim <= tensor.dims ? tensor.size(dim) : 1;
+    tensor.require(size == 1 || size == whole.size(dim), "broadcast to the batch");
+    if (whole.count == 0) continue;  // Nothing is read, and the batch may be vast.
+    const int64_t stride = size == 1 ? 0 : tensor.stride(dim);
+    std::vector<int64_t> longer;
+    longer.reserve(matrices.offsets.size() * whole.size(dim));
+    for (const int64_t outer : matrices.offsets) {
+      for (int64_t i = 0; i < whole.size(dim); ++i) longer.push_back(outer + i * stride);
+    }
+    matrices.offsets = std::move(longer);
+  }
+  return matrices;
 }
 
-// output = scale * a @ b + bias, where all three have the same batch dimensions.
-void matmul(const Operand::Fields& a_fields, const Operand::Fields& b_fields,
-            py::handle bias_object, py::handle output_object, double scale, bool exact,
-            int threads) {
-  const Operand a(a_fields, "input");
-  const Operand b(b_fields, "other");
-  const Tensor output(output_object, "output");
-  bool matches = a.tensor.dims == output.dims && b.tensor.dims == output.dims &&
-                 a.tensor.size(-2) == output.size(-2) && b.tensor.size(-1) == output.size(-1) &&
-                 a.tensor.size(-1) == b.tensor.size(-2) && !is_fp8(output.type);
-  for (int dim = 0; matches && dim + 2 < output.dims; ++dim) {
-    matches = a.tensor.size(dim) == output.size(dim) && b.tensor.size(dim) == output.size(dim);
+// `whole` is the output or its gradient.
+Matmul matmul_for(const Tensor& weight, const Tensor& whole) {
+  Matmul layer;
+  layer.m = whole.size(-2);
+  layer.n = whole.size(-1);
+  layer.k = weight.size(-2);
+  layer.weights = matrices_of(weight, layer.k, layer.n, whole);
+  layer.batch = 1;
+  for (int dim = 0; dim + 2 < whole.dims; ++dim) {
+    whole.require(!__builtin_mul_overflow(layer.batch, whole.size(dim), &layer.batch),
+                  "be smaller");
   }
-  output.require(matches && output.is_contiguous(), "be contiguous and match the operands");
-  const Array outputs = output.result();
-  if (outputs.count == 0) return;
-  const int64_t m = output.size(-2);
-  const int64_t n = output.size(-1);
-  const int64_t k = a.tensor.size(-1);
-  const std::optional<Array> bias = read_bias(bias_object, n);
-  const std::vector<int64_t> a_offsets = batch_offsets(a.tensor);
-  const std::vector<int64_t> b_offsets = batch_offsets(b.tensor);
-  const MatrixSource left = source_of(a, -2, -1, a_offsets);
-  const MatrixSource right = source_of(b, -1, -2, b_offsets);
-  const Context context = make_context(threads, exact);
+  return layer;
+}
 
-  const ReleaseGil release(a.tensor.count + b.tensor.count + outputs.count);
+Array batch_result(const Tensor& tensor, int64_t batch, int64_t rows, int64_t cols) {
+  const double count =
+      static_cast<double>(batch) * static_cast<double>(rows) * static_cast<double>(cols);
+  tensor.require(static_cast<double>(tensor.count) == count && tensor.is_contiguous(),
+                 "be contiguous and match the operands");
+  return result_of(tensor);
+}
+
+// output = scale * a @ b + bias, with both operands rounded to a 16-bit format. They need not be
+// dense.
+void plain_matmul(py::handle a_object, py::handle b_object, int format, py::handle bias_object,
+                  py::handle output_object, double scale, bool exact, int threads) {
+  const Tensor a(a_object, "input");
+  const Tensor b(b_object, "other");
+  const Tensor output(output_object, "output");
+  const mp_dtype rounding = parse_format(format);
+  output.require(size_of(rounding) == 2 && !is_fp8(a.type) && !is_fp8(b.type),
+                 "come from 16-bit operands");
+  Matmul layer = matmul_for(b, output);
+  layer.inputs = matrices_of(a, layer.m, layer.k, output);
+  const Array result = batch_result(output, layer.batch, layer.m, layer.n);
+  const std::optional<Array> bias = read_bias(bias_object, layer.n);
+  const Context context = make_context(threads, exact);
+  const ReleaseGil release(a.count + b.count + output.count);
   Scratch scratch;
-  const Output out{outputs.data, outputs.type, scale * a.values.scale * b.values.scale,
-                   widen_bias(context, bias, scratch)};
-  multiply(context, {left, right, MatrixSink(out, n, m * n), outputs.count / (m * n), m, n, k});
+  layer.multiply_output(context, {a.data, a.type, rounding}, {b.data, b.type, rounding},
+                        {result.data, result.type, scale, widen_bias(context, bias, scratch)});
+}
+
+Scales matmul_forward(py::handle input_object, py::handle weight_object, py::handle input_scale,
+                      py::handle weight_scale, py::handle history, const Settings::Fields& fields,
+                      py::handle output_object, py::handle copy, int threads) {
+  const Settings settings(fields, history);
+  const Tensor input(input_object, "input");
+  const Tensor weight(weight_object, "other");
+  const Tensor output(output_object, "output");
+  Matmul layer = matmul_for(weight, output);
+  layer.inputs = matrices_of(input, layer.m, layer.k, output);
+  const Forward pass{settings.operand(input, input.dense()),
+                     settings.operand(weight, weight.dense()), std::nullopt,
+                     read_copy(optional_tensor(copy, "copy"), input, settings),
+                     batch_result(output, layer.batch, layer.m, layer.n)};
+  const LayerNumerics numerics = settings.forward(input_scale, weight_scale);
+  const Context context = make_context(threads, settings.exact);
+  const ReleaseGil release(input.count + weight.count + output.count);
+  return layer.forward(context, numerics, pass);
+}
+
+// The gradients have a matrix for each of the batch, also those of an operand that is broadcast.
+void matmul_backward(py::handle gradient_object, py::handle input_object, py::handle weight_object,
+                     const std::optional<Scales>& scales, py::handle history,
+                     const Settings::Fields& fields, py::handle input_gradient,
+                     py::handle weight_gradient, int threads) {
+  const Settings settings(fields, history);
+  const Tensor gradient(gradient_object, "the output's gradient");
+  const Tensor weight(weight_object, "other");
+  Matmul layer = matmul_for(weight, gradient);
+  layer.gradients = matrices_of(gradient, layer.m, layer.n, gradient);
+  Backward pass{gradient.dense(), {}, weight.dense(), std::nullopt, std::nullopt, nullptr};
+  if (const auto tensor = optional_tensor(input_gradient, "the input's gradient")) {
+    pass.input_gradient = batch_result(*tensor, layer.batch, layer.m, layer.k);
+  }
+  if (const auto tensor = optional_tensor(weight_gradient, "the other's gradient")) {
+    pass.weight_gradient = batch_result(*tensor, layer.batch, layer.k, layer.n);
+    const Tensor input(input_object, "input");
+    layer.inputs = matrices_of(input, layer.m, layer.k, gradient);
+    pass.input = input.dense();
+  }
+  run_backward(layer, settings, scales, pass, gradient_object, std::nullopt, threads);
 }
 
 }  // namespace
 
-void bind_matmul(py::module_& module) { module.def("matmul", &matmul); }
+void bind_matmul(py::module_& module) {
+  module.def("matmul", &plain_matmul);
+  module.def("matmul_forward", &matmul_forward);
+  module.def("matmul_backward", &matmul_backward);
+}
 
 }  // namespace mp

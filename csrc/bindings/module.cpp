@@ -8,7 +8,7 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_linear(module);
   mp::bind_matmul(module);
   mp::bind_conv(module);
-  mp::bind_int8(module);
-  mp::bind_widened(module);
+  mp::bind_weight(module);
+  mp::bind_frozen(module);
   mp::bind_optim(module);
 }

@@ -1,5 +1,5 @@
 #include "bindings/call.h"
-#include "optim/update.h"
+#include "ops/update.h"
 
 namespace mp {
 namespace {

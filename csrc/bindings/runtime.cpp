@@ -1,9 +1,10 @@
+#include "backends/selection.h"
+#include "backends/verify/verify.h"
+#include "base/caches.h"
+#include "base/cpu.h"
+#include "base/openmp.h"
 #include "bindings/call.h"
-#include "runtime/caches.h"
-#include "runtime/cpu.h"
-#include "runtime/openmp.h"
-#include "runtime/selection.h"
-#include "verify/verify.h"
+#include "gemm/plan.h"
 
 namespace mp {
 namespace {
@@ -46,15 +47,14 @@ std::vector<std::string> own_entries(const std::string& name) {
 
 std::vector<std::string> verify_entry(const std::string& name, const std::string& entry,
                                       bool thorough) {
-  mp_backend table = status_of(name).table;
+  const mp_backend table = status_of(name).table;
   bool found = false;
   for_each_entry([&](Entry, const char* other, auto member) {
-    if (entry != other) table.*member = nullptr;
-    found = found || table.*member != nullptr;
+    found = found || (entry == other && table.*member != nullptr);
   });
   if (!found) throw py::value_error("backend '" + name + "' has no entry '" + entry + "'");
   const py::gil_scoped_release release;
-  return verify(table, thorough ? Effort::kThorough : Effort::kQuick);
+  return verify(table, thorough ? Effort::kThorough : Effort::kQuick, entry);
 }
 
 // Paths, and so the messages that quote them, need not be UTF-8.
@@ -90,6 +90,43 @@ py::list rank(const std::string& vendor, const std::set<std::string>& features,
   return list_candidates(rank_backends(cpu, left_out));
 }
 
+// The plan of a Linear's product on bf16 tensors or, with `int8`, on a packed weight.
+py::dict describe_plan(const std::string& backend, const std::array<int64_t, 4>& sizes,
+                       const std::array<bool, 2>& transposed, bool int8, int threads,
+                       int64_t l2_bytes) {
+  const auto [batch, m, n, k] = sizes;
+  const auto within = [](int64_t value, int bits) {
+    return value >= 1 && value <= int64_t{1} << bits;
+  };
+  if (!within(batch, 12) || !within(m, 24) || !within(n, 24) || !within(k, 24) ||
+      !within(threads, 12) || !within(l2_bytes, 30)) {
+    throw py::value_error("a size is out of range");
+  }
+  Problem problem{batch,
+                  m,
+                  n,
+                  k,
+                  {MP_BF16, MP_BF16, transposed[0], true},
+                  {MP_BF16, MP_BF16, transposed[1], true},
+                  int8,
+                  false,
+                  threads,
+                  l2_bytes};
+  problem.b.is_packed = int8;
+  const Plan plan = make_plan(describe_backend(backend), problem);
+  const auto cut = [](const Cut& c) { return py::make_tuple(c.slab, c.task, c.piece); };
+  constexpr const char* kUnits[] = {"gemv", "fma", "block-integer", "bf16", "int8"};
+  constexpr const char* kFeeds[] = {"streamed", "kept", "shared", "held"};
+  using py::arg;
+  return py::dict(
+      arg("unit") = kUnits[static_cast<int>(plan.route.unit)], arg("swaps") = plan.swaps,
+      arg("workers") = plan.workers, arg("batches") = plan.batches, arg("rows") = cut(plan.rows),
+      arg("cols") = cut(plan.cols), arg("depth") = cut(plan.depth),
+      arg("feeds") =
+          py::make_tuple(kFeeds[static_cast<int>(plan.a)], kFeeds[static_cast<int>(plan.b)]),
+      arg("packs") = py::make_tuple(plan.a_packs, plan.b_packs), arg("cycles") = plan.cycles);
+}
+
 }  // namespace
 
 void bind_runtime(py::module_& module) {
@@ -111,6 +148,8 @@ void bind_runtime(py::module_& module) {
   module.def("verify_entry", &verify_entry);
   module.def("self_check_failures",
              [](const std::string& name) { return status_of(name).failures; });
+  module.def("recycle_with", &recycle_with);
+  module.def("plan", &describe_plan);
   module.def("take_traces", &take_traces);
   module.def("scratch_bytes", &scratch_bytes);
 }

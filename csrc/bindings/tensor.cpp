@@ -4,8 +4,8 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "formats/formats.h"
-#include "runtime/pages.h"
+#include "base/formats.h"
+#include "base/pages.h"
 
 namespace mp {
 namespace {
@@ -18,6 +18,12 @@ struct Torch {
   py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, storage_offset;
   py::handle nbytes, new_empty, dtype_keyword;  // names
 } torch;
+
+// Python's function that may give a new tensor the memory of an old one.
+struct Recycler {
+  py::handle function;
+  int64_t least_bytes = INT64_MAX;
+} recycler;
 
 py::object checked(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
@@ -36,6 +42,20 @@ int64_t integer(py::handle object) {
   const int64_t value = PyLong_AsLongLong(object.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
   return value;
+}
+
+void* address_of(py::handle tensor) { return PyLong_AsVoidPtr(call(tensor, torch.data_ptr).ptr()); }
+
+int64_t bytes_of(py::handle storage) {
+  return integer(checked(PyObject_CallMethodNoArgs(storage.ptr(), torch.nbytes.ptr())));
+}
+
+mp_dtype parse_dtype(py::handle dtype, const char* name) {
+  for (size_t code = 0; code < torch.dtypes.size(); ++code) {
+    if (torch.dtypes[code].is(dtype)) return static_cast<mp_dtype>(code);
+  }
+  throw py::type_error(std::string(name) + " has the unsupported dtype " +
+                       std::string(py::str(dtype)));
 }
 
 Array about_to_be_filled(const Array& array) {
@@ -75,12 +95,24 @@ void bind_torch() {
            py::make_tuple(word("dtype")).release()};
 }
 
-mp_dtype parse_dtype(py::handle dtype, const char* name) {
-  for (size_t code = 0; code < torch.dtypes.size(); ++code) {
-    if (torch.dtypes[code].is(dtype)) return static_cast<mp_dtype>(code);
-  }
-  throw py::type_error(std::string(name) + " has the unsupported dtype " +
-                       std::string(py::str(dtype)));
+void recycle_with(py::object function, int64_t least_bytes) {
+  recycler = {function.release(), least_bytes};
+}
+
+mp_dtype parse_output_dtype(py::handle dtype) {
+  const mp_dtype type = parse_dtype(dtype, "output");
+  if (is_fp8(type)) throw py::type_error("output must not be fp8");
+  return type;
+}
+
+Witness::Witness(py::handle tensor)
+    : tensor_(py::reinterpret_borrow<py::object>(tensor)),
+      storage_(call(tensor, torch.untyped_storage)),
+      data_(address_of(tensor)),
+      stored_bytes_(bytes_of(storage_)) {}
+
+bool Witness::vouches_for(py::handle tensor) const {
+  return tensor.is(tensor_) && address_of(tensor) == data_ && bytes_of(storage_) == stored_bytes_;
 }
 
 NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type)
@@ -96,9 +128,10 @@ NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtyp
   object = checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments.data(), count,
                                              has_type ? nullptr : torch.dtype_keyword.ptr()));
   for (const int64_t size : shape) array.count *= size;
+  if (array.count * size_of(type) >= recycler.least_bytes) call(object, recycler.function);
   // Only a subclass could have answered with something else.
   array.data = py::type::handle_of(object).is(torch.tensor)
-                   ? PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr())
+                   ? address_of(object)
                    : Tensor(object, "output").contiguous().data;
   if (array.data == nullptr && array.count > 0) throw std::runtime_error("output has no storage");
   about_to_be_filled(array);
@@ -124,15 +157,26 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
     count *= sizes_[dim];
     last += (sizes_[dim] - 1) * strides_[dim];
   }
-  data = PyLong_AsVoidPtr(call(object, torch.data_ptr).ptr());
+  data = address_of(object);
   if (count == 0) return;
   // Sharding frees storage under live tensors, and wrapper subclasses have none.
-  const py::object storage = call(object, torch.untyped_storage);
-  const int64_t stored =
-      integer(checked(PyObject_CallMethodNoArgs(storage.ptr(), torch.nbytes.ptr())));
+  const int64_t stored = bytes_of(call(object, torch.untyped_storage));
   const int64_t needed = (integer(call(object, torch.storage_offset)) + last + 1) * size_of(type);
   require(data != nullptr && needed <= stored, "have storage for all its elements");
   require(call(object, torch.is_neg).ptr() == Py_False, "not be a lazily negated view");
+}
+
+Tensor::Tensor(const std::vector<int64_t>& sizes, bool channels_last, const char* name)
+    : data(nullptr), type(MP_I8), dims(static_cast<int>(sizes.size())), name_(name) {
+  require(sizes.size() <= kMaxDims, "have at most 64 dimensions");
+  for (int i = dims - 1; i >= 0; --i) {
+    const int dim = !channels_last || i == 0 ? i : i == dims - 1 ? 1 : i + 1;
+    sizes_[dim] = sizes[dim];
+    strides_[dim] = count;
+    require(sizes[dim] >= 0 && !__builtin_mul_overflow(count, sizes[dim], &count) &&
+                count < int64_t{1} << 56,
+            "have sizes that a tensor can have");
+  }
 }
 
 void Tensor::refuse(const char* rule) const {
@@ -155,6 +199,16 @@ bool Tensor::is_contiguous() const {
   for (int dim = dims - 1; dim >= 0 && count > 0; --dim) {
     if (sizes_[dim] != 1 && strides_[dim] != expected) return false;
     expected *= sizes_[dim];
+  }
+  return true;
+}
+
+bool Tensor::is_laid_out_as(const Tensor& other) const {
+  if (dims != other.dims) return false;
+  for (int dim = 0; dim < dims; ++dim) {
+    const bool matters = count > 0 && sizes_[dim] > 1;
+    if (sizes_[dim] != other.sizes_[dim] || (matters && strides_[dim] != other.strides_[dim]))
+      return false;
   }
   return true;
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/cast.h"
+#include "ops/cast.h"
 
 namespace mp {
 
@@ -26,10 +26,14 @@ class Tensor {
   // Throws, naming the argument, unless the object is such a tensor.
   Tensor(py::handle object, const char* name, Kind kind = Kind::kFloat);
 
+  // A tensor of these sizes with no memory, dense with its channels first or last.
+  Tensor(const std::vector<int64_t>& sizes, bool channels_last, const char* name);
+
   [[nodiscard]] int64_t size(int dim) const { return sizes_[index(dim)]; }
   [[nodiscard]] int64_t stride(int dim) const { return strides_[index(dim)]; }
   [[nodiscard]] std::vector<int64_t> sizes_ending_in(int64_t last) const;
   [[nodiscard]] bool is_contiguous() const;
+  [[nodiscard]] bool is_laid_out_as(const Tensor& other) const;
   // Whether the elements fill one run of memory, in any order of dimensions.
   [[nodiscard]] bool is_dense() const;
   [[nodiscard]] Array dense() const;
@@ -55,6 +59,20 @@ class Tensor {
   std::array<int64_t, kMaxDims> sizes_, strides_;
 };
 
+// Tells cheaply whether a tensor that was checked still has the same memory.
+class Witness {
+ public:
+  Witness() = default;
+  explicit Witness(py::handle tensor);
+
+  [[nodiscard]] bool vouches_for(py::handle tensor) const;
+
+ private:
+  py::object tensor_, storage_;
+  void* data_ = nullptr;
+  int64_t stored_bytes_ = 0;
+};
+
 // A new contiguous tensor, which is cheaper to describe than a given one.
 struct NewTensor {
   NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type);
@@ -63,7 +81,11 @@ struct NewTensor {
   Array array;
 };
 
-mp_dtype parse_dtype(py::handle dtype, const char* name);
+// Has each NewTensor of at least that size passed to the function, before it is filled.
+void recycle_with(py::object function, int64_t least_bytes);
+
+// Any float dtype but the fp8 ones.
+mp_dtype parse_output_dtype(py::handle dtype);
 
 inline std::optional<Tensor> optional_tensor(py::handle object, const char* name) {
   if (object.is_none()) return std::nullopt;

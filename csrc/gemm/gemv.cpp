@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "gemm/matrix.h"
-#include "gemm/partition.h"
-#include "runtime/arithmetic.h"
-#include "runtime/scratch.h"
-#include "runtime/threads.h"
+#include "base/arithmetic.h"
+#include "base/scratch.h"
+#include "base/threads.h"
 
 namespace mp {
 namespace {
@@ -65,10 +63,10 @@ bool is_extreme(const Backend& backend, const mp_few_rows_args& product, int64_t
   return amax > 0x1p96F || (amax > 0.0F && amax < 0x1p-80F);
 }
 
-void multiply_tile(const Backend& backend, const Product& product, const Tile& tile,
-                   bool reads_codes) {
+void multiply_lines(const Backend& backend, const Product& product, const Tile& tile,
+                    bool reads_codes) {
   const Source& weights = product.b;
-  const bool staged = !reads_codes && !weights.in_place(weights.cheapest_type);
+  const bool staged = !reads_codes && !weights.in_place;
   const int64_t max_depth =
       even_piece(product.k, staged ? kMaxDepth : max(kMaxDepth, kMaxInputs / tile.rows), 32);
   // Weights that must be rounded first pass through L1, a few of their lines at a time.
@@ -99,7 +97,7 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
           weights.codes({tile.batch, tile.col, tile.cols, first_k, depth});
       scaled.product = {x, scaled.product.w, sums, tile.rows, args.x_stride, args.sums_stride};
       if (is_extreme(backend, scaled.product, depth)) {
-        return multiply_tile(backend, product, tile, false);
+        return multiply_lines(backend, product, tile, false);
       }
       backend.few_rows_scaled(&scaled);
       continue;
@@ -120,22 +118,18 @@ void multiply_tile(const Backend& backend, const Product& product, const Tile& t
 
 }  // namespace
 
-void multiply_gemv(const Context& context, const Product& product) {
-  if (product.n < product.m) {
-    const TransposingSink out(product.out);
-    return multiply_gemv(
-        context, {product.b, product.a, out, product.batch, product.n, product.m, product.k});
-  }
-  const Partition shares = partition({product.batch, product.m, product.n, product.k}, product.m,
-                                     32, context.threads, false);
-  parallel_for(shares.tiles(), context.threads, [&](int64_t index) {
-    const Tile share = shares.tile(index);
-    const int64_t cols = even_piece(share.cols, kMaxCols, 32);
-    for (int64_t col = 0; col < share.cols; col += cols) {
-      multiply_tile(
-          context.backend, product,
-          {share.batch, share.row, share.rows, share.col + col, min(cols, share.cols - col)},
-          product.b.has_codes());
+void run_gemv(const Backend& backend, const Plan& plan, const Product& product, const Tile& region,
+              int64_t batches) {
+  const int64_t shares = plan.cols.tasks();
+  parallel_for(batches * shares, plan.team, [&](int64_t index) {
+    const int64_t first = index % shares * plan.cols.task;
+    const int64_t end = min(first + plan.cols.task, region.cols);
+    const int64_t cols = even_piece(end - first, kMaxCols, 32);
+    for (int64_t col = first; col < end; col += cols) {
+      multiply_lines(backend, product,
+                     {region.batch + index / shares, region.row, region.rows, region.col + col,
+                      min(cols, end - col)},
+                     product.b.has_codes);
     }
   });
 }

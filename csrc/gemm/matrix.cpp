@@ -1,13 +1,16 @@
 #include "gemm/matrix.h"
 
-#include <cmath>
-
-#include "formats/formats.h"
-#include "runtime/arithmetic.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 
 namespace mp {
 
-float Values::divisor() const { return is_fp8(type) ? 1.0F : scale; }
+void SharedAmax::raise(float amax) {
+  for (float seen = amax_; amax > seen && !amax_.compare_exchange_weak(seen, amax);) {
+  }
+}
+
+float Values::divisor() const { return is_divided || is_fp8(type) ? 1.0F : scale; }
 
 bool Values::is_rounded() const { return holds(format, type) && divisor() == 1.0F; }
 
@@ -21,22 +24,27 @@ mp_convert_args Values::conversion(mp_dtype dst_type) const {
   return args;
 }
 
+Traits Values::traits(bool transposed) const {
+  Traits traits{format, MP_F32, transposed};
+  traits.stored_type = type;
+  traits.rescales = blocks.data != nullptr;
+  if (is_rounded() && !traits.rescales) traits.cheapest_type = type;
+  return traits;
+}
+
 MatrixSource::MatrixSource(const Values& values, int64_t row_stride, int64_t k_stride,
                            const int64_t* batch_offsets)
-    : Source(values.format,
-             values.is_rounded() && values.blocks.data == nullptr ? values.type : MP_F32,
-             k_stride != 1),
+    : Source(values.traits(k_stride != 1)),
       values_(values),
       row_stride_(row_stride),
       k_stride_(k_stride),
-      batch_offsets_(batch_offsets) {}
-
-bool MatrixSource::in_place(mp_dtype type) const {
-  return type == values_.type && values_.is_rounded() && !rescales();
-}
-
-bool MatrixSource::has_codes() const {
-  return rescales() && !transposed && (values_.blocks.stride == 1 || values_.blocks.cols % 32 == 0);
+      batch_offsets_(batch_offsets) {
+  const BlockScales& blocks = values.blocks;
+  in_place = values.is_rounded() && !rescales;
+  has_codes = rescales && !transposed && (blocks.stride == 1 || blocks.cols % 32 == 0);
+  if (rescales && format == MP_BF16 && !blocks.are_powers) {
+    factor_depth = transposed ? blocks.rows : blocks.cols;
+  }
 }
 
 mp_few_rows_scaled_args MatrixSource::codes(const Window& window) const {
@@ -62,16 +70,19 @@ const char* MatrixSource::address(const Window& window) const {
 }
 
 Bytes MatrixSource::memory(const Window& window) const {
-  if (transposed ? k_stride_ != window.rows : row_stride_ != window.depth) return {};
-  const char* start = address(window);
-  return {start, start + window.rows * window.depth * size_of(values_.type)};
+  const int64_t bytes = size_of(values_.type);
+  const int64_t lines = transposed ? window.depth : window.rows;
+  const int64_t length = (transposed ? window.rows : window.depth) * bytes;
+  if (line_stride() * bytes == length) return {address(window), 1, lines * length, 0};
+  return {address(window), lines, length, line_stride() * bytes};
 }
 
 mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                             void* staging) const {
   const void* start = address(window);
-  const int64_t stride = transposed ? k_stride_ : row_stride_;
-  if (in_place(type)) return {start, window.rows, window.depth, stride, type, transposed ? 1 : 0};
+  const int64_t stride = line_stride();
+  if (in_place && type == cheapest_type)
+    return {start, window.rows, window.depth, stride, type, transposed ? 1 : 0};
 
   mp_convert_args args = values_.conversion(type);
   args.src = start;
@@ -80,7 +91,7 @@ mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_
   args.cols = transposed ? window.rows : window.depth;
   args.src_stride = stride;
   args.dst_stride = staging_stride(args.cols);
-  if (rescales()) {
+  if (rescales) {
     const int64_t first = offset(window);
     values_.blocks.apply(backend, args, first / stride, first % stride);
     return {staging, window.rows, window.depth, args.dst_stride, type, transposed ? 1 : 0};
@@ -90,74 +101,20 @@ mp_block MatrixSource::read(const mp_backend& backend, const Window& window, mp_
     args.cols *= args.rows;
     args.rows = 1;
   }
+  float amax = 0.0F;
+  if (values_.amax != nullptr) args.amax = &amax;
   backend.convert(&args);
+  if (values_.amax != nullptr) values_.amax->raise(amax);
   return {staging, window.rows, window.depth, args.dst_stride, type, transposed ? 1 : 0};
 }
 
-mp_epilogue_args Output::epilogue() const {
-  mp_epilogue_args args{};
-  args.dst_type = type;
-  args.row_bias = row_bias;
-  args.col_bias = col_bias;
-  args.scale[0] = 1.0F;
-  args.scale[1] = static_cast<float>(scale);
-  if (scale != 0.0 && !std::isnormal(args.scale[1]) && std::isfinite(scale)) {
-    args.scale[0] = std::ldexp(1.0F, std::ilogb(scale) / 2);
-    args.scale[1] = static_cast<float>(scale / args.scale[0]);
-  }
-  return args;
-}
-
-MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride)
-    : data_(output.data),
-      epilogue_(output.epilogue()),
-      factors_(output.factors),
-      batch_stride_(batch_stride) {
-  epilogue_.dst_stride = row_stride;
-}
-
-char* MatrixSink::address(const Tile& tile) const {
-  const int64_t offset = tile.batch * batch_stride_ + tile.row * epilogue_.dst_stride + tile.col;
-  return advance(data_, offset * size_of(epilogue_.dst_type));
-}
-
-void MatrixSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
-                       int64_t stride) const {
-  mp_epilogue_args args = epilogue_;
-  args.sums = sums;
-  args.sums_stride = stride;
-  args.dst = address(tile);
-  args.rows = tile.rows;
-  args.cols = tile.cols;
-  if (args.row_bias != nullptr) args.row_bias += tile.row;
-  if (args.col_bias != nullptr) args.col_bias += tile.col;
-  if (!rescales()) return backend.epilogue(&args);
-  Scratch scratch;
-  scale_sums(backend, args, factors_.samples_from(tile.row), factors_.channels_from(tile.col),
-             scratch);
-  backend.epilogue(&args);
-}
-
-Sink::Hint MatrixSink::hint(const Tile& tile) const {
-  const int64_t bytes = size_of(epilogue_.dst_type);
-  return {address(tile), epilogue_.dst_stride * bytes, bytes};
-}
-
-void TransposingSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
-                            int64_t stride) const {
-  constexpr int64_t kSide = 64;
-  alignas(64) float flipped[kSide * kSide];
-  for (int64_t row = 0; row < tile.rows; row += kSide) {
-    for (int64_t col = 0; col < tile.cols; col += kSide) {
-      const int64_t rows = min(kSide, tile.rows - row);
-      const int64_t cols = min(kSide, tile.cols - col);
-      const mp_transpose_args args{
-          sums + row * stride + col, flipped, rows, cols, stride, kSide, 4};
-      backend.transpose(&args);
-      target_.store(backend, {tile.batch, tile.col + col, cols, tile.row + row, rows}, flipped,
-                    kSide);
-    }
-  }
+const float* MatrixSource::factors(const Window& window, float* room) const {
+  const int64_t row = offset(window) / line_stride();
+  const int64_t col = offset(window) % line_stride();
+  transposed ? values_.blocks.along(row, col, window.rows, room)
+             : values_.blocks.down(row, col, window.rows, room);
+  for (int64_t i = 0; i < window.rows; ++i) room[i] /= power_of_two_in(room[i]);
+  return room;
 }
 
 }  // namespace mp

@@ -1,10 +1,22 @@
-// Strided matrices as operands and as outputs.
+// Strided matrices as operands.
 #pragma once
+
+#include <atomic>
 
 #include "gemm/product.h"
 #include "gemm/scales.h"
 
 namespace mp {
+
+// The largest finite magnitude that several threads have seen.
+class SharedAmax {
+ public:
+  void raise(float amax);
+  [[nodiscard]] float get() const { return amax_; }
+
+ private:
+  alignas(64) std::atomic<float> amax_{0.0F};
+};
 
 // Values in memory, and the format that they are rounded to:
 // real = round(stored / divisor) * scale.
@@ -13,14 +25,19 @@ struct Values {
   mp_dtype type;
   mp_dtype format;
   float scale = 1.0F;
-  // Of 8-bit codes, applied as they are read. `format` must hold the results.
+  // Of 8-bit codes, applied as they are read. With the format bf16, they are split for the fast
+  // units, and a block's length along K must suit Traits::factor_depth.
   BlockScales blocks{};
+  bool is_divided = false;     // by the scale, as values in fp8 always are
+  uint8_t zero_byte = 0;       // what zero is made of, which pads an image
+  SharedAmax* amax = nullptr;  // a MatrixSource raises it as it rounds the stored values
 
-  // Values stored in fp8 were divided by their scale then.
   [[nodiscard]] float divisor() const;
   [[nodiscard]] bool is_rounded() const;
   // The arguments that turn runs of these values into `dst_type`, which holds the format.
   [[nodiscard]] mp_convert_args conversion(mp_dtype dst_type) const;
+  // Of a source that reads them.
+  [[nodiscard]] Traits traits(bool transposed) const;
 };
 
 // Element (row, k) is at row * row_stride + k * k_stride, and one of the strides is 1.
@@ -32,63 +49,18 @@ class MatrixSource : public Source {
 
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                 void* staging) const override;
-  [[nodiscard]] bool in_place(mp_dtype type) const override;
   [[nodiscard]] Bytes memory(const Window& window) const override;
-  [[nodiscard]] bool rescales() const override { return values_.blocks.data != nullptr; }
-  [[nodiscard]] bool has_codes() const override;
   [[nodiscard]] mp_few_rows_scaled_args codes(const Window& window) const override;
+  const float* factors(const Window& window, float* room) const override;
 
  private:
+  [[nodiscard]] int64_t line_stride() const { return transposed ? k_stride_ : row_stride_; }
   [[nodiscard]] int64_t offset(const Window& window) const;
   [[nodiscard]] const char* address(const Window& window) const;
 
   Values values_;
   int64_t row_stride_, k_stride_;
   const int64_t* batch_offsets_;
-};
-
-// What is applied to finished sums, and the type that they are rounded to.
-struct Output {
-  void* data;
-  mp_dtype type;
-  double scale = 1.0;
-  const float* col_bias = nullptr;
-  const float* row_bias = nullptr;
-  SumScales factors{};
-
-  // Arguments for the epilogue, short of the sums and the destination.
-  [[nodiscard]] mp_epilogue_args epilogue() const;
-};
-
-class MatrixSink : public Sink {
- public:
-  MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride = 0);
-
-  void store(const mp_backend& backend, const Tile& tile, const float* sums,
-             int64_t stride) const override;
-  [[nodiscard]] Hint hint(const Tile& tile) const override;
-  [[nodiscard]] bool rescales() const override { return factors_.any(); }
-
- private:
-  [[nodiscard]] char* address(const Tile& tile) const;
-
-  void* data_;
-  mp_epilogue_args epilogue_;
-  SumScales factors_;
-  int64_t batch_stride_;
-};
-
-// Swaps rows and columns on the way to another sink.
-class TransposingSink : public Sink {
- public:
-  explicit TransposingSink(const Sink& target) : target_(target) {}
-
-  void store(const mp_backend& backend, const Tile& tile, const float* sums,
-             int64_t stride) const override;
-  [[nodiscard]] bool rescales() const override { return target_.rescales(); }
-
- private:
-  const Sink& target_;
 };
 
 }  // namespace mp

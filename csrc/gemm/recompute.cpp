@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "gemm/matrix.h"
-#include "runtime/scratch.h"
+#include "base/scratch.h"
 
 namespace mp {
 namespace {
@@ -23,7 +22,7 @@ int64_t cluster_size(const int64_t* rows, int64_t count, int64_t gap) {
 class GatheredSource : public Source {
  public:
   GatheredSource(const Source& source, const std::vector<int64_t>& rows)
-      : Source(source.format, MP_F32, source.transposed), source_(source), rows_(rows) {}
+      : Source({MP_F32, MP_F32, source.transposed}), source_(source), rows_(rows) {}
 
   mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                 void* staging) const override;
@@ -36,9 +35,9 @@ class GatheredSource : public Source {
 class GatheredSink : public Sink {
  public:
   GatheredSink(const Sink& target, const std::vector<int64_t>& rows)
-      : target_(target), rows_(rows) {}
+      : Sink(false, target.transposes), target_(target), rows_(rows) {}
 
-  void store(const mp_backend& backend, const Tile& tile, const float* sums,
+  void store(const Backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
 
  private:
@@ -75,7 +74,7 @@ mp_block GatheredSource::read(const mp_backend& backend, const Window& window, m
   return {staging, window.rows, depth, stride, MP_F32, transposed ? 1 : 0};
 }
 
-void GatheredSink::store(const mp_backend& backend, const Tile& tile, const float* sums,
+void GatheredSink::store(const Backend& backend, const Tile& tile, const float* sums,
                          int64_t stride) const {
   for (int64_t done = 0, size = 0; done < tile.rows; done += size) {
     const int64_t* rows = rows_.data() + tile.row + done;
@@ -85,26 +84,46 @@ void GatheredSink::store(const mp_backend& backend, const Tile& tile, const floa
   }
 }
 
-int64_t redo_rows(const Product& product, const Tile& tile, const std::vector<int64_t>& rows,
-                  const Redo& redo) {
-  if (rows.empty()) return 0;
-  const auto count = static_cast<int64_t>(rows.size());
-  const GatheredSource a(product.a, rows);
-  const GatheredSink out(product.out, rows);
-  redo({a, product.b, out, product.batch, count, product.n, product.k},
-       {tile.batch, 0, count, tile.col, tile.cols});
-  return count * tile.cols;
-}
+// Takes rows that are gathered columns of a tile's sums.
+class ColumnSink : public Sink {
+ public:
+  ColumnSink(const Tile& tile, const std::vector<int64_t>& cols, float* sums, int64_t stride)
+      : tile_(tile), cols_(cols), sums_(sums), stride_(stride) {}
+
+  void store(const Backend& /*backend*/, const Tile& part, const float* sums,
+             int64_t stride) const override {
+    for (int64_t i = 0; i < part.rows; ++i) {
+      float* const to =
+          sums_ + (part.col - tile_.row) * stride_ + (cols_[part.row + i] - tile_.col);
+      for (int64_t row = 0; row < part.cols; ++row) to[row * stride_] = sums[i * stride + row];
+    }
+  }
+
+ private:
+  const Tile tile_;
+  const std::vector<int64_t>& cols_;
+  float* const sums_;
+  const int64_t stride_;
+};
 
 }  // namespace
 
-int64_t redo_lines(const Product& product, const Tile& tile, const Rejected& rejected,
-                   const Redo& redo) {
-  const int64_t in_rows = redo_rows(product, tile, rejected.rows, redo);
-  const TransposingSink out(product.out);
-  return in_rows +
-         redo_rows({product.b, product.a, out, product.batch, product.n, product.m, product.k},
-                   {tile.batch, tile.col, tile.cols, tile.row, tile.rows}, rejected.cols, redo);
+void redo_rows(const Backend& backend, const Product& product, const Tile& tile,
+               const std::vector<int64_t>& rows) {
+  const auto count = static_cast<int64_t>(rows.size());
+  const GatheredSource a(product.a, rows);
+  const GatheredSink out(product.out, rows);
+  multiply_tile({backend}, {a, product.b, out, product.batch, count, product.n, product.k},
+                {tile.batch, 0, count, tile.col, tile.cols});
+}
+
+void redo_cols(const Backend& backend, const Product& product, const Tile& tile,
+               const std::vector<int64_t>& cols, float* sums, int64_t stride) {
+  const auto count = static_cast<int64_t>(cols.size());
+  const GatheredSource b(product.b, cols);
+  const ColumnSink out(tile, cols, sums, stride);
+  multiply_tile({backend}, {b, product.a, out, product.batch, count, product.m, product.k},
+                {tile.batch, 0, count, tile.row, tile.rows});
 }
 
 }  // namespace mp

@@ -1,17 +1,18 @@
-// Gathers scattered rows or columns of a product into a compact one, to redo them together.
+// Computes scattered rows or columns of a product again with FMA, gathered into a compact product.
 #pragma once
 
-#include <functional>
+#include <vector>
 
-#include "gemm/guard.h"
+#include "gemm/product.h"
 
 namespace mp {
 
-// Computes a part of a product with FMA, the only route that can read gathered lines.
-using Redo = std::function<void(const Product&, const Tile&)>;
+// Stores the product's `rows`, which ascend, over the tile's columns.
+void redo_rows(const Backend& backend, const Product& product, const Tile& tile,
+               const std::vector<int64_t>& rows);
 
-// Returns how many outputs were computed again.
-int64_t redo_lines(const Product& product, const Tile& tile, const Rejected& rejected,
-                   const Redo& redo);
+// Overwrites the product's `cols`, which ascend, in the sums of a tile.
+void redo_cols(const Backend& backend, const Product& product, const Tile& tile,
+               const std::vector<int64_t>& cols, float* sums, int64_t stride);
 
 }  // namespace mp

@@ -1,68 +1,104 @@
 #include "gemm/route.h"
 
-#include "formats/formats.h"
-#include "runtime/arithmetic.h"
+#include <utility>
+
+#include "base/formats.h"
+#include "gemm/costs.h"
+#include "gemm/legacy.h"
 
 namespace mp {
 namespace {
 
-// In AVX2 cycles for each multiply-add. FMA takes 1/16 of a cycle for one, and int16 about half.
-bool integers_repay(const Product& product) {
-  constexpr double kSaving = 0.028;
-  constexpr double kPerValue = 0.7;  // of an operand, to round it to int16
-  constexpr double kPerBlock = 16;   // of a row, to choose its step and bound its error
-  constexpr double kPerSum = 0.2;    // to scale and measure it
-  const auto depth = static_cast<double>(min(product.k, MP_INTEGER_BLOCK));
-  const double reuse = 1 / static_cast<double>(product.m) + 1 / static_cast<double>(product.n);
-  return (kPerValue + kPerBlock / depth) * reuse + kPerSum / depth < kSaving;
+constexpr int64_t kMaxGemvRows = 32;
+constexpr int64_t kTinySide = 16;
+constexpr double kTransposeCycles = 0.8;  // for each output of a product that swaps sides
+
+Route route_of(Unit unit, const mp_gemm_kernel* kernel, const char* reason) {
+  return {unit, kernel, kernel->mr, kernel->nr, reason};
 }
 
-Route fastest_route(const Backend& backend, const Product& product, bool fits_bf16, bool exact) {
-  const bool has_bf16 = fits_bf16 && backend.gemm_bf16 != nullptr;
-  const int64_t narrow = min(product.m, product.n);
-  const int64_t wide = max(product.m, product.n);
-  // Weights in place are bound by memory. Staged ones gain less from skipping the packing.
-  const Source& weights = product.wider();
-  const int64_t few = weights.has_codes()                        ? kMaxGemvRowsOfCodes
-                      : !weights.in_place(weights.cheapest_type) ? 4
-                      : has_bf16                                 ? 6
-                                                                 : 12;
-  // Dot products end in a sum over lanes, which a short K cannot repay.
-  if (wide <= 16 || (narrow <= few && (product.k >= 128 || narrow <= 2))) {
-    return {Unit::kGemv, nullptr, "too few rows or columns to repay packing"};
-  }
-  if (has_bf16) return {Unit::kBf16, backend.gemm_bf16, "the backend has a bf16 unit"};
-  if (!fits_bf16)
-    return fma_route(backend, "the operands have too many bits for the faster routes");
-  if (backend.gemm_i16 == nullptr) return fma_route(backend, "the backend has no faster unit");
-  if (exact) return fma_route(backend, "exact mode rules out the block-integer route");
-  if (!integers_repay(product)) {
-    return fma_route(backend, "too small to repay the conversion to integers");
-  }
-  return {Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"};
+struct Option {
+  Choice choice;
+  double cycles;
+};
+
+Option on_best_side(const Backend& backend, const Route& route, const Problem& problem) {
+  const Rates& rates = backend.rates;
+  const double straight = least_cycles(rates, route, problem);
+  const double crossed = least_cycles(rates, route, swapped(problem)) +
+                         kTransposeCycles * rates.vector_time * static_cast<double>(problem.m) *
+                             static_cast<double>(problem.n);
+  return crossed < straight ? Option{{route, true}, crossed} : Option{{route, false}, straight};
 }
 
-bool is_borrowed(const Backend& backend, const Product& product, Unit unit) {
-  if (unit == Unit::kGemv) return backend.borrows(gemv_entry(product));
+Option fastest_packed(const Backend& backend, const Problem& problem, bool fits_bf16) {
+  const auto fma = [&](const char* reason) {
+    return on_best_side(backend, route_of(Unit::kFma, backend.gemm_f32, reason), problem);
+  };
+  if (!fits_bf16) return fma("the operands have too many bits for the faster routes");
+  if (backend.gemm_bf16 != nullptr) {
+    return on_best_side(
+        backend, route_of(Unit::kBf16, backend.gemm_bf16, "the backend has a bf16 unit"), problem);
+  }
+  if (backend.gemm_i16 == nullptr) return fma("the backend has no faster unit");
+  if (problem.exact) return fma("exact mode rules out the block-integer route");
+  const Option floats = fma("too small to repay the conversion to integers");
+  const Option integers = on_best_side(
+      backend,
+      route_of(Unit::kBlockInteger, backend.gemm_i16, "int16 multiply-add is faster than FMA"),
+      problem);
+  return integers.cycles < floats.cycles ? integers : floats;
+}
+
+Choice fastest(const Backend& backend, const Problem& problem, bool fits_bf16) {
+  const Choice gemv{{Unit::kGemv, nullptr, 1, 32, "too few rows or columns to repay packing"},
+                    problem.n < problem.m};
+  const int64_t narrow = min(problem.m, problem.n);
+  const int64_t wide = max(problem.m, problem.n);
+  // GEMV shares only the wide side among threads, so a long K of a small output is not for it.
+  const bool is_shallow = problem.k <= 4096 + 16 * wide;
+  if (narrow <= 2 || (wide <= kTinySide && is_shallow)) return gemv;
+  const Option packed = fastest_packed(backend, problem, fits_bf16);
+  const bool gemv_wins =
+      narrow <= kMaxGemvRows && is_shallow &&
+      gemv_cycles(backend.rates, gemv.swaps ? swapped(problem) : problem) < packed.cycles;
+  return gemv_wins ? gemv : packed.choice;
+}
+
+bool is_borrowed(const Backend& backend, const Problem& problem, const Choice& choice) {
+  const Unit unit = choice.route.unit;
+  if (unit == Unit::kGemv) return backend.borrows(gemv_entry(choice.swaps ? problem.a : problem.b));
   if (unit == Unit::kFma) return backend.borrows(Entry::gemm_f32);
   return backend.borrows(unit == Unit::kBf16 ? Entry::gemm_bf16 : Entry::gemm_i16);
 }
 
 }  // namespace
 
-Route choose_route(const Backend& backend, const Product& product, bool exact) {
-  const bool fits_bf16 = holds(MP_BF16, product.a.format) && holds(MP_BF16, product.b.format);
-  const Route fastest = fastest_route(backend, product, fits_bf16, exact);
-  if (!is_borrowed(backend, product, fastest.unit)) return fastest;
-  // Whoever selects a plug-in wants its kernels to do the work, even where they are slower.
-  constexpr const char* kOwn = "the plug-in's own kernel comes before borrowed ones";
-  for (const Route& own :
-       {Route{Unit::kBf16, fits_bf16 ? backend.gemm_bf16 : nullptr, kOwn},
-        Route{Unit::kBlockInteger, fits_bf16 && !exact ? backend.gemm_i16 : nullptr, kOwn},
-        fma_route(backend, kOwn)}) {
-    if (own.kernel != nullptr && !is_borrowed(backend, product, own.unit)) return own;
+Problem swapped(Problem problem) {
+  std::swap(problem.m, problem.n);
+  std::swap(problem.a, problem.b);
+  return problem;
+}
+
+Choice choose_route(const Backend& backend, const Problem& problem) {
+  if (problem.is_integer) {
+    const mp_codes_kernel kernel = codes_kernel(backend);
+    return {{Unit::kInt8, nullptr, kernel.mr, kernel.nr, "exact int8 sums"}, false};
   }
-  return fastest;
+  const bool fits_bf16 = holds(MP_BF16, problem.a.format) && holds(MP_BF16, problem.b.format);
+  const Choice best = fastest(backend, problem, fits_bf16);
+  if (!is_borrowed(backend, problem, best)) return best;
+  // Whoever selects a plug-in wants its kernels to do the work, even where they are slower.
+  for (const auto& [unit, kernel] :
+       {std::pair{Unit::kBf16, fits_bf16 ? backend.gemm_bf16 : nullptr},
+        std::pair{Unit::kBlockInteger, fits_bf16 && !problem.exact ? backend.gemm_i16 : nullptr},
+        std::pair{Unit::kFma, backend.gemm_f32}}) {
+    if (kernel == nullptr) continue;
+    const Route own = route_of(unit, kernel, "the plug-in's own kernel comes before borrowed ones");
+    if (!is_borrowed(backend, problem, {own, false}))
+      return on_best_side(backend, own, problem).choice;
+  }
+  return best;
 }
 
 }  // namespace mp

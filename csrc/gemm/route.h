@@ -1,32 +1,22 @@
-// Which kernel a product gets: a pure function of the table, the formats and the shape.
+// Which unit a product gets, and on which sides its operands go. Neither depends on the threads.
 #pragma once
 
-#include "gemm/product.h"
+#include "gemm/plan.h"
 
 namespace mp {
 
-enum class Unit : uint8_t { kGemv, kFma, kBlockInteger, kBf16 };
-
-struct Route {
-  Unit unit;
-  const mp_gemm_kernel* kernel;  // null for GEMV
-  const char* reason;
-
-  // The type that the packers are fed, which is as wide as what they write.
-  [[nodiscard]] mp_dtype feed() const { return unit == Unit::kFma ? MP_F32 : MP_BF16; }
+struct Choice {
+  Route route;
+  bool swaps;
 };
 
-// Up to this many rows, 8-bit weights with scales are read in place.
-constexpr int64_t kMaxGemvRowsOfCodes = 16;
+Choice choose_route(const Backend& backend, const Problem& problem);
 
-inline Entry gemv_entry(const Product& product) {
-  return product.wider().has_codes() ? Entry::few_rows_scaled : Entry::few_rows;
-}
+// With A and B exchanged.
+Problem swapped(Problem problem);
 
-Route choose_route(const Backend& backend, const Product& product, bool exact);
-
-inline Route fma_route(const Backend& backend, const char* reason = "") {
-  return {Unit::kFma, backend.gemm_f32, reason};
+inline Entry gemv_entry(const Traits& weights) {
+  return weights.has_codes ? Entry::few_rows_scaled : Entry::few_rows;
 }
 
 }  // namespace mp

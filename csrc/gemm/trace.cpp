@@ -1,56 +1,76 @@
 #include "gemm/trace.h"
 
-#include "runtime/text.h"
+#include "base/text.h"
+#include "gemm/legacy.h"
+#include "gemm/route.h"
 
 namespace mp {
 namespace {
 
-bool uses(Entry entry, const Product& product, const Route& route, bool redid) {
-  const bool is_gemv = route.unit == Unit::kGemv;
-  const bool integers = route.unit == Unit::kBlockInteger;
+bool int8_uses(Entry entry, const Backend& backend, const Coding& coding) {
+  if (entry == Entry::gemm_codes) return backend.gemm_i8 == nullptr;
+  return entry == (coding.rule == Coding::Rule::kDynamic ? Entry::round_i16 : Entry::round_i8);
+}
+
+bool uses(Entry entry, const Backend& backend, const Product& product, const Plan& plan,
+          bool redid) {
+  const Unit unit = plan.route.unit;
+  if (unit == Unit::kInt8) return int8_uses(entry, backend, *product.coding);
+  const bool is_gemv = unit == Unit::kGemv;
+  const bool integers = unit == Unit::kBlockInteger;
+  const bool any_transposed = product.a.transposed || product.b.transposed;
+  const Source& weights = plan.swaps ? product.a : product.b;
   switch (entry) {
     case Entry::convert:  // rounds the operands, takes their amax and widens the bias
-    case Entry::epilogue:
       return true;
+    case Entry::sink:
+      return backend.epilogue == nullptr;
     case Entry::transpose:
-      if (is_gemv) return product.n < product.m || product.a.transposed;
-      return integers && (product.a.transposed || product.b.transposed);
+      return plan.swaps || (is_gemv && product.a.transposed) ||
+             (integers && any_transposed && backend.quantize_transposed == nullptr);
+    case Entry::quantize_transposed:
+      return integers && any_transposed && backend.quantize_transposed != nullptr;
     case Entry::few_rows:
     case Entry::few_rows_scaled:
-      return is_gemv && entry == gemv_entry(product);
+      return is_gemv && entry == gemv_entry(weights);
     case Entry::rescale:
-      if (product.out.rescales()) return true;
-      return !(is_gemv && product.wider().has_codes()) &&
-             (product.a.rescales() || product.b.rescales());
+      return !(is_gemv && weights.has_codes) && (product.a.rescales || product.b.rescales);
     case Entry::quantize:
     case Entry::measure:
     case Entry::gemm_i16:
       return integers;
     case Entry::gemm_f32:
-      return route.unit == Unit::kFma || redid;
+      return unit == Unit::kFma || redid;
     case Entry::gemm_bf16:
-      return route.unit == Unit::kBf16;
+      return unit == Unit::kBf16;
     default:
       return false;
   }
 }
 
+std::string kernel_name(const Backend& backend, const Product& product, const Plan& plan) {
+  if (plan.route.unit == Unit::kInt8) return codes_kernel(backend).name;
+  if (plan.route.unit != Unit::kGemv) return plan.route.kernel->name;
+  const bool is_borrowed = backend.borrows(gemv_entry(plan.swaps ? product.a : product.b));
+  return std::string("few_rows_") + (is_borrowed ? backend.lender : backend.name);
+}
+
 }  // namespace
 
-Trace trace_product(const Backend& backend, const Product& product, const Route& route,
+Trace trace_product(const Backend& backend, const Product& product, const Plan& plan,
                     double redone) {
   std::vector<std::string> borrowed;
   for_each_entry([&](Entry entry, const char* name, auto) {
-    if (backend.borrows(entry) && uses(entry, product, route, redone > 0)) {
+    if (backend.borrows(entry) && uses(entry, backend, product, plan, redone > 0)) {
       borrowed.emplace_back(name);
     }
   });
-  std::string reason = route.reason;
+  std::string reason = plan.route.reason;
+  if (product.coding != nullptr && product.coding->rule == Coding::Rule::kDynamic) {
+    reason += ", with 16 bits for a row's outliers";
+  }
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
-  const std::string gemv_owner =
-      backend.borrows(gemv_entry(product)) ? backend.lender : backend.name;
-  return {route.kernel != nullptr ? route.kernel->name : "few_rows_" + gemv_owner, backend.name,
-          reason, redone};
+  return {kernel_name(backend, product, plan), backend.name, reason, redone};
 }
 
 }  // namespace mp

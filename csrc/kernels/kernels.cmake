@@ -23,7 +23,7 @@ function(mixprec_probe result name flags instructions)
   set(${result} "${problem}" PARENT_SCOPE)
 endfunction()
 
-# A backend is left out if the instructions after USES do not build. runtime/built_in.cpp reads
+# A backend is left out if the instructions after USES do not build. backends/built_in.cpp reads
 # `backend_list`.
 function(mixprec_add_backend source)
   cmake_parse_arguments(PARSE_ARGV 1 backend "" "" "FLAGS;USES")
@@ -68,10 +68,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     USES "vpmaddubsw ${zmm}" "vfmadd231ps ${zmm}")
   mixprec_add_backend(avx512/avx512_vnni.cpp FLAGS ${avx512} -mavx512vnni
     USES "vpdpbusd ${zmm}" "vpdpwssd ${zmm}")
-  mixprec_add_backend(avx512/avx512_bf16.cpp FLAGS ${avx512} -mavx512bf16 USES "vdpbf16ps ${zmm}")
-  mixprec_add_backend(amx/amx.cpp FLAGS ${avx512} -mavx512vnni -mamx-tile -mamx-bf16 -mamx-int8
-    USES "ldtilecfg (%rax)" "tileloadd (%rax,%rcx,1), %tmm0" "tdpbf16ps ${tmm}" "tdpbssd ${tmm}"
-    "vpdpwssd ${zmm}")
+  mixprec_add_backend(avx512/avx512_bf16.cpp FLAGS ${avx512} -mavx512bf16
+    USES "vdpbf16ps ${zmm}" "vcvtneps2bf16 %zmm0, %ymm1")
+  mixprec_add_backend(amx/amx.cpp FLAGS ${avx512} -mavx512vnni -mavx512bf16
+    -mamx-tile -mamx-bf16 -mamx-int8
+    USES "ldtilecfg (%rax)" "tileloadd (%rax,%rcx,1), %tmm0" "tdpbf16ps ${tmm}" "tdpbsud ${tmm}"
+    "vpdpbusd ${zmm}" "vcvtneps2bf16 %zmm0, %ymm1")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # Scheduling before register allocation hoists loads until the sums spill.

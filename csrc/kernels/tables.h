@@ -31,15 +31,15 @@ static constexpr mp_backend empty_table(const char* name) {
 static constexpr mp_backend extension_table(const char* name,
                                             const mp_gemm_kernel* mp_backend::* entry,
                                             const mp_gemm_kernel* kernel,
-                                            const mp_int8_kernel* gemm_i8 = nullptr) {
+                                            const mp_codes_kernel* gemm_codes = nullptr) {
   mp_backend table = empty_table(name);
   table.*entry = kernel;
-  table.gemm_i8 = gemm_i8;
+  table.gemm_codes = gemm_codes;
   return table;
 }
 
-static constexpr mp_backend extension_table(const char* name, const mp_int8_kernel* gemm_i8) {
-  return extension_table(name, &mp_backend::gemm_f32, nullptr, gemm_i8);
+static constexpr mp_backend extension_table(const char* name, const mp_codes_kernel* gemm_codes) {
+  return extension_table(name, &mp_backend::gemm_f32, nullptr, gemm_codes);
 }
 
 }  // namespace mp

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, dtype
 
@@ -17,6 +17,16 @@ def own_entries(backend: str, /) -> list[str]: ...
 def verify_entry(backend: str, entry: str, thorough: bool, /) -> list[str]: ...
 def self_check_failures(backend: str, /) -> list[str] | None: ...
 def take_traces(keep_listing: bool, /) -> list[tuple[str, str, str, float]]: ...
+def plan(
+    backend: str,
+    sizes: Sequence[int],
+    transposed: Sequence[bool],
+    int8: bool,
+    threads: int,
+    l2_bytes: int,
+    /,
+) -> dict[str, object]: ...
+def recycle_with(function: Callable[[Tensor], None], least_bytes: int, /) -> None: ...
 def scratch_bytes() -> int: ...
 def cast(
     source: Tensor, target: Tensor, scale: Tensor | None, encodes: bool, threads: int, /
@@ -24,7 +34,22 @@ def cast(
 def amax(values: Tensor, threads: int, /) -> float: ...
 def note_amax(history: Tensor, row: int, values: Tensor, threads: int, /) -> None: ...
 def roll_history(history: Tensor, /) -> None: ...
-def column_sums(matrix: Tensor, threads: int, /) -> Tensor: ...
+def channel_sums(values: Tensor, threads: int, /) -> Tensor: ...
+def cast_in_blocks(
+    source: Tensor,
+    target: Tensor,
+    scales: Tensor | None,
+    block_rows: int,
+    format: int,
+    power_of_two: bool,
+    threads: int,
+    /,
+) -> None: ...
+
+_Scales = tuple[float, float]
+_BlockOptions = tuple[int, bool] | None
+_ConvOptions = tuple[Sequence[int], Sequence[int], Sequence[int], int, bool]
+
 def linear_forward(
     input: Tensor,
     weight: Tensor,
@@ -33,51 +58,30 @@ def linear_forward(
     weight_scale: Tensor | None,
     history: Tensor | None,
     settings: Sequence[int],
+    blocks: _BlockOptions,
     output_dtype: dtype,
     copies: bool,
     threads: int,
     /,
-) -> tuple[Tensor, Tensor | None, tuple[float, float]]: ...
+) -> tuple[Tensor, Tensor | None, _Scales]: ...
 def linear_backward(
     gradient: Tensor,
     input: Tensor | None,
     weight: Tensor,
-    scales: tuple[float, float] | None,
+    scales: _Scales | None,
     history: Tensor | None,
     settings: Sequence[int],
+    blocks: _BlockOptions,
     input_gradient: Tensor | None,
     weight_gradient: Tensor | None,
+    for_bias: bool,
     threads: int,
     /,
-) -> None: ...
-
-_Operand = tuple[Tensor, int, float]
-_ConvOptions = tuple[Sequence[int], Sequence[int], Sequence[int], int, bool]
-
-def choose_scale(
-    values: Tensor,
-    role: int,
-    settings: Sequence[int],
-    history: Tensor | None,
-    scale: Tensor | None,
-    copy: Tensor | None,
-    threads: int,
-    /,
-) -> float: ...
-def cast_in_blocks(
-    source: Tensor,
-    target: Tensor,
-    scales: Tensor | None,
-    block_rows: int,
-    block_cols: int,
-    format: int,
-    power_of_two: bool,
-    threads: int,
-    /,
-) -> None: ...
+) -> Tensor | None: ...
 def matmul(
-    a: _Operand,
-    b: _Operand,
+    a: Tensor,
+    b: Tensor,
+    format: int,
     bias: Tensor | None,
     output: Tensor,
     scale: float,
@@ -85,71 +89,100 @@ def matmul(
     threads: int,
     /,
 ) -> None: ...
-def conv_forward(
-    first: _Operand,
-    second: _Operand,
-    bias: Tensor | None,
-    result: Tensor,
-    options: _ConvOptions,
-    exact: bool,
+def matmul_forward(
+    input: Tensor,
+    weight: Tensor,
+    input_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    output: Tensor,
+    copy: Tensor | None,
+    threads: int,
+    /,
+) -> _Scales: ...
+def matmul_backward(
+    gradient: Tensor,
+    input: Tensor | None,
+    weight: Tensor,
+    scales: _Scales | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    input_gradient: Tensor | None,
+    weight_gradient: Tensor | None,
     threads: int,
     /,
 ) -> None: ...
-
-conv_input_gradient = conv_forward
-conv_weight_gradient = conv_forward
+def conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    options: _ConvOptions,
+    transposed: bool,
+    output: Tensor,
+    copy: Tensor | None,
+    threads: int,
+    /,
+) -> _Scales: ...
+def conv_backward(
+    gradient: Tensor,
+    input: Tensor | None,
+    weight: Tensor,
+    scales: _Scales | None,
+    history: Tensor | None,
+    settings: Sequence[int],
+    options: _ConvOptions,
+    transposed: bool,
+    input_shape: Sequence[int],
+    input_gradient: Tensor | None,
+    weight_gradient: Tensor | None,
+    for_bias: bool,
+    threads: int,
+    /,
+) -> Tensor | None: ...
 
 _Scheme = tuple[int, float, int, int, int]
 
+class CheckedWeight: ...
+
 def round_to_int8(weight: Tensor, codes: Tensor, scales: Tensor, threads: int, /) -> None: ...
+def pack_codes(plain: Tensor, packed: Tensor, threads: int, /) -> None: ...
+def unpack_codes(packed: Tensor, plain: Tensor, threads: int, /) -> None: ...
 def int8_matmul(rows: Tensor, columns: Tensor, sums: Tensor, threads: int, /) -> None: ...
-def int8_linear(
+def frozen_linear(
     input: Tensor,
     codes: Tensor,
     scales: Tensor,
     bias: Tensor | None,
     scheme: _Scheme,
-    output_dtype: dtype,
-    threads: int,
-    /,
-) -> Tensor: ...
-def int8_convolution(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: _Scheme,
-    result: Tensor,
-    options: _ConvOptions,
-    threads: int,
-    /,
-) -> None: ...
-def widened_linear(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: _Scheme,
+    plain_shape: Sequence[int],
+    checked: CheckedWeight | None,
     output_dtype: dtype,
     exact: bool,
     threads: int,
     /,
 ) -> Tensor: ...
-def widened_linear_gradient(
+def frozen_linear_gradient(
     gradient: Tensor,
     codes: Tensor,
     scales: Tensor,
-    scheme: _Scheme,
+    block: tuple[int, int],
     output_dtype: dtype,
     threads: int,
     /,
 ) -> Tensor: ...
-def widened_convolution(
+def frozen_convolution(
     input: Tensor,
     codes: Tensor,
     scales: Tensor,
     bias: Tensor | None,
     scheme: _Scheme,
+    plain_shape: Sequence[int],
+    is_integer: bool,
     result: Tensor,
     transposed: bool,
     options: _ConvOptions,

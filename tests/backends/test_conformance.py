@@ -31,6 +31,17 @@ FAULTS = {
     "block_cast": ["ignores_power_of_two", "merges_blocks"],
     "update": ["ignores_nesterov", "ignores_peak", "ignores_noise", "drops_low_bits"],
     "round_i8": ["ignores_zero", "clamps_as_signed", "hides_non_finite", "pads_with_0"],
+    "sink": ["ignores_addend", "ignores_col_scales", "ignores_row_scales", "ignores_row_bias"],
+    "quantize_transposed": [
+        "ignores_dither",
+        "ignores_phase",
+        "forgets_residual",
+        "hides_extremes",
+    ],
+    "direct_bf16": ["scans_nothing", "assumes_dense_rows", "ignores_sink"],
+    "round_i16": ["hides_non_finite", "clamps_outliers"],
+    "gemm_codes": ["ignores_zero", "keeps_12_bits", "pads_with_0", "ignores_addend"],
+    "block_encode": ["ignores_power_of_two", "merges_blocks"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

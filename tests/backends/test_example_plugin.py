@@ -52,7 +52,7 @@ def test_a_model_trains_on_it(build):
     assert losses[-1] < losses[0] / 10
     assert losses == pytest.approx(stock, rel=0.1)
     assert kernels == ["gemm_f32_8x8_plain_c"]
-    assert f"borrows convert, epilogue from {mixprec.backends()[0]}" in " ".join(report.split())
+    assert f"borrows convert, sink from {mixprec.backends()[0]}" in " ".join(report.split())
     assert heard == []
 
 

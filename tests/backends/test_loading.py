@@ -34,6 +34,9 @@ BAD_TABLES = {
     "table.prepare": "gemm_i8: prepare is missing",
     "table.int8_multiply": "gemm_i8: multiply is missing",
     "table.int8_few_rows": "gemm_i8: few_rows is missing",
+    "table.codes_mr": "gemm_codes: mr must be",
+    "table.codes_nr": "gemm_codes: nr must be",
+    "table.codes_pack_b": "gemm_codes: pack_b is missing",
 }
 CUTS = [100, 1000, 5000, 20000, -1]
 BAD_FILES = {
@@ -46,7 +49,7 @@ BAD_FILES = {
     "pipe": "not a regular file",
     "dangling": "No such file",
 } | {f"cut_{length}": "truncated or damaged" for length in CUTS}
-GOOD = ["table.newer", "table.none", "table.older"]
+GOOD = ["table.newer", "table.none", "table.older", "table.released"]
 
 
 def write_bad_files(folder):
@@ -114,7 +117,7 @@ def test_plugins_follow_the_built_in_backends_and_are_not_chosen(loaded):
 
 def test_only_the_entries_within_a_tables_size_count(loaded):
     whole = loaded.entries["table.none"]
-    assert loaded.entries["table.older"] == whole[: whole.index("gemm_i16")]
+    assert loaded.entries["table.older", "table.released"] == whole[: whole.index("gemm_i16")]
     assert loaded.entries["table.newer"] == whole
 
 

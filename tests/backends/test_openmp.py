@@ -13,7 +13,7 @@ void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned f
 }
 """
 CALLER = """
-#include "runtime/openmp.h"
+#include "base/openmp.h"
 extern "C" void run() { mp::openmp_parallel()([](void*) {}, nullptr, 2, 0); }
 """
 # Loads libraries as Python loads extensions: their symbols do not become global.
@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
     renamed = compile_library(folder / "libgomp-a49a47f9.so.1.0.0", "runtime.c", '-DNAME="bundled"')
     compile_library(folder / "libiomp5.so", "runtime.c", '-DNAME="preloaded"')
     compile_library(folder / "libtorch_cpu.so", "torch.c", renamed, "-Wl,-soname,libtorch_cpu.so")
-    sources = "caller.cpp", ROOT / "csrc/runtime/openmp.cpp"
+    sources = "caller.cpp", ROOT / "csrc/base/openmp.cpp"
     compile_library(folder / "caller.so", *sources, "-I", ROOT / "csrc", "-ldl", cxx=True)
     return folder
 

@@ -24,7 +24,9 @@ BEST = mixprec.backends()[0]
 @pytest.fixture(scope="module")
 def routes(variants):
     entries = ["gemm_f32", "gemm_i16", "gemm_bf16", "few_rows", "table"]
-    return evaluate(PROGRAM, variants(*(f"{entry}.none" for entry in entries)))
+    # These lack the entry that they go with, so they must not be used.
+    alone = "quantize_transposed.alone", "direct_bf16.alone"
+    return evaluate(PROGRAM, variants(*(f"{entry}.none" for entry in entries), *alone))
 
 
 def borrowed(reason):
@@ -46,7 +48,7 @@ def borrowed(reason):
 def test_a_plugins_own_kernel_does_the_work(routes, entry, mode, rows):
     kernel, backend, reason, _ = routes[f"{entry}.none {mode} {rows}"]
     assert (kernel, backend) == (f"{entry}_scalar", f"{entry}.none")
-    assert {"convert", "epilogue"} <= borrowed(reason)
+    assert {"convert", "sink"} <= borrowed(reason)
     assert ({"quantize", "measure"} <= borrowed(reason)) == (entry == "gemm_i16")
     assert not {entry, "few_rows"} & borrowed(reason)
 
@@ -74,3 +76,34 @@ def test_a_full_table_borrows_nothing(routes):
 
 def test_every_mixture_of_own_and_borrowed_entries_is_accurate(routes):
     assert max(error for *_, error in routes.values()) < 5e-3
+
+
+def test_shared_operands_are_packed_inside_the_units_state(variants):
+    program = """
+        torch.set_num_threads(8)
+        mixprec.set_backend("gemm_f32.none")
+        a, b = torch.randn(2, 256, 256).half().float()
+        result = (torch.ops.mp.fp16_linear(a, b) - a @ b.T).abs().max().item()
+    """
+    assert evaluate(program, variants("gemm_f32.none")) < 1e-3
+
+
+def test_a_table_without_the_later_entries_runs_frozen_layers_itself(variants):
+    program = """
+        result = []
+        for activations in "dynamic", "per_row", "static":
+            layers = torch.nn.Conv2d(16, 32, 2), torch.nn.Flatten(), torch.nn.Linear(128, 70)
+            images = torch.randn(37, 16, 3, 3)
+            images[:, 3] *= 20
+            model = torch.nn.Sequential(*layers)
+            with mixprec.calibrate(model) as seen:
+                model(images)
+            mixprec.quantize(model, "int8", activations, seen if activations == "static" else None)
+            for batch in images, images[:1]:
+                mixprec.set_backend(None)
+                expected = model(batch)
+                mixprec.set_backend("table.released")
+                kernels = [row.kernel for row in mixprec.report(model, batch)]
+                result.append([torch.equal(model(batch), expected), kernels])
+    """
+    assert evaluate(program, variants("table.released")) == [[True, ["gemm_i8_scalar"] * 2]] * 6

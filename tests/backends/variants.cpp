@@ -8,10 +8,10 @@
 #include <string>
 #include <type_traits>
 
-#include "formats/formats.h"
+#include "backends/entries.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 #include "kernels/tables.h"
-#include "runtime/arithmetic.h"
-#include "runtime/entries.h"
 #include "variants.h"
 
 std::string fault;
@@ -56,7 +56,30 @@ void epilogue(const mp_epilogue_args* given) {
   }
   if (fault == "fails_at_50_columns" && args.cols == 50) --args.cols;
   if (fault == "fails_when_wide" && args.cols > 67) args.col_bias = nullptr;
-  mp_backend_portable.epilogue(&args);
+  const mp_sink_args same{args.sums,
+                          args.dst,
+                          args.rows,
+                          args.cols,
+                          args.sums_stride,
+                          args.dst_stride,
+                          0,
+                          args.dst_type,
+                          {args.scale[0], args.scale[1]},
+                          nullptr,
+                          nullptr,
+                          nullptr,
+                          args.row_bias,
+                          args.col_bias};
+  mp_backend_portable.sink(&same);
+}
+
+void sink(const mp_sink_args* given) {
+  mp_sink_args args = *given;
+  if (fault == "ignores_addend") args.addend = nullptr;
+  if (fault == "ignores_col_scales") args.col_scales = nullptr;
+  if (fault == "ignores_row_scales") args.row_scales = nullptr;
+  if (fault == "ignores_row_bias") args.row_bias = nullptr;
+  mp_backend_portable.sink(&args);
 }
 
 void depthwise(const mp_depthwise_args* given) {
@@ -76,6 +99,13 @@ void block_cast(const mp_block_cast_args* given) {
   if (fault == "ignores_power_of_two") args.power_of_two = 0;
   if (fault == "merges_blocks" && args.block_cols > 1) args.block_cols *= 2;
   mp_backend_portable.block_cast(&args);
+}
+
+void block_encode(const mp_block_cast_args* given) {
+  mp_block_cast_args args = *given;
+  if (fault == "ignores_power_of_two") args.power_of_two = 0;
+  if (fault == "merges_blocks") args.block_cols *= 2;
+  mp_backend_portable.block_encode(&args);
 }
 
 void update(const mp_update_args* given) {
@@ -110,6 +140,7 @@ void rescale(const mp_rescale_args* given) {
   mp_backend_portable.rescale(&args);
 }
 
+template <bool Transposed>
 void quantize(const mp_quantize_args* given) {
   static const float kNoDither[MP_DITHER_PERIOD + MP_INTEGER_BLOCK] = {};
   float lost[MP_INTEGER_BLOCK] = {};
@@ -117,7 +148,7 @@ void quantize(const mp_quantize_args* given) {
   if (fault == "ignores_dither") args.dither = kNoDither;
   if (fault == "ignores_phase") args.phase = 0;
   if (fault == "forgets_residual") args.k_residual = lost;
-  mp_backend_portable.quantize(&args);
+  (Transposed ? mp_backend_portable.quantize_transposed : mp_backend_portable.quantize)(&args);
   for (int64_t row = 0; fault == "hides_extremes" && row < args.rows; ++row) {
     if (args.step[row] == 0.0F) args.energy[row] = 0.0F;
   }
@@ -137,6 +168,7 @@ thread_local bool entered = false;
 
 template <class T, int64_t Width>
 void pack(const mp_pack_args* args) {
+  if (!entered) return;
   const mp_block& src = args->src;
   const bool transposed = src.transposed != 0;
   const bool mirrors = transposed && fault == "mirrors_transposed";
@@ -211,6 +243,38 @@ void multiply(const mp_multiply_args* args) {
   }
 }
 
+void scan(const mp_block* src, uint16_t* smallest) {
+  uint16_t panel[kMr * 96];
+  for (int64_t row = 0; row < src->rows; row += kMr) {
+    const mp_pack_args args{{mp::advance(src->data, 2 * row * src->stride),
+                             mp::min(kMr, src->rows - row), src->depth, src->stride, MP_BF16, 0},
+                            panel,
+                            0,
+                            fault == "scans_nothing" ? nullptr : smallest};
+    pack<uint16_t, kMr>(&args);
+  }
+}
+
+void multiply_directly(const mp_direct_args* args) {
+  mp_multiply_args product = args->product;
+  uint16_t panel[kMr * 96];
+  if (args->a_stride != 0) {
+    const int64_t stride = fault == "assumes_dense_rows" ? product.depth : args->a_stride;
+    const mp_pack_args packing{
+        {product.a, kMr, product.depth, stride, MP_BF16, 0}, panel, 0, nullptr};
+    pack<uint16_t, kMr>(&packing);
+    product.a = panel;
+  }
+  multiply<uint16_t>(&product);
+  if (args->sink == nullptr || fault == "ignores_sink") return;
+  mp_sink_args finish = *args->sink;
+  finish.sums = product.c;
+  finish.sums_stride = product.c_stride;
+  finish.rows = product.rows;
+  finish.cols = product.cols;
+  mp_backend_portable.sink(&finish);
+}
+
 template <class T>
 mp_gemm_kernel kernel(const char* kernel_name) {
   return {kernel_name,
@@ -228,6 +292,7 @@ void spoil_table(mp_backend& table, mp_gemm_kernel& gemm) {
   if (fault == "version") table.abi_version = MP_ABI_VERSION + 1;
   if (fault == "no_size") table.size = 0;
   if (fault == "older") table.size = offsetof(mp_backend, gemm_i16);
+  if (fault == "released") table.size = offsetof(mp_backend, sink);
   if (fault == "newer") table.size += sizeof(void*);
   if (fault == "no_name") table.name = nullptr;
   if (fault == "odd_name") table.name = "two words\xFF";
@@ -263,7 +328,12 @@ const mp_backend* mp_plugin_backend() {
   table.few_rows = few_rows;
   table.few_rows_scaled = few_rows_scaled;
   table.rescale = rescale;
-  table.quantize = quantize;
+  table.sink = sink;
+  table.block_encode = block_encode;
+  table.quantize = quantize<false>;
+  table.quantize_transposed = quantize<true>;
+  static const mp_direct_kernel kDirect = {scan, multiply_directly};
+  table.direct_bf16 = &kDirect;
   table.measure = measure;
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;
@@ -273,12 +343,17 @@ const mp_backend* mp_plugin_backend() {
   table.gemm_i16 = &gemms[1];
   table.gemm_bf16 = &gemms[2];
   add_int8_entries(table);
+  add_legacy_int8_entries(table);
   if (entry == "table") {
     spoil_table(table, gemms[0]);
   } else {
     mp::for_each_entry([&](mp::Entry, const char* other, auto member) {
       if (entry != other) table.*member = nullptr;
     });
+    // These two need another entry beside them, which has no fault.
+    if (entry == "quantize_transposed" && fault != "alone")
+      table.quantize = mp_backend_portable.quantize;
+    if (entry == "direct_bf16" && fault != "alone") table.gemm_bf16 = &gemms[2];
   }
   return fault == "declines" ? nullptr : &table;
 }

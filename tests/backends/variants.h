@@ -9,3 +9,4 @@
 extern std::string fault;
 
 void add_int8_entries(mp_backend& table);
+void add_legacy_int8_entries(mp_backend& table);

@@ -6,11 +6,11 @@
 #include <numeric>
 #include <random>
 
+#include "backends/built_in.h"
+#include "backends/selection.h"
+#include "backends/verify/verify.h"
 #include "gemm/matrix.h"
-#include "int8/linear.h"
-#include "runtime/built_in.h"
-#include "runtime/selection.h"
-#include "verify/verify.h"
+#include "ops/frozen.h"
 
 namespace mp {
 namespace {
@@ -86,14 +86,14 @@ bool check_int8_product(int64_t depth) {
     }
     return codes;
   };
-  const std::vector<int8_t> input = draw_codes(kRows);
+  std::vector<int8_t> input = draw_codes(kRows);
   const std::vector<int8_t> weights = draw_codes(kChannels);
   std::vector<int32_t> out(kRows * kChannels);
   std::vector<Trace> traces;
   const Backend& backend = current_backend();
-  int8_linear({backend, 1, false, &traces}, {input.data(), MP_I8, kRows},
-              Coding(*backend.gemm_i8, MP_GIVEN_SCALE, 1.0F, Coding::kSigned),
-              {weights.data(), nullptr, nullptr, 1, kChannels, depth}, {out.data(), MP_F32, 0});
+  frozen_linear({backend, 1, false, &traces},
+                {{input.data(), MP_I8, kRows * depth}, kRows, Coding{Coding::Rule::kGiven}},
+                {weights.data(), MP_I8, kChannels, depth, {}}, {out.data(), MP_I32});
 
   int wrong = 0;
   for (int64_t i = 0; i < kRows * kChannels; ++i) {

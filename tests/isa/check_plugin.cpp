@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include "verify/verify.h"
+#include "backends/verify/verify.h"
 
 int main(int count, char** arguments) {
   void* library = count == 2 ? dlopen(arguments[1], RTLD_NOW) : nullptr;

@@ -31,7 +31,8 @@ bool restores(const Kernel& kernel, const TileConfig& theirs) {
 }
 
 bool both_restore(const TileConfig& theirs) {
-  return restores(*mp_backend_amx.gemm_bf16, theirs) && restores(*mp_backend_amx.gemm_i8, theirs);
+  return restores(*mp_backend_amx.gemm_bf16, theirs) &&
+         restores(*mp_backend_amx.gemm_codes, theirs);
 }
 
 void print_sums() {
@@ -43,7 +44,6 @@ void print_sums() {
 }
 
 // For bytes with only the bits of these masks.
-template <bool IsBUnsigned>
 void print_int8_product(uint32_t a_mask, uint32_t b_mask) {
   uint8_t operands[2][16 * 64];
   std::minstd_rand random(a_mask + b_mask);
@@ -52,8 +52,8 @@ void print_int8_product(uint32_t a_mask, uint32_t b_mask) {
   zero_tile<0>();
   load_tile<1>(operands[0], 64);
   load_tile<2>(operands[1], 64);
-  multiply_int8_tiles<IsBUnsigned, 0, 1, 2>();
-  multiply_int8_tiles<IsBUnsigned, 0, 1, 2>();
+  multiply_int8_tiles<0, 1, 2>();
+  multiply_int8_tiles<0, 1, 2>();
   print_sums();
 }
 
@@ -94,8 +94,8 @@ int run(const std::string& trial) {
   // All positive: Bochs wrongly flushes a sum that cancels to between 2^-126 and 2^-125.
   print_product(52, 52, 0);  // subnormal products
   // No negative byte, which Bochs would read as unsigned.
-  print_int8_product<false>(0x7F, 0x7F);
-  print_int8_product<true>(0x7F, 0xFF);
+  print_int8_product(0x7F, 0x7F);
+  print_int8_product(0x7F, 0xFF);
   return 0;
 }
 

@@ -33,17 +33,18 @@ ALLOWED = {
     "avx512": {"avx", "avx512"},
     "avx512_vnni": {"avx", "avx512", "vnni"},
     "avx512_bf16": {"avx", "avx512", "bf16"},
-    "amx": {"avx", "avx512", "vnni", "amx"},
+    "amx": {"avx", "avx512", "vnni", "bf16", "amx"},
     "neon": set(),
     "neon_dotprod": {"dotprod"},
     "neon_i8mm": {"i8mm"},
     "neon_bf16": {"bf16"},
 }
-# GCC 12 moves a vector or two to the stack and back in the widest FMA tiles.
-KNOWN_SPILLS = {"x86-avx512": 4, "x86-portable": 2}
-# In the grouped int8 tiles it also reloads some addresses, which takes no vector unit.
-KNOWN_RELOADS = {"x86-avx_vnni": 7, "x86-avx512_vnni": 1}
-RELOAD = re.compile(r"mov\s+\S*\(%r[sb]p\),%r")
+# GCC 12 moves one vector of the portable tile to the stack and back.
+KNOWN_SPILLS = {"x86-portable": 2}
+# It may also reload the prefetcher's two strides, which takes no vector unit. AMX's loops hold a
+# whole output stage, whose scalars do not all fit in registers.
+MOST_SCALARS = {"x86-amx": 32}
+VECTOR = re.compile(r"%[xyzt]mm|\b[qv]\d")
 MULTIPLY = re.compile(
     r"\b(v?mulps|vfmadd|vpmadd|vpdp|vdpbf16ps|tdp|fmul|fmla|bfmmla|smull2|smlal|sdot|smmla)"
 )
@@ -99,10 +100,10 @@ def test_the_multiply_loops_leave_the_stack_alone(kernel):
         for loop in innermost_loops(body):
             if any(MULTIPLY.search(i.text) for i in loop):
                 loops += 1
-                spills = [i.text for i in loop if stack.search(i.text)]
-                reloads = sum(bool(RELOAD.match(text)) for text in spills)
-                excused = min(reloads, KNOWN_RELOADS.get(str(kernel), 0)) if "Int8" in name else 0
-                assert len(spills) - excused <= KNOWN_SPILLS.get(str(kernel), 0), name
+                uses = [i.text for i in loop if stack.search(i.text)]
+                spills = sum(bool(VECTOR.search(text)) for text in uses)
+                assert spills <= KNOWN_SPILLS.get(str(kernel), 0), name
+                assert len(uses) - spills <= MOST_SCALARS.get(str(kernel), 2), name
     assert loops > 0
 
 

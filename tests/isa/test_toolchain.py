@@ -35,7 +35,7 @@ exec g++ "$@"
     [
         ("as", OLD_ASSEMBLER, "", {"avx_vnni", "amx"}, "unsupported instruction"),
         ("as", OLD_ASSEMBLER, "-flto", {"avx_vnni", "amx"}, "unsupported instruction"),
-        ("compiler", OLD_COMPILER, "", {"avx512_bf16"}, "unrecognized option"),
+        ("compiler", OLD_COMPILER, "", {"avx512_bf16", "amx"}, "unrecognized option"),
     ],
     ids=["assembler", "assembler behind -flto", "compiler"],
 )

@@ -119,4 +119,7 @@ def test_functional_gradient():
 
     parameters = dict(layer.named_parameters())
     loss(parameters).backward()
-    assert_same(torch.func.grad(loss)(parameters), {n: p.grad for n, p in parameters.items()})
+    gradients = torch.func.grad(loss)(parameters)
+    assert_same(gradients["weight"], layer.weight.grad)
+    # Stock sums this one, in another order.
+    torch.testing.assert_close(gradients["bias"], layer.bias.grad)

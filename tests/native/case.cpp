@@ -6,10 +6,10 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "formats/formats.h"
-#include "runtime/arithmetic.h"
-#include "verify/reference.h"
-#include "verify/trial.h"
+#include "backends/verify/reference.h"
+#include "backends/verify/trial.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 
 namespace mp {
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/cast.h"
 #include "gemm/matrix.h"
+#include "ops/cast.h"
 
 namespace mp {
 
@@ -99,6 +99,7 @@ void add_products(const std::vector<double>& a, bool a_transposed, const std::ve
 
 void try_gemm(Case& test);
 void try_linear(Case& test);
+void try_layer(Case& test);
 void try_frozen_linear(Case& test);
 void try_int8_linear(Case& test);
 void try_int8_matmul(Case& test);

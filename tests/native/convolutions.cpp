@@ -1,11 +1,10 @@
 // Convolutions of one to three axes, in both memory formats.
 #include <cmath>
 
-#include "conv/conv.h"
+#include "base/arithmetic.h"
 #include "frozen.h"
-#include "int8/conv.h"
-#include "int8/patches.h"
-#include "runtime/arithmetic.h"
+#include "ops/conv/conv.h"
+#include "ops/conv/int8.h"
 
 namespace mp {
 namespace {
@@ -26,8 +25,8 @@ Axis draw_axis(Case& test, int64_t longest, bool is_pointwise) {
   return axis;
 }
 
-struct Convolution : ConvShape {
-  explicit Convolution(Case& test) : ConvShape{} {
+struct Example : ConvShape {
+  explicit Example(Case& test) : ConvShape{} {
     do {
       const bool is_depthwise = test.one_in(4);
       const bool is_pointwise = test.one_in(8);
@@ -115,11 +114,12 @@ struct Convolution : ConvShape {
   }
 };
 
-void try_weight_gradient(Case& test, const Convolution& shape, mp_dtype format) {
+void try_weight_gradient(Case& test, const Example& shape, mp_dtype format) {
   const Numbers gradient = test.operand(format, shape.outputs());
   const Numbers input = test.operand(format, shape.inputs());
   Result result = test.result(shape.weights(), 0);
-  conv_weight_gradient(test.context, shape, gradient.values, input.values, result.output());
+  Convolution(shape, false)
+      .multiply_weight_gradient(test.context, gradient.values, input.values, result.output());
   shape.for_each_term(shape.channels_last, [&](int64_t x, int64_t w, int64_t y) {
     result.expected[w] += input.real[x] * gradient.real[y];
   });
@@ -129,7 +129,7 @@ void try_weight_gradient(Case& test, const Convolution& shape, mp_dtype format) 
 }  // namespace
 
 void try_convolution(Case& test) {
-  const Convolution shape(test);
+  const Example shape(test);
   const mp_dtype format = test.format();
   if (test.one_in(3)) return try_weight_gradient(test, shape, format);
   // With a bias, the input's gradient is a transposed convolution.
@@ -137,43 +137,44 @@ void try_convolution(Case& test) {
   const Numbers images = test.operand(format, transposed ? shape.outputs() : shape.inputs());
   const Numbers weight = test.operand(format, shape.weights());
   Result result = shape.result(test, transposed);
-  (transposed ? conv_input_gradient : conv_forward)(test.context, shape, images.values,
-                                                    weight.values, result.output());
+  Convolution(shape, transposed)
+      .multiply_output(test.context, images.values, weight.values, result.output());
   shape.check(transposed, images, weight, shape.channels_last, result);
 }
 
 void try_frozen_convolution(Case& test) {
-  const Convolution shape(test);
+  const Example shape(test);
   const bool transposed = test.one_in(2);
   const int64_t length = (transposed ? shape.outputs() : shape.inputs()) / shape.batch;
   const WidenedOperands operands(test, shape.batch, length, shape.out_channels, shape.filter(),
                                  false);
   Result result = shape.result(test, transposed);
-  widened_convolution(test.context, shape, transposed, operands.input, operands.weight,
-                      result.output());
+  frozen_convolution(test.context, shape, transposed, operands.input, operands.weight,
+                     result.output());
   shape.check(transposed, operands.samples, operands.codes, shape.channels_last, result);
 }
 
 void try_int8_convolution(Case& test) {
-  const Convolution shape(test);
-  const mp_int8_rule rule = test.pick({MP_GIVEN_SCALE, MP_ROW_SCALE, MP_GROUP_SCALES});
-  const bool by_patch = rule != MP_GIVEN_SCALE && (is_signal(shape) || test.one_in(2));
-  IntegerOperands operands(test, rule, shape.batch, shape.inputs() / shape.batch,
+  const Example shape(test);
+  const bool is_given = test.one_in(3);
+  const bool by_patch = !is_given && (is_signal(shape) || test.one_in(2));
+  // No dynamic scale of a patch with padding is a power of two.
+  const Coding::Rule rule = is_given   ? Coding::Rule::kGiven
+                            : by_patch ? Coding::Rule::kPerRow
+                                       : Coding::Rule::kDynamic;
+  IntegerOperands operands(test, rule, shape.batch, shape.inputs() / shape.batch, shape.groups,
                            shape.out_channels, shape.filter(), 127);
   // Any patch holds -63, 0 and 63 exactly, and an image without small values keeps one scale.
-  for (int64_t i = 0; rule != MP_GIVEN_SCALE && i < shape.inputs(); ++i) {
+  for (int64_t i = 0; !is_given && i < shape.inputs(); ++i) {
     const double value = operands.input.real[i];
     if (by_patch) operands.input.set(i, value < 0 ? -63 : 63);
     if (std::abs(value) < 16) operands.input.set(i, 0);
   }
   Result result = shape.result(test, false);
-  const Values& input = operands.input.values;
-  const Array& out = result.buffer.array;
-  (by_patch && !is_signal(shape) ? multiply_patches : int8_convolution)(
-      test.context, shape, input.data, input.type, operands.coding,
-      operands.layer(shape.groups, result),
-      {out.data, out.type, shape.channels_last ? 0 : shape.plane(&Axis::out)});
-  shape.check(false, operands.input, operands.codes, false, result);
+  (by_patch && !is_signal(shape) ? convolve_patches : int8_convolution)(
+      test.context, shape, operands.input.buffer.array, operands.coding, operands.weight,
+      result.output());
+  shape.check(false, operands.input, operands.codes, true, result);
 }
 
 }  // namespace mp

@@ -2,14 +2,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/verify/reference.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 #include "case.h"
-#include "formats/blocks.h"
-#include "formats/formats.h"
-#include "int8/weights.h"
-#include "layers/linear.h"
-#include "optim/update.h"
-#include "runtime/arithmetic.h"
-#include "verify/reference.h"
+#include "ops/blocks.h"
+#include "ops/channel_sums.h"
+#include "ops/frozen.h"
+#include "ops/update.h"
 
 namespace mp {
 namespace {
@@ -142,7 +142,8 @@ void try_reductions(Case& test) {
   std::vector<double> expected(cols);
   for (int64_t i = 0; i < rows * cols; ++i) expected[i % cols] += matrix.real[i];
   const Buffer sums = test.buffer(MP_F32, cols);
-  column_sums(test.context, matrix.buffer.array, cols, sums.as<float>());
+  channel_sums(test.context, matrix.buffer.array, {matrix.buffer.array.count / cols, cols, 1},
+               sums.as<float>());
   sums.expect(expected);
 
   const Buffer codes = test.buffer(MP_I8, rows * cols);

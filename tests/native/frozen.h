@@ -2,8 +2,7 @@
 #pragma once
 
 #include "case.h"
-#include "int8/product.h"
-#include "layers/widened.h"
+#include "ops/frozen.h"
 
 namespace mp {
 
@@ -14,20 +13,23 @@ struct WidenedOperands {
 
   Numbers samples, codes, scales;
   FrozenInput input;
-  FrozenWeight weight;
+  Weight weight;
 };
 
 // For products in integers. With no given scale, `peak` is planted so that the chosen one is 1.
+// Half of the weights are packed, after a check that they can be unpacked.
 struct IntegerOperands {
-  IntegerOperands(Case& test, mp_int8_rule rule, int64_t samples, int64_t length, int64_t channels,
-                  int64_t depth, int peak);
+  IntegerOperands(Case& test, Coding::Rule rule, int64_t samples, int64_t length, int64_t groups,
+                  int64_t channels, int64_t depth, int peak);
 
-  [[nodiscard]] Int8Layer layer(int64_t groups, const Result& result) const;
-
-  int32_t zero_point;
   Coding coding;
   Numbers input, codes, scales;
-  int64_t depth;
+  Weight weight;
+  std::unique_ptr<char[]> panels;
 };
+
+inline Coding::Rule any_rule(Case& test) {
+  return test.pick({Coding::Rule::kGiven, Coding::Rule::kPerRow, Coding::Rule::kDynamic});
+}
 
 }  // namespace mp

@@ -10,11 +10,11 @@
 #include <cstdio>
 #include <ctime>
 
+#include "backends/built_in.h"
+#include "backends/verify/trial.h"
 #include "case.h"
-#include "gemm/partition.h"
-#include "runtime/built_in.h"
+#include "gemm/weight.h"
 #include "sharing.h"
-#include "verify/trial.h"
 
 namespace mp {
 namespace {
@@ -26,6 +26,7 @@ struct Kind {
 
 constexpr Kind kKinds[] = {{"gemm", try_gemm},
                            {"linear", try_linear},
+                           {"layer", try_layer},
                            {"frozen linear", try_frozen_linear},
                            {"int8 linear", try_int8_linear},
                            {"int8 matmul", try_int8_matmul},
@@ -97,7 +98,7 @@ void plant_faults(const std::vector<const Backend*>& backends) {
     });
   }
   expect_caught("a planted integer overflow",
-                [] { static_cast<void>(Partition{INT64_MAX, 2, 2, 1, 1, 1}.tiles()); });
+                [] { static_cast<void>(packed_bytes(1, INT64_MAX / 2, 64)); });
 }
 
 void passed(const std::string& what) {

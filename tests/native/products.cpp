@@ -1,10 +1,10 @@
 // Matrix products and Linear layers.
 #include <cmath>
 
+#include "base/arithmetic.h"
+#include "base/formats.h"
 #include "frozen.h"
-#include "int8/linear.h"
-#include "layers/linear.h"
-#include "runtime/arithmetic.h"
+#include "ops/block_linear.h"
 
 namespace mp {
 namespace {
@@ -69,7 +69,7 @@ void try_linear(Case& test) {
   if (test.one_in(20)) sides[test.between(0, 2)] = 0;
   const auto [rows, outputs, inputs] = sides;
   const bool flipped = test.one_in(2);
-  const LinearShape shape{rows, inputs, outputs, flipped};
+  const Linear layer({rows, inputs, outputs, flipped});
   const mp_dtype format = test.format();
   const int64_t pass = test.between(0, 2);
   const Numbers first = test.operand(format, rows * (pass == 0 ? inputs : outputs));
@@ -78,17 +78,87 @@ void try_linear(Case& test) {
                             : test.result(inputs * (pass == 1 ? rows : outputs), 0);
   double* const sums = result.expected.data();
   if (pass == 0) {
-    linear_forward(test.context, shape, first.values, second.values, result.output());
+    layer.multiply_output(test.context, first.values, second.values, result.output());
     add_products(first.real, false, second.real, flipped, sides, sums);
   } else if (pass == 1) {
-    linear_input_gradient(test.context, shape, first.values, second.values, result.output());
+    layer.multiply_input_gradient(test.context, first.values, second.values, result.output());
     add_products(first.real, false, second.real, !flipped, {rows, inputs, outputs}, sums);
   } else {
-    linear_weight_gradient(test.context, shape, first.values, second.values, result.output());
+    layer.multiply_weight_gradient(test.context, first.values, second.values, result.output());
     if (flipped) add_products(second.real, true, first.real, true, {inputs, outputs, rows}, sums);
     if (!flipped) add_products(first.real, true, second.real, true, {outputs, inputs, rows}, sums);
   }
   result.check();
+}
+
+// Both passes with all their roundings. Every block's largest value is 7, so scales are powers of
+// two.
+void try_layer(Case& test) {
+  const auto [rows, outputs, inputs] = test.sides();
+  const bool flipped = test.one_in(2);
+  const LinearShape shape{rows, inputs, outputs, flipped};
+  const Linear plain(shape);
+  const BlockLinear in_blocks(shape, test.pick<int64_t>({32, 128, int64_t{1} << 40}),
+                              test.one_in(2));
+  const bool has_blocks = test.one_in(2);
+  const Layer& layer = has_blocks ? in_blocks : plain;
+  const auto draw = [&](int64_t count) {
+    Numbers numbers = test.numbers(test.float_type(), count);
+    for (int64_t i = 0; i < count; ++i) numbers.set(i, numbers.real[i] < 0 ? -7 : 7);
+    return numbers;
+  };
+  const Numbers input = draw(rows * inputs);
+  const Numbers weight = draw(outputs * inputs);
+  const Numbers gradient = draw(rows * outputs);
+  float slots[3][2] = {{0, 14}, {0, 0}, {0, 28}};
+  const auto rounding = [&](int row) {
+    return Rounding{has_blocks ? MP_E4M3 : test.format(),
+                    {0, test.one_in(2), false},
+                    {},
+                    {slots[row], 1},
+                    true};
+  };
+  LayerNumerics numerics{rounding(0), rounding(1), rounding(2), test.one_in(4)};
+  const mp_dtype copy_type = numerics.bf16_weight_gradient ? MP_BF16 : numerics.input.format;
+  const Buffer copy(copy_type,
+                    rows * inputs + (has_blocks && is_fp8(copy_type) ? in_blocks.head() : 0));
+  const bool copies = test.one_in(2);
+
+  Result output = test.result(rows * outputs, 0);
+  const Scales scales = layer.forward(test.context, numerics,
+                                      {input.buffer.array,
+                                       weight.buffer.array,
+                                       {},
+                                       copies ? std::optional(copy.array) : std::nullopt,
+                                       output.buffer.array});
+  add_products(input.real, false, weight.real, flipped, {rows, outputs, inputs},
+               output.expected.data());
+  output.check();
+
+  numerics.input.scale = scales.first;
+  numerics.weight.scale = scales.second;
+  Result of_input = test.result(rows * inputs, 0);
+  Result of_weight = test.result(outputs * inputs, 0);
+  const Buffer of_bias = test.buffer(MP_F32, outputs);
+  const Array saved{copies ? copy.array.data : input.buffer.array.data,
+                    copies ? copy_type : input.buffer.array.type, rows * inputs};
+  layer.backward(test.context, numerics,
+                 {gradient.buffer.array, saved, weight.buffer.array, of_input.buffer.array,
+                  of_weight.buffer.array, of_bias.as<float>()});
+  add_products(gradient.real, false, weight.real, !flipped, {rows, inputs, outputs},
+               of_input.expected.data());
+  of_input.check();
+  if (flipped)
+    add_products(input.real, true, gradient.real, true, {inputs, outputs, rows},
+                 of_weight.expected.data());
+  if (!flipped)
+    add_products(gradient.real, true, input.real, true, {outputs, inputs, rows},
+                 of_weight.expected.data());
+  of_weight.check();
+  std::vector<double> sums(outputs);
+  for (int64_t i = 0; i < rows * outputs; ++i) sums[i % outputs] += gradient.real[i];
+  of_bias.expect(sums);
+  for (const auto& row : slots) require(has_blocks || row[0] == 7, "an amax was not noted");
 }
 
 void try_frozen_linear(Case& test) {
@@ -98,10 +168,10 @@ void try_frozen_linear(Case& test) {
   const WidenedOperands operands(test, rows, from, outputs, inputs, test.one_in(2));
   Result result = test.result(rows * to, forward ? to : 0);
   if (forward) {
-    widened_linear(test.context, operands.input, operands.weight, result.output());
+    frozen_linear(test.context, operands.input, operands.weight, result.output());
   } else {
-    widened_linear_gradient(test.context, operands.input.values, rows, operands.weight,
-                            result.output());
+    frozen_linear_gradient(test.context, operands.input.values, rows, operands.weight,
+                           result.output());
   }
   add_products(operands.samples.real, false, operands.codes.real, !forward, {rows, to, from},
                result.expected.data());
@@ -110,12 +180,12 @@ void try_frozen_linear(Case& test) {
 
 void try_int8_linear(Case& test) {
   const auto [rows, channels, depth] = test.sides();
-  const mp_int8_rule rule = test.pick({MP_GIVEN_SCALE, MP_ROW_SCALE, MP_GROUP_SCALES});
-  const IntegerOperands operands(test, rule, rows, depth, channels, depth, 126);
+  const Coding::Rule rule = any_rule(test);
+  const IntegerOperands operands(test, rule, rows, depth, 1, channels, depth,
+                                 rule == Coding::Rule::kDynamic ? 128 : 126);
   Result result = test.result(rows * channels, channels);
-  const Values& input = operands.input.values;
-  int8_linear(test.context, {input.data, input.type, rows}, operands.coding,
-              operands.layer(1, result), {result.buffer.array.data, result.buffer.array.type, 0});
+  frozen_linear(test.context, {operands.input.buffer.array, rows, operands.coding}, operands.weight,
+                result.output());
   add_products(operands.input.real, false, operands.codes.real, false, {rows, channels, depth},
                result.expected.data());
   result.check();
@@ -126,9 +196,8 @@ void try_int8_matmul(Case& test) {
   const Numbers a = test.numbers(MP_I8, m * k, -128, test.pick({-128, 127}));
   const Numbers b = test.numbers(MP_I8, n * k, test.pick({-128, 127}), 127);
   const Buffer sums = test.buffer(MP_F32, m * n);
-  int8_linear(test.context, {a.values.data, MP_I8, m},
-              {*test.context.backend.gemm_i8, MP_GIVEN_SCALE, 1.0F, Coding::kSigned},
-              {b.buffer.as<int8_t>(), nullptr, nullptr, 1, n, k}, {sums.array.data, MP_F32, 0});
+  frozen_linear(test.context, {a.buffer.array, m, Coding{Coding::Rule::kGiven}},
+                {b.values.data, MP_I8, n, k, {}}, {sums.array.data, MP_I32});
   std::vector<double> expected(m * n);
   add_products(a.real, false, b.real, false, {m, n, k}, expected.data());
   require(std::equal(expected.begin(), expected.end(), sums.as<int32_t>()), "a sum is wrong");

@@ -7,39 +7,43 @@
 #include <numeric>
 #include <utility>
 
+#include "backends/built_in.h"
+#include "backends/verify/trial.h"
+#include "base/arithmetic.h"
+#include "base/threads.h"
 #include "case.h"
-#include "formats/blocks.h"
-#include "gemm/partition.h"
-#include "optim/update.h"
-#include "runtime/arithmetic.h"
-#include "runtime/threads.h"
-#include "verify/trial.h"
+#include "gemm/plan.h"
+#include "ops/blocks.h"
+#include "ops/update.h"
 
 namespace mp {
 namespace {
 
 constexpr double kMinBalance = 0.7;
 
+struct Shape {
+  int64_t batch, m, n, k;
+};
+
 // Each has enough work for every thread.
 constexpr Shape kLargeShapes[] = {
     {1, 4096, 4096, 4096}, {1, 2048, 50257, 768}, {1, 200704, 64, 576}, {1, 64, 200704, 576},
     {1, 64, 64, 1 << 20},  {96, 1024, 1024, 64},  {3, 4096, 4096, 512}, {1, 12, 128256, 4096}};
 
-// Tiles come row by row, so each must start where the last one ended.
-void check_cover(const Partition& parts, int64_t row_unit, int64_t col_unit) {
-  Tile next{};
-  for (int64_t index = 0; index < parts.tiles(); ++index) {
-    const Tile tile = parts.tile(index);
-    require(tile.batch == next.batch && tile.row == next.row && tile.col == next.col &&
-                (tile.col == 0 || tile.rows == next.rows) && tile.rows > 0 && tile.cols > 0,
-            "tiles overlap or leave a gap");
-    require(tile.row % row_unit == 0 && tile.col % col_unit == 0, "a tile splits a panel");
-    next = tile;
-    next.col += tile.cols;
-    if (next.col == parts.n) next = {tile.batch, tile.row + tile.rows, 0, 0, 0};
-    if (next.row == parts.m) next = {tile.batch + 1, 0, 0, 0, 0};
+// Rounds cover a product and tasks a round by construction, if the lengths nest.
+void check_cuts(const Plan& plan, const Problem& problem) {
+  require(plan.workers >= 1 && plan.workers <= problem.threads && plan.batches >= 1,
+          "there is no plan");
+  if (plan.route.unit == Unit::kGemv) return;
+  for (const auto& [cut, unit] :
+       {std::pair(plan.rows, plan.route.mr), std::pair(plan.cols, plan.route.nr),
+        std::pair(plan.depth, plan.depth.piece)}) {
+    require(cut.piece > 0 && cut.piece <= cut.task && cut.task <= cut.slab,
+            "the lengths do not nest");
+    require(cut.piece % unit == 0 && cut.task % unit == 0 && cut.slab % unit == 0,
+            "a cut splits a panel");
   }
-  require(next.batch == parts.batch && next.row == 0 && next.col == 0, "tiles miss the end");
+  require(!problem.is_integer || plan.depth.task >= problem.k, "an integer sum is split");
 }
 
 // As in parallel_for, the thread that is free first takes the next task.
@@ -52,42 +56,65 @@ double balance(const std::vector<int64_t>& tasks, int threads, const std::string
   return share;
 }
 
-double check_partitions(Case& test) {
+// For every backend of this build, whether or not it can run here.
+double check_plans(Case& test) {
   const int threads = test.context.threads;
+  const auto problem_of = [&](const Shape& shape, bool is_integer) {
+    Problem problem{shape.batch,
+                    shape.m,
+                    shape.n,
+                    shape.k,
+                    {MP_BF16, MP_BF16},
+                    {MP_BF16, MP_BF16},
+                    is_integer,
+                    false,
+                    threads,
+                    test.pick<int64_t>({1 << 18, 1 << 19, 1 << 21})};
+    problem.a.transposed = !is_integer && test.one_in(2);
+    problem.b.transposed = !is_integer && test.one_in(2);
+    problem.b.is_packed = is_integer && test.one_in(2);
+    return problem;
+  };
+  const std::vector<const mp_backend*> tables = built_in_tables();
+  const Backend backend = describe_backend(tables[threads % tables.size()]->name);
   for (int i = 0; i < 100; ++i) {
     const Shape shape{test.one_in(2) ? 1 : test.size(200), test.size(1 << 22), test.size(1 << 22),
                       test.size(1 << 22)};
-    const int64_t row_unit = test.size(64);
-    const int64_t col_unit = test.size(64);
-    const bool may_split_k = test.one_in(2);
-    const Partition parts = partition(shape, row_unit, col_unit, threads, may_split_k);
-    check_cover(parts, row_unit, col_unit);
-    require(parts.k_parts == 1 || (may_split_k && parts.tiles() == 1 && parts.k_parts > 1 &&
-                                   parts.k_parts <= min(threads, shape.k)),
-            "K is split wrongly");
-    const int64_t piece = even_piece(shape.m, shape.n, row_unit);
-    require(piece > 0 && piece % row_unit == 0 && piece < shape.n + row_unit &&
+    const Problem problem = problem_of(shape, test.one_in(3));
+    check_cuts(make_plan(backend, problem), problem);
+    const int64_t unit = test.size(64);
+    const int64_t piece = even_piece(shape.m, shape.n, unit);
+    require(piece > 0 && piece % unit == 0 && piece < shape.n + unit &&
                 ceil_div(shape.m, piece) <= ceil_div(shape.m, shape.n),
             "even_piece is wrong");
   }
   double least = 1;
   for (const Shape& shape : kLargeShapes) {
-    for (const auto& [row_unit, col_unit] : {std::pair(6, 16), std::pair(12, 32)}) {
-      const Partition parts = partition(shape, row_unit, col_unit, threads, true);
-      std::vector<int64_t> tasks;
-      for (int64_t i = 0; i < parts.tiles() * parts.k_parts; ++i) {
-        const Tile tile = parts.tile(i / parts.k_parts);
-        tasks.push_back(tile.rows * tile.cols);
+    const Plan plan = make_plan(backend, problem_of(shape, false));
+    const auto lengths = [](const Cut& cut, int64_t whole) {
+      std::vector<int64_t> all;
+      for (int64_t left = min(cut.slab, whole); left > 0; left -= cut.task)
+        all.push_back(min(left, cut.task));
+      return all;
+    };
+    std::vector<int64_t> tasks;
+    for (int64_t entry = 0; entry < plan.batches; ++entry) {
+      for (const int64_t depth : lengths(plan.depth, shape.k)) {
+        for (const int64_t rows : lengths(plan.rows, plan.swaps ? shape.n : shape.m)) {
+          for (const int64_t cols : lengths(plan.cols, plan.swaps ? shape.m : shape.n))
+            tasks.push_back(rows * cols * depth);
+        }
       }
-      const std::string name = printed("%" PRId64 " x %" PRId64, shape.m, shape.n);
-      least = std::min(least, balance(tasks, threads, name));
     }
+    const std::string name =
+        printed("%" PRId64 " x %" PRId64 " on %s", shape.m, shape.n, backend.name);
+    least = std::min(least, balance(tasks, threads, name));
   }
   return least;
 }
 
 // Stands in for kernels, and notes the runs of 16-bit values that they are given.
-class Runs {
+class NotedRuns {
  public:
   static void note(const void* first, int64_t count) {
     const std::lock_guard lock(mutex_);
@@ -115,11 +142,11 @@ class Runs {
 
 double check_pieces(Case& test) {
   Backend spy = test.context.backend;
-  spy.convert = [](const mp_convert_args* args) { Runs::note(args->src, args->cols); };
-  spy.update = [](const mp_update_args* args) { Runs::note(args->weight, args->count); };
+  spy.convert = [](const mp_convert_args* args) { NotedRuns::note(args->src, args->cols); };
+  spy.update = [](const mp_update_args* args) { NotedRuns::note(args->weight, args->count); };
   spy.block_cast = [](const mp_block_cast_args* args) {
     for (int64_t row = 0; row < args->rows; ++row) {
-      Runs::note(advance(args->src, 2 * row * args->stride), args->cols);
+      NotedRuns::note(advance(args->src, 2 * row * args->stride), args->cols);
     }
   };
   const int threads = test.context.threads;
@@ -130,9 +157,9 @@ double check_pieces(Case& test) {
   const Array array{kMemory.array.data, MP_BF16, rows * cols};
 
   cast_blocks(context, array, array, cols, {test.size(200), 32, MP_E4M3, true}, nullptr);
-  Runs::take(array);
+  NotedRuns::take(array);
   cast(context, array, array);
-  const double of_cast = balance(Runs::take(array), threads, "a cast");
+  const double of_cast = balance(NotedRuns::take(array), threads, "a cast");
   std::vector<mp_update_args> updates;
   for (int64_t first = 0; first < array.count; first += updates.back().count) {
     mp_update_args& update = updates.emplace_back();
@@ -141,7 +168,7 @@ double check_pieces(Case& test) {
     update.count = test.size(array.count - first);
   }
   update_all(context, updates);
-  return std::min(of_cast, balance(Runs::take(array), threads, "an update"));
+  return std::min(of_cast, balance(NotedRuns::take(array), threads, "an update"));
 }
 
 void check_tasks(Case& test) {
@@ -161,12 +188,35 @@ void check_tasks(Case& test) {
   require(caught, "a task's exception was lost");
 }
 
+// No task may start early. With one thread asked for, the others are threads that never arrive.
+void check_phases(Case& test) {
+  const int threads = test.one_in(4) ? 1 : test.context.threads;
+  const int64_t count = test.size(3 * test.context.threads);
+  std::atomic<int64_t> ended{0};
+  std::atomic<bool> was_early{false};
+  const auto phase = [&](int64_t earlier) {
+    return Phase{count, [&, earlier](int64_t) {
+                   if (ended++ < earlier * count) was_early = true;
+                 }};
+  };
+  run_phases({phase(0), {0, {}}, phase(1), phase(2)}, threads);
+  require(ended == 3 * count && !was_early, "a phase began before the last one had ended");
+  bool caught = false;
+  try {
+    run_phases({{count, [](int64_t) { throw std::bad_alloc(); }}, phase(0)}, threads);
+  } catch (const std::bad_alloc&) {
+    caught = true;
+  }
+  require(caught && ended == 3 * count, "a phase ran after one that had failed");
+}
+
 }  // namespace
 
 double check_sharing(const Context& context) {
   Case test(context, context.threads, 0);
   check_tasks(test);
-  const double of_products = check_partitions(test);
+  check_phases(test);
+  const double of_products = check_plans(test);
   return std::min(of_products, check_pieces(test));
 }
 

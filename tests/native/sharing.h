@@ -1,7 +1,7 @@
 // How work is shared among threads: each part is done once, and no thread gets far more.
 #pragma once
 
-#include "runtime/context.h"
+#include "backends/context.h"
 
 namespace mp {
 

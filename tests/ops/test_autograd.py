@@ -91,7 +91,9 @@ def test_double_backward(operator):
 def test_func_grad(operator):
     *operands, gradient = gaussian_problem(6, 9, 5)
     actual = torch.func.grad(lambda *args: (operator(*args) * gradient).sum(), (0, 1, 2))(*operands)
-    assert_equal(actual, forward_and_backward(operator, *operands, gradient)[1:])
+    expected = forward_and_backward(operator, *operands, gradient)[1:]
+    assert_equal(actual[:2], expected[:2])
+    torch.testing.assert_close(actual[2], expected[2])  # Stock sums it, in another order.
 
 
 @every_operator

@@ -254,7 +254,7 @@ def test_impossible_geometry(input, weight, options, message):
 
 @every_layout
 @pytest.mark.parametrize("groups", [1, 16])
-def test_scratch_memory_does_not_grow_with_the_batch_or_new_shapes(last, groups, set_threads):
+def test_scratch_memory_levels_off(last, groups, set_threads):
     set_threads(1)
 
     def scratch_after(batch, height, width):
@@ -263,6 +263,20 @@ def test_scratch_memory_does_not_grow_with_the_batch_or_new_shapes(last, groups,
         passes(lambda x, w: mp.bf16_conv2d(x, w, None, 1, 1, 1, groups), input, weight, input)
         return _C.scratch_bytes()
 
-    settled = scratch_after(16, 24, 24)
-    assert scratch_after(256, 24, 24) == settled
-    assert {scratch_after(1, 1 + i // 25, 1 + i % 25) for i in range(500)} == {settled}
+    before = _C.scratch_bytes()
+    scratch_after(2048, 24, 24)
+    settled = scratch_after(2048, 24, 24)
+    assert settled - before <= 64 << 20
+    assert scratch_after(4096, 24, 24) == settled
+    assert max(scratch_after(1, 1 + i // 25, 1 + i % 25) for i in range(500)) <= settled + (2 << 20)
+
+
+def test_a_depthwise_output_that_the_stride_does_not_give():
+    stride = 2**29 - 1
+    geometry = [0, 0, 16, 4, 4, 2, 2, stride, stride, 0, 0, 1, 1]
+    operands = torch.ones(1, 16, 4, 4), torch.ones(16, 1, 1, 1), None, None, None, None
+    formats = [1, 1, 0, 0, 0, 0, 0, 0]
+    output, *_ = torch.ops.mp._convolution_forward(
+        *operands, formats, geometry, torch.float32, False
+    )
+    assert output[0, 0].tolist() == [[1, 0], [0, 0]]

@@ -6,12 +6,11 @@ from torch import nn
 
 import mixprec
 from mixprec import _C
-from mixprec._ops.frozen import calls
 
 LAYERS = {
     "converted": (mixprec.convert, _C, "linear_forward"),
-    "int8": (mixprec.quantize, calls, "int8_linear"),
-    "fp8": (lambda model: mixprec.quantize(model, "fp8"), calls, "widened_linear"),
+    "int8": (mixprec.quantize, _C, "frozen_linear"),
+    "fp8": (lambda model: mixprec.quantize(model, "fp8"), _C, "frozen_linear"),
 }
 
 

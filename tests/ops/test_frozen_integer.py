@@ -71,7 +71,10 @@ def linear_on_patches(image, codes, scales, bias, scheme, options):
     kernel, groups = codes.shape[2:], options["groups"]
     picks = torch.eye(kernel.numel()).view(-1, 1, *kernel).tile(len(image), 1, *[1] * len(kernel))
     patches = convolve(image.float(), picks, **options | {"groups": len(image)}).flatten(1)
-    parts = (tensor.chunk(groups) for tensor in (patches, codes.flatten(1), scales, bias))
+    # Within a group, a patch has its channels last.
+    patches = patches.unflatten(0, (groups, -1, kernel.numel())).transpose(1, 2).flatten(0, 2)
+    weights = codes.movedim(1, -1).flatten(1)
+    parts = (tensor.chunk(groups) for tensor in (patches, weights, scales, bias))
     return torch.cat(
         [
             frozen_linear(columns.t().contiguous(), *layer, scheme, torch.float32).t()

@@ -21,7 +21,6 @@ from mixprec._ops.frozen import (
     frozen_convolution,
     frozen_linear,
     quantize_weight,
-    widened,
 )
 from support.contract import assert_product, is_block_integer, relative_error
 from support.rounding import (
@@ -310,16 +309,18 @@ def test_a_bad_argument_is_named(change, message):
         "dtype": torch.float32,
     }
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
-        _C.widened_linear(*(arguments | change).values(), False, 1)
+        *operands, dtype = (arguments | change).values()
+        _C.frozen_linear(*operands, (), None, dtype, False, 1)
 
 
 def test_a_convolution_and_a_gradient_check_their_sizes():
     codes, scheme = torch.ones(4, 2, 3, dtype=torch.int8), Scheme(UNROUNDED)
     rest = False, ([1], [0], [1], 1, False), False, 1
+    form = scheme, (), False
     images, output = torch.ones(1, 2, 5), torch.empty(1, 4, 3)
     with pytest.raises(RuntimeError, match="weight_scale must hold"):
-        _C.widened_convolution(images, codes, torch.ones(2), None, scheme, output, *rest)
+        _C.frozen_convolution(images, codes, torch.ones(2), None, *form, output, *rest)
     with pytest.raises(RuntimeError, match="weight must match the images"):
-        _C.widened_convolution(images, codes, torch.ones(4), None, scheme, images, *rest)
+        _C.frozen_convolution(images, codes, torch.ones(4), None, *form, images, *rest)
     with pytest.raises(RuntimeError, match="gradient must match the weight"):
-        widened.linear_input_gradient(images, codes.flatten(1), torch.ones(4), scheme, images.dtype)
+        _C.frozen_linear_gradient(images, codes.flatten(1), torch.ones(4), (0, 0), images.dtype, 1)

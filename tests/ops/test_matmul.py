@@ -83,3 +83,8 @@ def test_the_public_operators(precision):
 def test_shapes_that_do_not_match(shapes, message):
     with pytest.raises(RuntimeError, match=message):
         mp.bf16_matmul(*(torch.randn(shape) for shape in shapes))
+
+
+def test_an_empty_product_with_a_vast_batch():
+    output = torch.ops.mp.bf16_matmul(torch.empty(2**40, 0, 4), torch.ones(1, 4, 4))
+    assert output.shape == (2**40, 0, 4)

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import mixprec
+from mixprec._core.recording import recording
+from mixprec._ops.frozen import PER_ROW, Scheme, frozen_linear
 from support import hostile
 from support.contract import is_block_integer, relative_error
 from support.linear import (
@@ -66,6 +68,33 @@ def test_scattered_lines_are_redone_alone(block_integer_backend, set_threads, wh
     operands[side][lines, 7] = 1e-2
     operands[1 - side][:, 7] = 0
     assert 0.09 < check_product(BF16, which, *operands).redone < 0.12
+
+
+@pytest.mark.parametrize("which", PRODUCTS)
+def test_one_subnormal_value_redoes_nothing(backend, which):
+    a, b = torch.randn(70, 600), torch.randn(67, 600)
+    a[3, 5] = 1e-39
+    assert check_product(BF16, which, a, b).redone == 0
+
+
+@pytest.mark.parametrize("power_of_two", [True, False])
+def test_block_scales_reach_the_fast_unit(backend, power_of_two):
+    def kernels(*setting):
+        layer = mixprec.convert(torch.nn.Linear(384, 192), *setting)
+        with recording() as products:
+            layer(torch.randn(256, 384, requires_grad=True)).backward(torch.randn(256, 192))
+        return [(product.kernel, product.redone) for product in products]
+
+    recipe = mixprec.BlockScaling(power_of_two_scales=power_of_two)
+    assert kernels("fp8", recipe) == kernels("bf16")
+
+
+def test_block_scaled_weights_reach_the_fast_unit(backend):
+    codes, input = torch.randn(256, 384).to(torch.float8_e4m3fn), torch.randn(256, 384)
+    scheme = Scheme(PER_ROW, block_rows=128, block_cols=128)
+    with recording() as products:
+        frozen_linear(input, codes, torch.rand(2, 3) + 0.5, None, scheme, input.dtype)
+    assert (products[0].kernel, products[0].redone) == (route().kernel, 0)
 
 
 def test_fp16_never_takes_the_integer_route(backend):

@@ -28,7 +28,7 @@ def test_it_says_how_each_input_is_rounded():
     assert "weights only" in report["0"].note
     assert "static" in report["1"].note and "zero point" not in report["1"].note
     assert "zero point 0" in report["3"].note
-    assert "each 32 values; a tied head" in report["4"].note
+    assert "16 bits for outliers; a tied head" in report["4"].note
     assert all(0 < row.error < 0.03 for row in report)
     assert "4 of 4 layers in low precision" in str(report)
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import mixprec
 from mixprec.compat import ipex
 from mixprec.compat.ipex import _toggles
+from released.outputs import assert_as_released
 from released.write import MODELS, images
 from released.write_checkpoints import QUANTIZED, Regression, compressed_run, executor_run
 from support.interrupts import fingerprint
@@ -27,7 +28,7 @@ def test_quantized_model(name):
     assert b"weight_format_v1" in (FILES / f"{name}.ckpt").read_bytes()
     mixprec.load_checkpoint(FILES / f"{name}.ckpt", {"model": model})
     with torch.no_grad(), mixprec.exact():
-        assert_close(model.eval()(input), expected, rtol=1e-4, atol=1e-5)
+        assert_as_released(f"{name}.ckpt", model.eval()(input), expected)
 
 
 def test_executor_with_masters_and_paddles_scaler():

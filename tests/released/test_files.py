@@ -10,7 +10,9 @@ from torch.testing import assert_close
 
 import mixprec
 from released import write_objects, write_rearranged
+from released.outputs import UNROUNDED, assert_as_released
 from released.write import FOLDERS, MODELS, RECORDED, step
+from released.write_unrounded import reverted_outputs
 
 FILES = Path(__file__).parents[1] / "data" / "released_v1"
 RESULTS = torch.load(FILES / "results.pt")
@@ -28,7 +30,7 @@ def unpickled(name):
 def assert_computes(model, name):
     input, expected = RESULTS[name]
     with torch.no_grad(), mixprec.exact():
-        assert_close(model(input), expected, rtol=1e-4, atol=1e-5)
+        assert_as_released(name, model(input), expected)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -118,4 +120,22 @@ def test_saved_folder_with_computed_or_split_weights(name, version):
     folder = FILES.with_name(f"rearranged_v{version}") / name
     inputs, expected = torch.load(folder / "result.pt")
     with torch.no_grad(), mixprec.exact():
-        assert_close(mixprec.from_pretrained(folder)(**inputs)[0], expected, rtol=1e-4, atol=1e-5)
+        assert_as_released(name, mixprec.from_pretrained(folder)(**inputs)[0], expected)
+
+
+def test_int8_weights_have_the_values_that_they_had():
+    with torch.no_grad():
+        assert_close(reverted_outputs(), UNROUNDED, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["pickle", "trace", pytest.param("pt2", marks=reads_exports)])
+def test_model_with_packed_codes(backend, kind):
+    path = FILES.with_name("packed_v1") / f"model.{kind}"
+    input, expected, weights = torch.load(path.with_name("result.pt"))
+    if kind == "pickle":
+        model = pickle.loads(path.read_bytes())
+    else:
+        model = torch.jit.load(path) if kind == "trace" else torch.export.load(path).module()
+    assert_close(model(input), expected)
+    if kind == "pickle":
+        assert_close(mixprec.revert(model).state_dict(), weights, rtol=0, atol=0)

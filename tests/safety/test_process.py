@@ -31,3 +31,17 @@ def test_running_out_of_memory_raises_and_the_next_call_works():
     for name, errors in outcomes.items():
         # The extension's own failure. Products take their scratch memory in the parallel region.
         assert set(errors) - {"torch"} == {"MemoryError('std::bad_alloc')"}, (name, errors)
+
+
+def test_products_of_any_size_keep_the_same_threads():
+    program = """
+import os, torch, mixprec
+torch.set_num_threads(8)
+large, small, seen = torch.ones(256, 256), torch.ones(128, 128), set()
+for _ in range(5):
+    for input, weight in (large, large), (small[:48], small), (large[:1], large):
+        torch.ops.mp.bf16_linear(input, weight)
+        seen.add(frozenset(os.listdir("/proc/self/task")))
+print(len(seen))
+"""
+    assert python_output("-c", program).strip() == "1"

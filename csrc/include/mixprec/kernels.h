@@ -16,8 +16,8 @@ extern "C" {
 /* Changes when an existing field changes. New entries are appended, and found by `size`. */
 #define MP_ABI_VERSION 1
 
-/* "Any type" below is any float type: only the entries that name MP_I8 are given it. */
-typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2, MP_I8 } mp_dtype;
+/* "Any type" below is any float type: only the entries that name an integer type are given it. */
+typedef enum mp_dtype { MP_F32, MP_BF16, MP_F16, MP_E4M3, MP_E5M2, MP_I8, MP_I16, MP_I32 } mp_dtype;
 
 /* dst = round(src / divisor * multiplier, format), over `rows` runs of `cols` elements.
  * The division and the multiplication are fp32's, by positive factors. Rounding is to nearest
@@ -78,6 +78,9 @@ typedef struct mp_multiply_args {
   /* Memory that will be read soon, or is at least harmless to prefetch. The driver expects each
    * B panel to fetch the next 16 bytes for each 4 bytes of a packed row. */
   const char* upcoming;
+  /* If not 0, that memory comes in lines of this length, a multiple of 64, `upcoming_stride` bytes
+   * apart. Like all the hints, they may be ignored. */
+  int64_t upcoming_line_bytes, upcoming_stride;
 } mp_multiply_args;
 
 #define MP_UNIT_STATE_BYTES 128
@@ -334,7 +337,101 @@ typedef struct mp_finish_i8_args {
   const float* bias;
 } mp_finish_i8_args;
 
-/* Any entry may be NULL: the backend then borrows it from the best built-in one. */
+/* The output stage. In unfused fp32, (sums * col_scales[col]) * row_scales[row] + addend + bias is
+ * rounded to fp32, bf16 or fp16 at `dst`. `sums_stride` may be 0, and `addend` may be `dst`. */
+typedef struct mp_sink_args {
+  const float* sums;
+  void* dst;
+  int64_t rows, cols, sums_stride, dst_stride, addend_stride;
+  mp_dtype dst_type;
+  float scale[2]; /* they stand in for `col_scales` and `row_scales` that are NULL */
+  const float* col_scales;
+  const float* row_scales;
+  const float* addend;   /* may be NULL */
+  const float* row_bias; /* at most one of the two is not NULL; with neither, the bias is +0 */
+  const float* col_bias;
+} mp_sink_args;
+
+/* As gemm_bf16's `multiply`, with two more ways to save a pass over memory. */
+typedef struct mp_direct_args {
+  mp_multiply_args product;
+  /* If not 0, `a` is not a panel but `mr` rows this far apart, and `depth` a multiple of 32. */
+  int64_t a_stride;
+  /* If not NULL, the sums go through it, and `c` is left with any values. Its `sums`,
+   * `sums_stride`, `rows` and `cols` are ignored. */
+  const mp_sink_args* sink;
+} mp_direct_args;
+
+/* It runs between the `enter` and `leave` of the same table's gemm_bf16, on its panels. */
+typedef struct mp_direct_kernel {
+  /* Lowers `smallest` as packing would, for rows that are not transposed. */
+  void (*scan)(const mp_block* src, uint16_t* smallest);
+  void (*multiply)(const mp_direct_args*);
+} mp_direct_kernel;
+
+#define MP_INT8_DEPTH 65536
+#define MP_INT16_LIMIT 32512
+
+/* Rounds rows of fp32, bf16 or fp16 to integers that mostly fit a byte, in unfused fp32 arithmetic
+ * and to nearest even: code = x * (1 / scale). `depth` is at most MP_INT8_DEPTH.
+ * Let p be the peak of each MP_INT8_GROUP (see mp_round_i8_args), P the largest or else 2^-115,
+ * and r = trunc(p * (1024 / P)) + 1. Sums and means run over the groups whose p is not 0.
+ *   finest  = max(P / MP_INT16_LIMIT, (sum of r) / 500000 * (P / 1024), 2^-126)
+ *   typical = min(sqrt(mean of r^2) * (P / 1024), 1.25 * G, P) / 128
+ * where the upper 16 bits of G are the mean of those of p, rounded down. No finer scale would keep
+ * every product's sum within int32. The scale is the larger of the two, times 1.25 up to three
+ * times: the first at which at most one code in 32 exceeds 128 in magnitude. If there is none, it
+ * is the finest. A row that is not all finite gets NaN, and zeros. */
+typedef struct mp_round_i16_args {
+  const void* src;
+  int16_t* dst; /* rows are padded to whole groups, with zeros */
+  int64_t rows, depth, src_stride, dst_stride;
+  mp_dtype src_type;
+  float* scales;
+} mp_round_i16_args;
+
+/* Packed int8 weights lie in panels of MP_PANEL_COLS channels, padded with weights of zero to a
+ * depth that is a multiple of 64. Weight (n, k) of a panel, plus 128, is its unsigned byte
+ * k / 4 * 64 + 4 * n + k % 4. */
+#define MP_PANEL_COLS 16
+
+/* Packs up to `mr` rows of MP_I8 or MP_I16 codes, not transposed, as the values code - zero.
+ * Those are at most MP_INT16_LIMIT in magnitude. The panel's layout is the kernel's own. */
+typedef struct mp_pack_codes_args {
+  mp_block src; /* at most MP_INT8_DEPTH deep */
+  void* dst;    /* 64-byte aligned, with room for MP_CODE_PANEL_BYTES(mr, depth) */
+  int32_t zero;
+} mp_pack_codes_args;
+
+#define MP_CODE_PANEL_BYTES(mr, depth) (1024 + 2 * (mr) * (((depth) + 63) / 64 * 64))
+
+/* Sends the sums over k of value * weight, modulo 2^32 and then rounded to fp32, through `sink`.
+ * That gives `rows` and `cols`, and its `sums` are ignored. If its `dst_type` is MP_I32, the
+ * integers themselves are stored, plus those of an `addend`. */
+typedef struct mp_multiply_codes_args {
+  const void* a; /* one panel of codes */
+  const uint8_t* b;
+  int64_t depth, b_panel_bytes;
+  mp_sink_args sink;
+  /* Memory that will be read soon. If it is NULL, `b` itself is likely far away. */
+  const char* upcoming;
+  int64_t upcoming_bytes;
+} mp_multiply_codes_args;
+
+typedef struct mp_codes_kernel {
+  const char* name;
+  int64_t mr, nr; /* 1 to 64; `nr` is the multiple of MP_PANEL_COLS that it prefers */
+  void (*pack_a)(const mp_pack_codes_args*);
+  void (*pack_b)(const mp_pack_args*); /* MP_I8 rows, not transposed, to panels of weights */
+  void (*multiply)(const mp_multiply_codes_args*);
+  void (*enter)(void* state); /* optional, as in mp_gemm_kernel */
+  void (*leave)(void* state);
+} mp_codes_kernel;
+
+/* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
+ * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
+ * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
+ * given panels of signed codes with no multipliers, also for a few rows. */
 typedef struct mp_backend {
   uint32_t abi_version; /* MP_ABI_VERSION */
   uint32_t size;        /* sizeof(mp_backend) */
@@ -357,6 +454,17 @@ typedef struct mp_backend {
   const mp_int8_kernel* gemm_i8; /* int8 weights and 8-bit codes, exact int32 sums */
   void (*rescale)(const mp_rescale_args*);
   void (*few_rows_scaled)(const mp_few_rows_scaled_args*);
+  void (*sink)(const mp_sink_args*);
+  /* As the same table's `quantize`, where value (row, k) of `src` and of `dst` is at
+   * k * stride + row. `dst` is not `src`, and its lines are padded to a multiple of 32 rows. Line k
+   * reads the dither from (16 * phase + 17 * k) % MP_DITHER_PERIOD on. `rows` is at most
+   * MP_INTEGER_BLOCK. */
+  void (*quantize_transposed)(const mp_quantize_args*);
+  const mp_direct_kernel* direct_bf16;
+  void (*round_i16)(const mp_round_i16_args*);
+  const mp_codes_kernel* gemm_codes; /* packed int8 weights and integer codes, exact sums */
+  /* As `block_cast` from float to fp8, where `block_cols` is a multiple of 32. */
+  void (*block_encode)(const mp_block_cast_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

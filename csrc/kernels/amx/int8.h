@@ -1,103 +1,120 @@
-// The int8 kernel on tiles. Weights are the A side, and a panel of codes is two B tiles wide.
-//
-// A tile cannot scale a group, so `prepare` multiplies the codes out. Each then has a signed high
-// and an unsigned low byte, and two products give the exact sum.
+// The int8 kernel on tiles: one tile product for all but a wide panel. The vector units add each
+// block's outliers and finish it while the next one multiplies.
 #pragma once
 
 #include "kernels/amx/block.h"
-#include "kernels/common/tiles_i8.h"
+#include "kernels/x86/integer_units.h"
 
 namespace mp {
 namespace {
 
-struct TileKernel {
-  static constexpr int64_t kPanelBytes = MP_INT8_BLOCK * kBlockSide;
-  static constexpr int64_t kNoteBytes = 2 * kPanelBytes;  // the low bytes, then the high ones
-
-  static void prepare(const mp_int8_panels* input) {
-    using I16 = int16_t __attribute__((vector_size(MP_VECTOR_BYTES)));
-    if (input->multipliers == nullptr) return;
-    for (int64_t panel = 0; panel * kBlockSide < input->rows; ++panel) {
-      const Int8Tile tile = panel_at<kBlockSide, kNoteBytes>(*input, panel);
-      for (int64_t word = 0; word < tile.groups * kGroupWords; ++word) {
-        for (int64_t lane = 0; lane < kBlockSide; lane += kLanes) {
-          const int64_t offset = word * kBWordBytes + 4 * lane;
-          const U32 multiplier =
-              load<U32>(tile.multipliers + word / kGroupWords * kBlockSide + lane);
-          const U16 twice = as<U16>(multiplier | multiplier << 16);
-          const U16 codes = load<U16>(tile.codes + offset);
-          const U16 even = as<U16>(as<I16>(codes << 8) >> 8) * twice;
-          const U16 odd = as<U16>(as<I16>(codes) >> 8) * twice;
-          store(advance(tile.notes, offset), (even & 0x00FF) | odd << 8);
-          store(advance(tile.notes, kPanelBytes + offset), even >> 8 | (odd & 0xFF00));
-        }
-      }
-    }
-  }
-
-  // Whatever lies past the depth meets the zeros that pad the weights.
-  template <bool IsUnsigned, bool HasBottom, bool HasRight>
-  __attribute__((noinline)) static void multiply_bytes(const Int8Tile& tile, const void* panel,
-                                                       SumBlock<HasBottom, HasRight> sums,
-                                                       bool accumulate) {
-    constexpr int64_t kStep = 4 * kTileSide;
-    constexpr int64_t kChannels = HasBottom ? kBlockSide : kTileSide;
-    sums.begin(accumulate);
-    for (int64_t group = 0; group < tile.groups; group += kStep / MP_INT8_GROUP) {
-      const uint8_t* const weights = tile.weights + group * MP_INT8_GROUP;
-      const char* const codes = advance(panel, group * MP_INT8_GROUP * kBlockSide);
-      load_tile<kTop>(weights, MP_INT8_BLOCK);
-      load_tile<kLeft>(codes, kBWordBytes);
-      multiply_int8_tiles<IsUnsigned, kTopLeft, kTop, kLeft>();
-      if constexpr (HasRight) {
-        load_tile<kRight>(codes + kStep, kBWordBytes);
-        multiply_int8_tiles<IsUnsigned, kTopRight, kTop, kRight>();
-      }
-      if constexpr (HasBottom) {
-        load_tile<kBottom>(weights + kTileSide * MP_INT8_BLOCK, MP_INT8_BLOCK);
-        multiply_int8_tiles<IsUnsigned, kBottomLeft, kBottom, kLeft>();
-        if constexpr (HasRight) multiply_int8_tiles<IsUnsigned, kBottomRight, kBottom, kRight>();
-      }
-      if (tile.upcoming_stride == 0) continue;
-      tile.prefetch_weights<kChannels>(group);
-      tile.prefetch_weights<kChannels>(group + 1);
-    }
-    sums.end();
-  }
-
-  template <bool HasBottom, bool HasRight>
-  static void multiply_block(const Int8Tile& tile, bool is_unsigned) {
-    using Sums = SumBlock<HasBottom, HasRight>;
-    const Sums sums{tile.sums, 4 * tile.sums_stride};
-    if (is_unsigned) return multiply_bytes<true>(tile, tile.codes, sums, tile.accumulate);
-    if (tile.multipliers == nullptr) {
-      return multiply_bytes<false>(tile, tile.codes, sums, tile.accumulate);
-    }
-    alignas(64) U32 high[kBlockSide][2];
-    multiply_bytes<false>(tile, advance(tile.notes, kPanelBytes), Sums{high, kBWordBytes}, false);
-    multiply_bytes<true>(tile, tile.notes, sums, tile.accumulate);
-    for_each_sum<(HasBottom ? kBlockSide : kTileSide), (HasRight ? 2 : 1)>(
-        [&high, corner = tile.sums, stride = tile.sums_stride](int64_t c, int64_t v) {
-          int32_t* const out = corner + c * stride + v * kLanes;
-          store(out, load<U32>(out) + (high[c][v] << 8));
-        });
-  }
-
-  static void multiply(const mp_multiply_i8_args* args) {
-    const bool is_unsigned = args->input.is_unsigned != 0;
-    for_each_int8_tile<kBlockSide, kBlockSide, kNoteBytes>(
-        *args, 0, [&](const Int8Tile& tile, int64_t rows) {
-          const int64_t channel = (tile.sums - args->sums) / args->sums_stride;
-          if (args->channels - channel > kTileSide) {
-            rows > kTileSide ? multiply_block<true, true>(tile, is_unsigned)
-                             : multiply_block<true, false>(tile, is_unsigned);
-          } else {
-            rows > kTileSide ? multiply_block<false, true>(tile, is_unsigned)
-                             : multiply_block<false, false>(tile, is_unsigned);
-          }
-        });
-  }
+struct TileCodesUnit : VnniUnit {
+  // An outlier takes about 1.2 cycles for 16 channels, in which the tiles do 77 values of K. Those
+  // that fit beside the first product are free.
+  static constexpr int64_t kValuesPerOutlier = 40;
 };
+
+using BlockSums = int32_t[2][kBlockSide][kBlockSide];  // of the first plane, and of the second
+
+// Spreads prefetches over the calls of `meanwhile`: all at once, they would take up the buffers
+// that tile loads need.
+class Prefetcher {
+ public:
+  MP_INLINE Prefetcher(const char* first, int64_t bytes, int64_t calls)
+      : next_(first), lines_(first == nullptr ? 0 : min(kMaxLines, ceil_div(bytes, 64 * calls))) {}
+
+  MP_INLINE void fetch() {
+    for (int64_t i = 0; i < lines_; ++i, next_ += 64) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  static constexpr int64_t kMaxLines = 8;
+
+  const char* next_;
+  const int64_t lines_;
+};
+
+// The vector units' work during one block: finishing the block before it.
+class Int8Chores {
+ public:
+  MP_INLINE Int8Chores(const mp_multiply_codes_args& args, int64_t steps)
+      : codes_(args),
+        sink_(args.sink),
+        rows_each_call_(ceil_div(sink_.rows, 2 * steps)),
+        upcoming_(args.upcoming, args.upcoming_bytes, 2 * steps * ceil_div(sink_.cols, kBlockSide)),
+        row_(sink_.rows) {}
+
+  MP_INLINE void begin(const BlockSums& sums, const TileOperand& b, int64_t col) {
+    sums_ = &sums;
+    // A block of one panel has no right half to read.
+    weights_ = {b.first, sink_.cols - col > kTileSide ? b.to_second : 0};
+    col_ = col;
+    row_ = 0;
+  }
+
+  MP_INLINE void operator()() {
+    upcoming_.fetch();
+    finish_rows(rows_each_call_);
+  }
+
+  MP_INLINE void finish_rows(int64_t count) {
+    for (const int64_t end = min(row_ + count, sink_.rows); row_ < end; ++row_) {
+      U32 sums[2];
+      MP_UNROLL
+      for (int64_t v = 0; v < 2; ++v) {
+        sums[v] = load<U32>((*sums_)[0][row_] + v * kLanes);
+        if (codes_.header.is_wide) sums[v] += load<U32>((*sums_)[1][row_] + v * kLanes) << 8;
+      }
+      codes_.add_rest<VnniUnit>(sums, row_, weights_);
+      // Where the next block's part of this row goes.
+      __builtin_prefetch(advance(sink_.dst, (row_ * sink_.dst_stride + col_ + 2 * kBlockSide - 1) *
+                                                size_of(sink_.dst_type)),
+                         1, 2);
+      alignas(64) int32_t finished[kBlockSide];
+      store(finished, sums[0]);
+      store(finished + kLanes, sums[1]);
+      sink_part(sink_, finished, 0, {row_, 1, col_, min(kBlockSide, sink_.cols - col_)});
+    }
+  }
+
+ private:
+  const TileCodes<kBlockSide> codes_;
+  const mp_sink_args sink_;
+  const int64_t rows_each_call_;
+  Prefetcher upcoming_;
+  const BlockSums* sums_ = nullptr;
+  TileWeights weights_{};
+  int64_t col_ = 0, row_;
+};
+
+inline void multiply_int8(const mp_multiply_codes_args* args) {
+  // A few rows would leave most of a tile empty, and memory is their limit.
+  constexpr int64_t kFewRows = 4;
+  const mp_sink_args& sink = args->sink;
+  if (sink.rows <= kFewRows)
+    return CodeKernel<VnniUnit, kFewRows, 64, 64, kBlockSide>::multiply(args);
+
+  const TileCodes<kBlockSide> codes(*args);
+  TileProduct product{{nullptr, kTileBytes, 2 * kTileBytes, kChunkBytes},
+                      {advance(args->b, 0), args->b_panel_bytes, kTileBytes, kChunkBytes},
+                      ceil_div(args->depth, kChunkBytes),
+                      nullptr,
+                      4 * kBlockSide,
+                      false};
+  Int8Chores chores(*args, product.steps);
+  alignas(64) BlockSums sums[2];
+  for (int64_t col = 0; col < sink.cols; col += kBlockSide) {
+    BlockSums& block = sums[col / kBlockSide % 2];
+    for (int plane = 0; plane < (codes.header.is_wide ? 2 : 1); ++plane) {
+      product.a.first = plane == 0 ? codes.first : codes.second;
+      product.sums = block[plane];
+      multiply_block<true>(product, sink.rows, sink.cols - col, chores);
+    }
+    chores.begin(block, product.b, col);
+    product.b.first += 2 * args->b_panel_bytes;
+  }
+  chores.finish_rows(sink.rows);
+}
 
 }  // namespace
 }  // namespace mp

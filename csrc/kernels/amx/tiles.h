@@ -55,14 +55,10 @@ void multiply_bf16_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
 }
 
-// Sums += A x B, with quads of bytes. Those of A are signed.
-template <bool IsBUnsigned, int Sums, int A, int B>
+// Sums += A x B, with quads of bytes. Those of A are signed, and those of B unsigned.
+template <int Sums, int A, int B>
 void multiply_int8_tiles() {
-  if constexpr (IsBUnsigned) {
-    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
-  } else {
-    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
-  }
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include "kernels/avx2/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/madd_i8.h"
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/table.h"
 #include "kernels/x86/integer_units.h"
 
@@ -12,7 +12,7 @@ namespace {
 constexpr mp_gemm_kernel kGemmF32 = gemm_kernel<FmaUnit, 6, 16>("gemm_f32_6x16_avx2", 384);
 constexpr mp_gemm_kernel kGemmI16 =
     gemm_kernel<PairUnit<MaddUnit>, 6, 16>("gemm_i16_6x16_avx2", 512);
-constexpr mp_int8_kernel kGemmI8 = MaddKernel<MaddUnit, 16, 4>::table("gemm_i8_16x4_avx2");
+constexpr mp_codes_kernel kGemmI8 = CodeKernel<MaddUnit, 4, 16, 64>::table("gemm_i8_4x16_avx2");
 
 }  // namespace
 }  // namespace mp

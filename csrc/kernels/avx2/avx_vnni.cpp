@@ -2,7 +2,7 @@
 #include "kernels/avx2/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/dot_i8.h"
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/tables.h"
 #include "kernels/x86/integer_units.h"
@@ -12,7 +12,7 @@ namespace {
 
 constexpr mp_gemm_kernel kGemmI16 =
     gemm_kernel<PairUnit<VnniUnit>, 6, 16>("gemm_i16_6x16_avx_vnni", 512);
-constexpr mp_int8_kernel kGemmI8 = DotKernel<VnniUnit, 24, 4>::table("gemm_i8_24x4_avx_vnni");
+constexpr mp_codes_kernel kGemmI8 = CodeKernel<VnniUnit, 6, 16, 64>::table("gemm_i8_6x16_avx_vnni");
 
 }  // namespace
 }  // namespace mp

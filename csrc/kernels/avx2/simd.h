@@ -17,6 +17,14 @@ MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c
 
 MP_INLINE F32 square_root(F32 value) { return _mm256_sqrt_ps(value); }
 
+MP_INLINE bool has_nan(Pair values) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(values.low, values.high, _CMP_UNORD_Q)) != 0;
+}
+
+MP_INLINE bool any_byte_under(U8 bytes, uint8_t limit) {
+  return _mm256_movemask_epi8(as<__m256i>(bytes < limit)) != 0;
+}
+
 // The first `bytes` (which may be out of range either way), then zeros.
 MP_INLINE U32 load_partial(const void* from, int64_t bytes) {
   if (bytes <= 0) return U32{};
@@ -39,6 +47,10 @@ MP_INLINE U16 load_widened_i8(const void* from) {
   return as<U16>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
+MP_INLINE I32 load_i8_as_i32(const void* from) {
+  return as<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+
 // Every lane must fit the narrower type.
 MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
   const __m256i packed = _mm256_packus_epi32(as<__m256i>(low), as<__m256i>(high));
@@ -56,6 +68,8 @@ MP_INLINE Pair halves_to_floats(U16 halves) {
   return {_mm256_cvtph_ps(load<__m128i>(&halves)),
           _mm256_cvtph_ps(load<__m128i>(advance(&halves, 16)))};
 }
+
+MP_INLINE F32 load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 MP_INLINE U16 floats_to_halves(Pair values) {
   return as<U16>(_mm256_set_m128i(_mm256_cvtps_ph(values.high, _MM_FROUND_TO_NEAREST_INT),

@@ -2,7 +2,7 @@
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/madd_i8.h"
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/table.h"
 #include "kernels/x86/integer_units.h"
 
@@ -12,7 +12,7 @@ namespace {
 constexpr mp_gemm_kernel kGemmF32 = gemm_kernel<FmaUnit, 12, 32>("gemm_f32_12x32_avx512", 384);
 constexpr mp_gemm_kernel kGemmI16 =
     gemm_kernel<PairUnit<MaddUnit>, 12, 32>("gemm_i16_12x32_avx512", 512);
-constexpr mp_int8_kernel kGemmI8 = MaddKernel<MaddUnit, 32, 8>::table("gemm_i8_32x8_avx512");
+constexpr mp_codes_kernel kGemmI8 = CodeKernel<MaddUnit, 8, 32, 64>::table("gemm_i8_8x32_avx512");
 
 }  // namespace
 }  // namespace mp

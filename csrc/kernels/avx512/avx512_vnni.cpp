@@ -2,7 +2,7 @@
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/dot_i8.h"
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/tables.h"
 #include "kernels/x86/integer_units.h"
@@ -12,7 +12,8 @@ namespace {
 
 constexpr mp_gemm_kernel kGemmI16 =
     gemm_kernel<PairUnit<VnniUnit>, 12, 32>("gemm_i16_12x32_avx512_vnni", 512);
-constexpr mp_int8_kernel kGemmI8 = DotKernel<VnniUnit, 32, 8>::table("gemm_i8_32x8_avx512_vnni");
+constexpr mp_codes_kernel kGemmI8 =
+    CodeKernel<VnniUnit, 8, 32, 64>::table("gemm_i8_8x32_avx512_vnni");
 
 }  // namespace
 }  // namespace mp

@@ -20,6 +20,14 @@ MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
 
 MP_INLINE F32 square_root(F32 value) { return as<F32>(_mm512_sqrt_ps(as<__m512>(value))); }
 
+MP_INLINE bool has_nan(Pair values) {
+  return _mm512_cmp_ps_mask(as<__m512>(values.low), as<__m512>(values.high), _CMP_UNORD_Q) != 0;
+}
+
+MP_INLINE bool any_byte_under(U8 bytes, uint8_t limit) {
+  return _mm512_cmplt_epu8_mask(as<__m512i>(bytes), as<__m512i>(splat<U8>(limit))) != 0;
+}
+
 MP_INLINE uint64_t first_bytes(int64_t bytes) {
   return bytes >= kVectorBytes ? ~uint64_t{0} : (uint64_t{1} << max(bytes, 0)) - 1;
 }
@@ -41,6 +49,10 @@ MP_INLINE U16 load_widened_i8(const void* from) {
   return as<U16>(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
+MP_INLINE I32 load_i8_as_i32(const void* from) {
+  return as<I32>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
 // Every lane must fit the narrower type.
 MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
   const __m512i packed = _mm512_packus_epi32(as<__m512i>(low), as<__m512i>(high));
@@ -57,11 +69,30 @@ MP_INLINE Pair halves_to_floats(U16 halves) {
           as<F32>(_mm512_cvtph_ps(_mm512_extracti64x4_epi64(bits, 1)))};
 }
 
+MP_INLINE F32 load_halves(const void* from) {
+  return as<F32>(_mm512_cvtph_ps(load<__m256i>(from)));
+}
+
 MP_INLINE U16 floats_to_halves(Pair values) {
   const __m256i low = _mm512_cvtps_ph(as<__m512>(values.low), _MM_FROUND_TO_NEAREST_INT);
   const __m256i high = _mm512_cvtps_ph(as<__m512>(values.high), _MM_FROUND_TO_NEAREST_INT);
   return as<U16>(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
 }
+
+#ifdef MP_CONVERTS_BF16
+MP_INLINE bool has_subnormal(Pair values) {
+  [[maybe_unused]] constexpr int kSubnormal = 0x20;
+  return (_mm512_fpclass_ps_mask(as<__m512>(values.low), kSubnormal) |
+          _mm512_fpclass_ps_mask(as<__m512>(values.high), kSubnormal)) != 0;
+}
+
+// In halves, since the instruction that takes both cannot be checked in Bochs, which gets it wrong.
+MP_INLINE U16 floats_to_bf16(Pair values) {
+  const auto convert = [](F32 half) { return as<__m256i>(_mm512_cvtneps_pbh(as<__m512>(half))); };
+  return as<U16>(
+      _mm512_inserti64x4(_mm512_castsi256_si512(convert(values.low)), convert(values.high), 1));
+}
+#endif
 
 MP_INLINE void transpose_lanes(U32 (&rows)[kLanes]) {
   __m512i a[kLanes];

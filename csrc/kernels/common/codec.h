@@ -26,6 +26,8 @@ MP_INLINE void with_type(mp_dtype type, Body body) {
     case MP_E5M2:
       return body(TypeTag<MP_E5M2>{});
     case MP_I8:
+    case MP_I16:
+    case MP_I32:
       return;
   }
 }
@@ -36,39 +38,34 @@ MP_INLINE void with_type_or_int8(mp_dtype type, Body body) {
   with_type(type, body);
 }
 
-// Compilers make one widening load of the loop.
-MP_INLINE F32 load_int8_as_floats(const void* from) {
-  I32 integers;
-  MP_UNROLL
-  for (int64_t lane = 0; lane < kLanes; ++lane) {
-    // NOLINTNEXTLINE(bugprone-signed-char-misuse): these are numbers
-    integers[lane] = load<int8_t>(advance(from, lane));
-  }
-  return __builtin_convertvector(integers, F32);
-}
-
 // fp8 decodes through fp16, which handles subnormals at full speed in any flush mode.
 // E4M3 comes out 256 times too small, so that callers can fold the factor in later.
 template <mp_dtype Type>
 constexpr float kDecodeFactor = Type == MP_E4M3 ? 256.0F : 1.0F;
 
 template <mp_dtype Type>
+MP_INLINE U16 load_fp8_as_halves(const void* from) {
+  if constexpr (Type == MP_E5M2) return load_widened_i8(from) << 8;
+  // Bit 14 holds a copy of the sign. The carry clears it, or sets it for the NaN code.
+  const U16 shifted = load_widened_i8(from) << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+// kLanes values of a type that is not fp8.
+template <mp_dtype Type>
+MP_INLINE F32 load_vector(const void* from) {
+  if constexpr (Type == MP_F32) return load<F32>(from);
+  if constexpr (Type == MP_BF16) return as<F32>(load_widened_u16(from) << 16);
+  if constexpr (Type == MP_F16) return load_halves(from);
+  if constexpr (Type == MP_I8) return __builtin_convertvector(load_i8_as_i32(from), F32);
+}
+
+template <mp_dtype Type>
 MP_INLINE Pair load_unscaled(const void* from) {
-  if constexpr (Type == MP_F32) {
-    return {load<F32>(from), load<F32>(advance(from, kVectorBytes))};
-  } else if constexpr (Type == MP_BF16) {
-    return {as<F32>(load_widened_u16(from) << 16),
-            as<F32>(load_widened_u16(advance(from, kVectorBytes / 2)) << 16)};
-  } else if constexpr (Type == MP_F16) {
-    return halves_to_floats(load<U16>(from));
-  } else if constexpr (Type == MP_I8) {
-    return {load_int8_as_floats(from), load_int8_as_floats(advance(from, kLanes))};
-  } else if constexpr (Type == MP_E5M2) {
-    return halves_to_floats(load_widened_i8(from) << 8);
+  if constexpr (is_fp8(Type)) {
+    return halves_to_floats(load_fp8_as_halves<Type>(from));
   } else {
-    // Bit 14 holds a copy of the sign. The carry clears it, or sets it for the NaN code.
-    const U16 shifted = load_widened_i8(from) << 7;
-    return halves_to_floats(shifted ^ ((shifted + 0x80) & 0x4000));
+    return {load_vector<Type>(from), load_vector<Type>(advance(from, kLanes * size_of(Type)))};
   }
 }
 
@@ -102,10 +99,14 @@ MP_INLINE void store_tail(void* to, const Tail& tail, int64_t count) {
 }
 
 // The result is in the upper 16 bits; the lower ones are left over.
-MP_INLINE U32 round_bf16_bits(F32 value) {
+MP_INLINE U32 round_bf16_number(F32 value) {
   const U32 bits = as<U32>(value);
-  const U32 rounded = bits + 0x7FFF + ((bits >> 16) & 1);
-  return magnitude_bits(value) > 0x7F800000 ? bits | 0x400000 : rounded;
+  return bits + 0x7FFF + ((bits >> 16) & 1);
+}
+
+// The same for a value that may be NaN.
+MP_INLINE U32 round_bf16_bits(F32 value) {
+  return magnitude_bits(value) > 0x7F800000 ? as<U32>(value) | 0x400000 : round_bf16_number(value);
 }
 
 // Adding `magic` to a magnitude rounds it to the format's grid, subnormals included.
@@ -167,6 +168,18 @@ MP_INLINE void store_upper_halves(void* to, U32 low, U32 high) {
   store(to, narrow_to_u16(low >> 16, high >> 16));
 }
 
+MP_INLINE void store_bf16(void* to, Pair values) {
+#ifdef MP_CONVERTS_BF16
+  // The instruction would flush subnormals.
+  if (__builtin_expect(!has_subnormal(values), 1)) return store(to, floats_to_bf16(values));
+#else
+  if (__builtin_expect(!has_nan(values), 1)) {
+    return store_upper_halves(to, round_bf16_number(values.low), round_bf16_number(values.high));
+  }
+#endif
+  store_upper_halves(to, round_bf16_bits(values.low), round_bf16_bits(values.high));
+}
+
 // Rounds to Format and stores as Type, which holds every value of Format.
 template <mp_dtype Format, mp_dtype Type = Format>
 MP_INLINE void store_values(void* to, Pair scaled, Pair original) {
@@ -175,7 +188,7 @@ MP_INLINE void store_values(void* to, Pair scaled, Pair original) {
     store(to, scaled.low);
     store(advance(to, kVectorBytes), scaled.high);
   } else if constexpr (Format == MP_BF16) {
-    store_upper_halves(to, round_bf16_bits(scaled.low), round_bf16_bits(scaled.high));
+    store_bf16(to, scaled);
   } else if constexpr (Type == MP_BF16) {
     const Pair rounded = round_values<Format>(scaled, original);
     store_upper_halves(to, as<U32>(rounded.low), as<U32>(rounded.high));

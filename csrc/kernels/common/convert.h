@@ -1,6 +1,7 @@
 // The `convert` entry: casts between formats, with amax taken in the same pass.
 #pragma once
 
+#include "kernels/common/bf16_lanes.h"
 #include "kernels/common/codec.h"
 
 namespace mp {
@@ -52,8 +53,53 @@ MP_INLINE void for_each_pair(const mp_convert_args& args, Body body) {
   }
 }
 
+// Calls visit(their place in the destination, kPair values, how many are real) on
+// bf16 values. Returns the bits of their largest magnitude, which may be those of a NaN.
+template <class Visit>
+MP_INLINE int32_t sweep_bf16(const mp_convert_args args, Visit visit) {
+  const int64_t ahead = args.rows > 1 ? 2 * args.src_stride * ceil_div(1024, args.cols) : 2048;
+  I16 peaks{};
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const char* const from = advance(args.src, 2 * row * args.src_stride);
+    const int64_t first = row * args.dst_stride;
+    for_each_bf16(from, args.cols, [&](int64_t col, U32 words, int64_t count) MP_INLINE_LAMBDA {
+      __builtin_prefetch(from + 2 * col + ahead);
+      peaks = lane_max(peaks, bf16_magnitudes(words));
+      visit(first + col, words, count);
+    });
+  }
+  return max_lanes(peaks);
+}
+
+// Returns false if the peak is not finite. The work must then be repeated on widened values.
+inline bool note_finite(const mp_convert_args& args, int32_t peak) {
+  if (peak >= kBf16Infinity) return false;
+  if (args.amax != nullptr && bf16_value(peak) > *args.amax) *args.amax = bf16_value(peak);
+  return true;
+}
+
+// What packers ask of a bf16 tensor in an fp8 layer.
+template <mp_dtype Format>
+bool round_bf16_through(const mp_convert_args& args) {
+  constexpr Fp8Layout kLayout = fp8_layout(Format);
+  const F32 divisor = splat<F32>(args.divisor);
+  const auto round = [&](F32 values) MP_INLINE_LAMBDA {
+    const F32 held =
+        as<F32>(lane_min(magnitude_bits(values / divisor), as<I32>(splat<F32>(kLayout.max))));
+    return round_to_grid<Format>(held, as<F32>(splat<I32>(kLayout.min_exponent << 23)));
+  };
+  char* const to = static_cast<char*>(args.dst);
+  return note_finite(
+      args, sweep_bf16(args, [&](int64_t at, U32 words, int64_t count) MP_INLINE_LAMBDA {
+        const Pair values = split_bf16(words);
+        store_bf16_words(to + 2 * at, join_bf16({round(values.low), round(values.high)}, words),
+                         count);
+      }));
+}
+
 template <mp_dtype Src>
 void take_amax(const mp_convert_args& args) {
+  if (Src == MP_BF16 && note_finite(args, sweep_bf16(args, [](int64_t, U32, int64_t) {}))) return;
   FiniteAmax amax;
   for (int64_t row = 0; row < args.rows; ++row) {
     const char* from = advance(args.src, row * args.src_stride * size_of(Src));
@@ -72,6 +118,9 @@ void take_amax(const mp_convert_args& args) {
 
 template <mp_dtype Src, mp_dtype Format, mp_dtype Dst>
 void convert_rows(const mp_convert_args& args) {
+  if constexpr (Src == MP_BF16 && is_fp8(Format) && Dst == MP_BF16) {
+    if (args.src != args.dst && round_bf16_through<Format>(args)) return;
+  }
   const bool divides = args.divisor != 1.0F;
   const bool multiplies = args.multiplier != 1.0F;
   const bool measures = args.amax != nullptr;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/common/pack.h"
+#include "kernels/common/upcoming.h"
 
 namespace mp {
 namespace {
@@ -13,7 +14,13 @@ struct FmaUnit {
   using Sum = F32;
   static constexpr int64_t kElementBytes = 4;
   static MP_INLINE F32 step(F32 sum, U32 a, U32 b) {
+#if defined(__FMA__) && !defined(MP_EMULATED)
+    // Left to choose, GCC 12 overwrites a factor and spills a sum.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
     return multiply_add(as<F32>(a), as<F32>(b), sum);
+#endif
   }
 };
 
@@ -28,14 +35,19 @@ MP_INLINE void finish(I32 sum, const mp_multiply_args& args, int64_t row, int64_
   store(c, args.accumulate != 0 ? multiply_add(scaled, a_scale, load<F32>(c)) : scaled * a_scale);
 }
 
-// Computes the first Rows x Vectors of the MR x NR tile at column `col`.
+// Computes Rows x Vectors of sums from column `col` on. A is a panel of MR rows or, if MR is 0,
+// rows that lie `a_row_bytes` apart.
 template <class Unit, int64_t MR, int64_t NR, int64_t Rows, int64_t Vectors>
-__attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int64_t col) {
+__attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int64_t col,
+                                             Upcoming& to_fetch,
+                                             int64_t a_row_bytes = kChunkBytes) {
   constexpr int64_t kUnroll = 4;
+  if constexpr (MR > 0) a_row_bytes = kChunkBytes;
   const uint64_t words = ceil_div(given->depth * Unit::kElementBytes, 4);
   const char* const a_panel = static_cast<const char*>(given->a);
-  const char* b = advance(given->b, col / NR * given->b_panel_bytes);
-  const char* upcoming = given->upcoming + col / NR * words * (64 / kUnroll);
+  const int64_t b_panel_bytes = given->b_panel_bytes;
+  const char* b = advance(given->b, col / NR * b_panel_bytes);
+  Upcoming upcoming = to_fetch;
   if (given->accumulate != 0) {
     MP_UNROLL
     for (int64_t row = 0; row < Rows; ++row) {
@@ -55,17 +67,20 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
   }
 
   typename Unit::Sum sums[Rows][Vectors] = {};
-  for (uint64_t word = 0; word < words; word += kUnroll, upcoming += 64) {
-    const char* a = a_panel + word / kChunkWords * (MR * kChunkBytes) + word % kChunkWords * 4;
-    __builtin_prefetch(upcoming, 0, 2);
+  for (uint64_t word = 0; word < words; word += kUnroll) {
+    const char* a =
+        a_panel + word / kChunkWords * (max(MR, 1) * kChunkBytes) + word % kChunkWords * 4;
+    upcoming.fetch();
     MP_UNROLL
     for (int64_t step = 0; step < kUnroll; ++step, b += 4 * NR) {
       U32 columns[Vectors];
       MP_UNROLL
-      for (int64_t v = 0; v < Vectors; ++v) columns[v] = load<U32>(b + v * kVectorBytes);
+      for (int64_t v = 0; v < Vectors; ++v) {
+        columns[v] = load<U32>(b + v * kLanes / NR * b_panel_bytes + v * kLanes % NR * 4);
+      }
       MP_UNROLL
       for (int64_t row = 0; row < Rows; ++row) {
-        const U32 value = splat<U32>(load<uint32_t>(a + row * kChunkBytes + step * 4));
+        const U32 value = splat<U32>(load<uint32_t>(a + row * a_row_bytes + step * 4));
         MP_UNROLL
         for (int64_t v = 0; v < Vectors; ++v) {
           sums[row][v] = Unit::step(sums[row][v], value, columns[v]);
@@ -74,6 +89,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
     }
   }
 
+  to_fetch = upcoming;
   const mp_multiply_args args = *given;  // a copy, which the stores below cannot alias
   MP_UNROLL
   for (int64_t row = 0; row < Rows; ++row) {
@@ -87,11 +103,12 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
 
 template <class Unit, int64_t MR, int64_t NR, int64_t Rows>
 void multiply_rows(const mp_multiply_args* args) {
+  Upcoming upcoming(*args);
   for (int64_t col = 0; col < args->cols; col += NR) {
     if (args->cols - col > kLanes) {
-      multiply_tile<Unit, MR, NR, Rows, NR / kLanes>(args, col);
+      multiply_tile<Unit, MR, NR, Rows, NR / kLanes>(args, col, upcoming);
     } else {
-      multiply_tile<Unit, MR, NR, Rows, 1>(args, col);
+      multiply_tile<Unit, MR, NR, Rows, 1>(args, col, upcoming);
     }
   }
 }

@@ -10,9 +10,6 @@
 namespace mp {
 namespace {
 
-constexpr int64_t kChunkWords = 16;
-constexpr int64_t kChunkBytes = 4 * kChunkWords;
-
 template <int64_t ElementBytes, int64_t Rows>
 void pack_a(const mp_pack_args* args) {
   WordReader<ElementBytes> reader(args->src);
@@ -41,11 +38,14 @@ void pack_a(const mp_pack_args* args) {
   } else {
     for (int64_t row = 0; row < rows; ++row) {
       char* start = row_start(row);
-      int64_t word = 0;
-      for (; reader.covers(row + 1, word + kLanes); word += kLanes) {
-        store(start + word_offset(word), reader.template along<true>(row, word));
-      }
-      for (; word < words; word += kLanes) {
+      const int64_t whole =
+          row < args->src.rows ? reader.whole_words() / kChunkWords * kChunkWords : 0;
+      char* to = start;
+      reader.visit_row(row, whole, [&](int64_t at, U32 words) MP_INLINE_LAMBDA {
+        store(to + at, words);
+        if (at + kVectorBytes == kChunkBytes) to += Rows * kChunkBytes;
+      });
+      for (int64_t word = whole; word < words; word += kLanes) {
         store(start + word_offset(word), reader.template along<false>(row, word));
       }
     }

@@ -5,12 +5,12 @@
 #include "kernels/common/block_integer.h"
 #include "kernels/common/convert.h"
 #include "kernels/common/depthwise.h"
-#include "kernels/common/epilogue.h"
-#include "kernels/common/finish_i8.h"
 #include "kernels/common/gemv.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/common/rescale.h"
+#include "kernels/common/round_i16.h"
 #include "kernels/common/round_i8.h"
+#include "kernels/common/sink.h"
 #include "kernels/common/update.h"
 #include "kernels/tables.h"
 
@@ -19,25 +19,27 @@ namespace {
 
 // Every shared body, compiled for the including file's instruction set.
 constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32,
-                                const mp_gemm_kernel* gemm_i16, const mp_int8_kernel* gemm_i8) {
+                                const mp_gemm_kernel* gemm_i16, const mp_codes_kernel* gemm_codes) {
   mp_backend table = empty_table(name);
   table.convert = convert;
   table.transpose = transpose;
-  table.epilogue = epilogue;
+  table.sink = sink;
   table.few_rows = gemv;
   table.few_rows_scaled = gemv_scaled;
   table.rescale = rescale;
-  table.quantize = round_i16;
+  table.quantize = quantize;
+  table.quantize_transposed = quantize_transposed;
   table.measure = measure;
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;
   table.block_cast = block_cast;
+  table.block_encode = block_cast;
   table.update = update;
   table.gemm_f32 = gemm_f32;
   table.gemm_i16 = gemm_i16;
   table.round_i8 = round_i8;
-  table.finish_i8 = finish_i8;
-  table.gemm_i8 = gemm_i8;
+  table.round_i16 = round_i16;
+  table.gemm_codes = gemm_codes;
   return table;
 }
 

@@ -5,8 +5,8 @@
 // linkage but the table: the linker could hand a wide copy to a narrow CPU.
 #pragma once
 
-#include "formats/formats.h"
-#include "runtime/arithmetic.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 
 #define MP_INLINE inline __attribute__((always_inline))
 #define MP_INLINE_LAMBDA __attribute__((always_inline))
@@ -27,6 +27,8 @@ using F32 = float __attribute__((vector_size(MP_VECTOR_BYTES)));
 using I32 = int32_t __attribute__((vector_size(MP_VECTOR_BYTES)));
 using U32 = uint32_t __attribute__((vector_size(MP_VECTOR_BYTES)));
 using U16 = uint16_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+using U8 = uint8_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+using I16 = int16_t __attribute__((vector_size(MP_VECTOR_BYTES)));
 
 // As many fp32 values as one vector holds 16-bit ones.
 struct Pair {
@@ -56,6 +58,16 @@ MP_INLINE Vector splat(Scalar value) {
   return value - Vector{};
 }
 
+// Has the value computed here and now. Compilers would otherwise hoist the loads of later steps,
+// and spill the sums to make room.
+MP_INLINE void keep_in_register([[maybe_unused]] F32& value) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#elif defined(__x86_64__) && !defined(MP_EMULATED)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 template <class Vector>
 MP_INLINE Vector lane_max(Vector a, Vector b) {
   return a > b ? a : b;
@@ -65,6 +77,9 @@ template <class Vector>
 MP_INLINE Vector lane_min(Vector a, Vector b) {
   return a < b ? a : b;
 }
+
+// bf16 values at even and at odd places, which widen with no shuffle.
+MP_INLINE Pair split_bf16(U32 words) { return {as<F32>(words << 16), as<F32>(words & 0xFFFF0000)}; }
 
 MP_INLINE I32 magnitude_bits(F32 value) { return as<I32>(value) & 0x7FFFFFFF; }
 
@@ -90,8 +105,17 @@ MP_INLINE float sum_lanes(F32 value) {
   return reduce<float>(value, [](auto a, auto b) { return a + b; });
 }
 
+MP_INLINE uint32_t sum_lanes(U32 value) {
+  return reduce<uint32_t>(value, [](auto a, auto b) { return a + b; });
+}
+
 MP_INLINE int32_t max_lanes(I32 value) {
   return reduce<int32_t>(value, [](auto a, auto b) { return lane_max(a, b); });
+}
+
+// No lane may be negative.
+MP_INLINE int32_t max_lanes(I16 value) {
+  return max_lanes(as<I32>(lane_max(as<U32>(value) & 0xFFFF, as<U32>(value) >> 16)));
 }
 
 }  // namespace

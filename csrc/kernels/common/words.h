@@ -7,6 +7,9 @@
 namespace mp {
 namespace {
 
+constexpr int64_t kChunkWords = 16;  // a cache line
+constexpr int64_t kChunkBytes = 4 * kChunkWords;
+
 template <int64_t ElementBytes>
 class WordReader {
  public:
@@ -20,6 +23,8 @@ class WordReader {
 
   [[nodiscard]] int64_t words() const { return ceil_div(depth_, kPerWord); }
 
+  [[nodiscard]] int64_t whole_words() const { return depth_ / kPerWord; }
+
   // Whether `rows` x `words` from this corner lie inside, so that reads need no checks.
   [[nodiscard]] MP_INLINE bool covers(int64_t row_end, int64_t word_end) const {
     return row_end <= rows_ && word_end * kPerWord <= depth_;
@@ -32,6 +37,20 @@ class WordReader {
     if constexpr (Inside) __builtin_prefetch(from + 16 * line_bytes_, 0, 2);
     if constexpr (Inside) return note(load<U32>(from));
     return row < rows_ ? note(load_partial(from, depth_ * ElementBytes - word * 4)) : U32{};
+  }
+
+  // Calls visit(the byte within its chunk, kLanes words) for the first `words` of a row, which are
+  // whole chunks.
+  template <class Visit>
+  MP_INLINE void visit_row(int64_t row, int64_t words, Visit visit) {
+    const int64_t ahead = 16 * line_bytes_;
+    const char* from = data_ + row * line_bytes_;
+    for (const char* const end = from + 4 * words; from < end; from += kChunkBytes) {
+      __builtin_prefetch(from + ahead, 0, 2);
+      MP_UNROLL
+      for (int64_t at = 0; at < kChunkBytes; at += kVectorBytes)
+        visit(at, note(load<U32>(from + at)));
+    }
   }
 
   // One word of kLanes rows, from a transposed block. Outside it is zero.
@@ -71,6 +90,18 @@ class WordReader {
   U16 keys_ = ~U16{};
 };
 
+// The `scan` of mp_direct_kernel. It leaves the rows in the near caches.
+inline void scan_rows(const mp_block* src, uint16_t* smallest) {
+  WordReader<2> reader(*src);
+  for (int64_t row = 0; row < src->rows; ++row) {
+    const int64_t whole = reader.whole_words() / kChunkWords * kChunkWords;
+    reader.visit_row(row, whole, [](int64_t, U32) {});
+    for (int64_t word = whole; word < reader.words(); word += kLanes)
+      reader.along<false>(row, word);
+  }
+  reader.lower_smallest(smallest);
+}
+
 // The square at (row, word), transposed from how it lies in memory.
 template <bool Transposed, class Reader>
 MP_INLINE void read_flipped(Reader& reader, int64_t row, int64_t word, U32 (&square)[kLanes]) {
@@ -99,10 +130,9 @@ void transpose_elements(const mp_transpose_args& args) {
   const int64_t dst_bytes = args.dst_stride * ElementBytes;
   void* const dst = args.dst;
   WordReader<ElementBytes> reader({args.src, cols, args.rows, args.src_stride, MP_F32, 1});
-  constexpr int64_t kLineWords = 16;
-  for (int64_t line = 0; line < reader.words(); line += kLineWords) {
+  for (int64_t line = 0; line < reader.words(); line += kChunkWords) {
     for (int64_t col = 0; col < cols; col += kLanes) {
-      for (int64_t word = line; word < min(line + kLineWords, reader.words()); word += kLanes) {
+      for (int64_t word = line; word < min(line + kChunkWords, reader.words()); word += kLanes) {
         U32 square[kLanes];
         read_flipped<true>(reader, col, word, square);
         char* to = advance(dst, col * dst_bytes + word * 4);

@@ -82,36 +82,37 @@ constexpr mp_gemm_kernel kGemmF32 = {
     "gemm_f32_6x16_neon", kTileRows,    kTileCols, 384,    pack_a<4, kTileRows>,
     pack_b<4, kTileCols>, multiply_f32, nullptr,   nullptr};
 
-// Each product is widened at once: two of -128 x -128 would overflow an int16 lane. The sums are
-// [channel][pair of rows], with two lanes for each row.
-struct LongUnit {
-  static constexpr int64_t kChannels = 4;
-  static constexpr bool kPairs = false;
-
-  static MP_INLINE void add(UnitSums& sums, const uint8_t* codes, const uint8_t* weights) {
+// Each product is widened at once: two of -128 x -128 would overflow an int16 lane.
+struct LongUnit : NeonUnit<LongUnit> {
+  template <int64_t Rows, int64_t Vectors>
+  static MP_INLINE void add_words(U32 (&sums)[Rows][Vectors], const char* codes,
+                                  const TileWeights& weights) {
     MP_UNROLL
-    for (int64_t word = 0; word < 4; ++word) {
-      U32 products[4];
-      for_each_product<kPanelRows, kChannels, 2>(
-          codes, weights, word, [&](int64_t c, int64_t v, U32 rows, U32 four) MP_INLINE_LAMBDA {
-            asm volatile("smull %0.8h, %2.8b, %3.8b\n\tsmull2 %1.8h, %2.16b, %3.16b"
-                         : "=&w"(products[2 * v]), "=w"(products[2 * v + 1])
-                         : "w"(rows), "w"(four));
-            if (v == 0) return;  // in-order cores would wait for the product
-            MP_UNROLL
-            for (int64_t j = 0; j < 4; ++j) {
-              asm volatile("sadalp %0.4s, %1.8h" : "+w"(sums[c][j]) : "w"(products[j]));
-            }
-          });
+    for (int64_t v = 0; v < Vectors; ++v) {
+      int8x16_t four[kStepWords];
+      MP_UNROLL
+      for (int64_t word = 0; word < kStepWords; ++word) {
+        four[word] = as<int8x16_t>(signed_weights(weights, v, word));
+      }
+      MP_UNROLL
+      for (int64_t row = 0; row < Rows; ++row) {
+        // Two lanes for each channel, which are joined once for all the words.
+        int32x4_t low{};
+        int32x4_t high{};
+        MP_UNROLL
+        for (int64_t word = 0; word < kStepWords; ++word) {
+          const auto own =
+              as<int8x16_t>(splat<U32>(load<uint32_t>(codes + row * kChunkBytes + 4 * word)));
+          low = vpadalq_s16(low, vmull_s8(vget_low_s8(four[word]), vget_low_s8(own)));
+          high = vpadalq_s16(high, vmull_high_s8(four[word], own));
+        }
+        sums[row][v] += as<U32>(vpaddq_s32(low, high));
+      }
     }
-  }
-
-  static MP_INLINE U32 total(const UnitSums& sums, int64_t channel, int64_t v) {
-    return vpaddq_u32(sums[channel][2 * v], sums[channel][2 * v + 1]);
   }
 };
 
-constexpr mp_int8_kernel kGemmI8 = NeonKernel<LongUnit>::table("gemm_i8_8x4_neon");
+constexpr mp_codes_kernel kGemmI8 = CodeKernel<LongUnit, 2, 16, 32>::table("gemm_i8_2x16_neon");
 
 }  // namespace
 }  // namespace mp

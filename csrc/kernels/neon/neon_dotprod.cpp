@@ -1,4 +1,4 @@
-// SDOT by element: four rows' codes times one word of a vector of weights.
+// SDOT by element: four channels' weights times one word of a vector of codes.
 #if defined(__aarch64__)  // linters open this file on x86 too
 
 #include "kernels/neon/simd.h"
@@ -10,39 +10,35 @@
 namespace mp {
 namespace {
 
-struct DotUnit {
-  static constexpr int64_t kChannels = 8;
-  static constexpr bool kPairs = false;
-
-  static MP_INLINE U32& total(UnitSums& sums, int64_t channel, int64_t v) {
-    return sums[channel / 2][channel % 2 * 2 + v];
-  }
-
-  template <int Word = 0>
-  static MP_INLINE void add_words(UnitSums& sums, const uint8_t* codes,
-                                  const U32 (&weights)[kChannels]) {
+struct DotUnit : NeonUnit<DotUnit> {
+  template <int Word, int64_t Rows, int64_t Vectors>
+  static MP_INLINE void add_from(U32 (&sums)[Rows][Vectors], const U32 (&rows)[Rows],
+                                 const TileWeights& weights) {
     MP_UNROLL
-    for (int64_t v = 0; v < 2; ++v) {
-      const U32 rows = load<U32>(codes + Word * kWordBytes + v * kVectorBytes);
+    for (int64_t v = 0; v < Vectors; ++v) {
+      const U32 four = signed_weights(weights, v, Word);
       MP_UNROLL
-      for (int64_t c = 0; c < kChannels; ++c) {
+      for (int64_t row = 0; row < Rows; ++row) {
         asm volatile("sdot %0.4s, %1.16b, %2.4b[%c3]"
-                     : "+w"(total(sums, c, v))
-                     : "w"(rows), "w"(weights[c]), "i"(Word));
+                     : "+w"(sums[row][v])
+                     : "w"(four), "w"(rows[row]), "i"(Word));
       }
     }
-    if constexpr (Word < 3) add_words<Word + 1>(sums, codes, weights);
+    if constexpr (Word + 1 < kStepWords) add_from<Word + 1>(sums, rows, weights);
   }
 
-  static MP_INLINE void add(UnitSums& sums, const uint8_t* codes, const uint8_t* weights) {
-    U32 channels[kChannels];
+  template <int64_t Rows, int64_t Vectors>
+  static MP_INLINE void add_words(U32 (&sums)[Rows][Vectors], const char* codes,
+                                  const TileWeights& weights) {
+    U32 rows[Rows];
     MP_UNROLL
-    for (int64_t c = 0; c < kChannels; ++c) channels[c] = load<U32>(weights + c * MP_INT8_BLOCK);
-    add_words(sums, codes, channels);
+    for (int64_t row = 0; row < Rows; ++row) rows[row] = load<U32>(codes + row * kChunkBytes);
+    add_from<0>(sums, rows, weights);
   }
 };
 
-constexpr mp_int8_kernel kGemmI8 = NeonKernel<DotUnit>::table("gemm_i8_8x8_neon_dotprod");
+constexpr mp_codes_kernel kGemmI8 =
+    CodeKernel<DotUnit, 8, 8, 32>::table("gemm_i8_8x8_neon_dotprod");
 
 }  // namespace
 }  // namespace mp

@@ -16,9 +16,19 @@ MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
 MP_INLINE F32 square_root(F32 value) { return vsqrtq_f32(value); }
 
+MP_INLINE bool has_nan(Pair values) {
+  return __builtin_isnan(vmaxvq_f32(vmaxq_f32(values.low, values.high)));
+}
+
+MP_INLINE bool any_byte_under(U8 bytes, uint8_t limit) { return vminvq_u8(bytes) < limit; }
+
 MP_INLINE U32 load_widened_u16(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 
 MP_INLINE U16 load_widened_i8(const void* from) { return as<U16>(vmovl_s8(load<int8x8_t>(from))); }
+
+MP_INLINE I32 load_i8_as_i32(const void* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
 
 // Every lane must fit the narrower type.
 MP_INLINE U16 narrow_to_u16(U32 low, U32 high) { return vuzp1q_u16(as<U16>(low), as<U16>(high)); }
@@ -30,6 +40,10 @@ MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
 MP_INLINE Pair halves_to_floats(U16 halves) {
   const float16x8_t values = vreinterpretq_f16_u16(halves);
   return {vcvt_f32_f16(vget_low_f16(values)), vcvt_high_f32_f16(values)};
+}
+
+MP_INLINE F32 load_halves(const void* from) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(load<uint16x4_t>(from)));
 }
 
 MP_INLINE U16 floats_to_halves(Pair values) {

@@ -2,14 +2,29 @@
 #include "kernels/portable/simd.h"
 
 // The bodies below build on simd.h.
-#include "kernels/common/dot_i8.h"
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/table.h"
 
 namespace mp {
 namespace {
 
+// In plain vector arithmetic, for CPUs with no instruction for it.
+struct PlainInt8Unit : QuadUnit<PlainInt8Unit> {
+  static constexpr bool kSignedWeights = true;
+
+  static MP_INLINE U32 add_quads(U32 sum, U32 weights, U32 codes) {
+    const auto even = [](U32 bytes) { return as<U16>(as<I16>(as<U16>(bytes) << 8) >> 8); };
+    const auto odd = [](U32 bytes) { return as<U16>(as<I16>(bytes) >> 8); };
+    weights ^= kSignBits;
+    // Two products lie from -32512 to 32768, so one less fits int16.
+    const U32 pairs = as<U32>(even(weights) * even(codes) + odd(weights) * odd(codes) - 1);
+    return sum + as<U32>((as<I32>(pairs << 16) >> 16) + (as<I32>(pairs) >> 16) + 2);
+  }
+};
+
 constexpr mp_gemm_kernel kGemmF32 = gemm_kernel<FmaUnit, 6, 8>("gemm_f32_6x8_portable", 256);
-constexpr mp_int8_kernel kGemmI8 = DotKernel<PlainInt8Unit, 8, 2>::table("gemm_i8_8x2_portable");
+constexpr mp_codes_kernel kGemmI8 =
+    CodeKernel<PlainInt8Unit, 2, 16, 16>::table("gemm_i8_2x16_portable");
 
 }  // namespace
 }  // namespace mp

@@ -12,6 +12,7 @@ constexpr int kRegisters = 16;
 
 using HalfU16 = uint16_t __attribute__((vector_size(8)));
 using HalfI8 = int8_t __attribute__((vector_size(8)));
+using QuarterI8 = int8_t __attribute__((vector_size(4)));
 using QuarterU8 = uint8_t __attribute__((vector_size(4)));
 
 MP_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
@@ -21,12 +22,26 @@ MP_INLINE F32 square_root(F32 value) {
              __builtin_sqrtf(value[3])};
 }
 
+MP_INLINE bool has_nan(Pair values) {
+  return max_lanes(lane_max(magnitude_bits(values.low), magnitude_bits(values.high))) > 0x7F800000;
+}
+
+MP_INLINE bool any_byte_under(U8 bytes, uint8_t limit) {
+  using Halves = uint64_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+  const auto flags = as<Halves>(bytes < limit);
+  return (flags[0] | flags[1]) != 0;
+}
+
 MP_INLINE U32 load_widened_u16(const void* from) {
   return __builtin_convertvector(load<HalfU16>(from), U32);
 }
 
 MP_INLINE U16 load_widened_i8(const void* from) {
   return __builtin_convertvector(load<HalfI8>(from), U16);
+}
+
+MP_INLINE I32 load_i8_as_i32(const void* from) {
+  return __builtin_convertvector(load<QuarterI8>(from), I32);
 }
 
 // Every lane must fit the narrower type.
@@ -67,6 +82,8 @@ MP_INLINE Pair halves_to_floats(U16 halves) {
   return {half_bits_to_float(load_widened_u16(&halves)),
           half_bits_to_float(load_widened_u16(advance(&halves, kVectorBytes / 2)))};
 }
+
+MP_INLINE F32 load_halves(const void* from) { return half_bits_to_float(load_widened_u16(from)); }
 
 MP_INLINE U16 floats_to_halves(Pair values) {
   return narrow_to_u16(float_to_half_bits(values.low), float_to_half_bits(values.high));

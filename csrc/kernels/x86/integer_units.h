@@ -4,7 +4,7 @@
 // spill its sums to make room, and GCC 12 surrounds VNNI with register copies.
 #pragma once
 
-#include "kernels/common/vector.h"
+#include "kernels/common/code_tiles.h"
 
 #if MP_VECTOR_BYTES == 64
 #define MP_INTRINSIC(name, ...) as<U32>(_mm512_##name(__VA_ARGS__))
@@ -33,63 +33,50 @@ struct PairUnit {
   }
 };
 
-struct MaddUnit {
-  static MP_INLINE U32 byte_magnitudes(U32 bytes) { return MP_INTRINSIC(abs_epi8, raw(bytes)); }
+// Pairs of unsigned `a` times signed `b`, into int16 lanes, which saturate.
+MP_INLINE U32 multiply_bytes(U32 a, U32 b) { return MP_INTRINSIC(maddubs_epi16, raw(a), raw(b)); }
 
-  static MP_INLINE bool any(U32 mask) {
-#if MP_VECTOR_BYTES == 64
-    return _mm512_test_epi32_mask(raw(mask), raw(mask)) != 0;
-#else
-    return _mm256_movemask_epi8(raw(mask)) != 0;
-#endif
+template <class Unit>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): no unit is ever constructed
+struct X86Unit : QuadUnit<Unit> {
+  static MP_INLINE U32 add_outlier(U32 sum, U32 weights, const Outlier& outlier) {
+    return Unit::add_pairs(sum, multiply_bytes(weights, splat<U32>(outlier.selector)),
+                           splat<U32>(outlier.value));
   }
+};
+
+struct MaddUnit : X86Unit<MaddUnit> {
+  static constexpr bool kSaturates = true;
 
 #ifdef MP_EMULATED
-  static MP_INLINE U32 multiply_bytes(U32 a, U32 b) {
-    return MP_INTRINSIC(maddubs_epi16, raw(a), raw(b));
-  }
-  static MP_INLINE U32 add_halves(U32 a, U32 b) { return as<U32>(as<U16>(a) + as<U16>(b)); }
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {
     return sum + MP_INTRINSIC(madd_epi16, raw(a), raw(b));
   }
-  static MP_INLINE void add_pairs_to(U32& sum, U32 a, U32 b) { sum = add_pairs(sum, a, b); }
+  static MP_INLINE U32 add_quads(U32 sum, U32 a, U32 b) {
+    return add_pairs(sum, multiply_bytes(a, b), splat<U32>(0x00010001U));
+  }
 #else
-  // Pairs of unsigned `a` times signed `b`, into int16 lanes.
-  static MP_INLINE U32 multiply_bytes(U32 a, U32 b) {
-    U32 product;
-    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(product) : "v"(a), "v"(b));
-    return product;
-  }
-
-  static MP_INLINE U32 add_halves(U32 sum, U32 more) {
-    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
-    return sum;
-  }
-
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {
     U32 product;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
     return sum;
   }
 
-  // The same on a sum in memory.
-  static MP_INLINE void add_pairs_to(U32& sum, U32 a, U32 b) {
-    asm volatile("vpmaddwd %2, %1, %1\n\tvpaddd %0, %1, %1\n\tvmovups %1, %0"
-                 : "+m"(sum), "+v"(a)
-                 : "v"(b));
+  static MP_INLINE U32 add_quads(U32 sum, U32 a, U32 b) {
+    U32 product;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+                 : "+v"(sum), "=&v"(product)
+                 : "v"(a), "v"(b), "v"(splat<U32>(0x00010001U)));
+    return sum;
   }
 #endif
 };
 
-struct VnniUnit {
-  static constexpr bool kHasUnsigned = true;
-
+struct VnniUnit : X86Unit<VnniUnit> {
 #ifdef MP_EMULATED
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) { return MaddUnit::add_pairs(sum, a, b); }
   static MP_INLINE U32 add_quads(U32 sum, U32 a, U32 b) {
-    const U32 ones = splat<U32>(0x00010001U);
-    sum = add_pairs(sum, MaddUnit::multiply_bytes(a & 0x00FF00FFU, b), ones);
-    return add_pairs(sum, MaddUnit::multiply_bytes(a & 0xFF00FF00U, b), ones);
+    return MaddUnit::add_quads(MaddUnit::add_quads(sum, a & 0x00FF00FFU, b), a & 0xFF00FF00U, b);
   }
 #else
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {

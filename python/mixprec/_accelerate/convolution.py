@@ -59,13 +59,11 @@ def backward(gradient: Tensor, input: Tensor, weight: Tensor, _: Any, *options: 
     if gradient.shape != (input.shape[0], _output_channels(weight, conv), *conv.output_size):
         return None
     wants_input, wants_weight, wants_bias = options[-1]
-    call, saved = _call(conv, dtype), Saved(input, weight)
-    gradient = CONV.arrange(gradient, call.geometry)
-    for_input, for_weight = CONV.run_backward(
-        gradient, saved, call, dtype, wants_input, wants_weight
+    call = _call(conv, dtype)
+    of_input, of_weight, of_bias = CONV.run_backward(
+        gradient, Saved(input, weight), call, dtype, wants_input, wants_weight, wants_bias
     )
-    for_bias = CONV.bias_gradient(gradient, call.geometry).to(dtype) if wants_bias else None
-    return for_input, for_weight, for_bias
+    return of_input, of_weight, None if of_bias is None else of_bias.to(dtype)
 
 
 KERNELS: dict[str, Kernel] = {CONVOLUTION: forward, "convolution_backward": backward}

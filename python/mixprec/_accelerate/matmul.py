@@ -10,6 +10,7 @@ from mixprec._C import matmul
 from mixprec._core.numerics import DTYPES
 from mixprec._core.state import Kernel, thread
 from mixprec._ops.mm_family import MM_FAMILY, Signature, Terms, decode
+from mixprec._ops.recycling import recycled
 from mixprec._torch.dispatcher import ADDMM_ACTIVATION
 from mixprec._torch.tensors import is_lazy
 
@@ -30,7 +31,7 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, alpha: flo
     a = a if 1 in a.stride()[-2:] else a.contiguous()
     b = b if 1 in b.stride()[-2:] else b.contiguous()
     format, exact = _FORMATS[a.dtype], thread.state.exact_in_backward
-    matmul((a, format, 1.0), (b, format, 1.0), bias, out, alpha, exact, get_num_threads())
+    matmul(a, b, format, bias, out, alpha, exact, get_num_threads())
     return out
 
 
@@ -43,7 +44,7 @@ def _of_matrices(terms: Terms, into: Tensor | None, beta: float = 1, alpha: floa
     else:
         product = _multiply(a, b, None, a.new_empty(shape, dtype=torch.float32), alpha)
         return product.add_(addend, alpha=beta).to(a.dtype)
-    out = into if into is not None and into.shape == shape else a.new_empty(shape)
+    out = into if into is not None and into.shape == shape else recycled(a.new_empty(shape))
     return _multiply(a, b, bias, out, alpha)
 
 

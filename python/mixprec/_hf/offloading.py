@@ -6,7 +6,6 @@ the class itself has to know the scales.
 """
 
 import zlib
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -37,10 +36,10 @@ class _Offloaded(FrozenWeight):
                 stored = like.stored_for(value)
             else:
                 codes = value.squeeze(-1).t() if like.transposed else value.squeeze(-1)
-                codes = codes.to(like.codes.dtype, copy=True).contiguous()
+                codes = codes.to(like.held.dtype, copy=True).contiguous()
                 if (known := cls.scales_for.get(_checksum(codes))) is None:
                     raise ValueError("these are not the codes that this 8-bit weight offloaded")
-                stored = replace(known.mapped(torch.clone), codes=codes)
+                stored = known.mapped(torch.clone).with_codes(codes)
                 # accelerate would cache the result under the address of its float copy of the
                 # codes, so the copy must not keep one.
                 value.data = value.new_empty(0)
@@ -62,8 +61,9 @@ class _ShapeOfEither(tuple[int, ...]):
 def offload(weight: FrozenWeight, dtype: torch.dtype) -> Tensor:
     cls: Any = weight.offload_state or type("FrozenWeight", (_Offloaded,), {"scales_for": {}})
     with torch.inference_mode(False):
-        stored = replace(weight.stored, codes=weight.codes.to("meta"))
-        cls.scales_for[_checksum(weight.codes)] = stored.mapped(torch.clone)
+        codes = weight.stored.codes()
+        stored = weight.stored.with_codes(codes.to("meta"))
+        cls.scales_for[_checksum(codes)] = stored.mapped(torch.clone)
         cls.latest = FrozenWeight(stored, dtype, weight.transposed)
         return cls(stored, dtype, weight.transposed)
 

@@ -99,19 +99,18 @@ def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: BilinearCal
 def _gradients(
     ctx: Any, backward: Any, gradient: Tensor, input: Tensor | None, weight: Tensor, scales: Any
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of the input, the weight and the bias. ``backward`` is called like `run_backward`."""
+    """Of the input, the weight and the bias. ``backward`` is called like `dispatch_backward`."""
     for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
     call, saved = ctx.call, Saved(input, weight, scales, ctx.history)
-    of_input, of_weight = backward(gradient, saved, call, ctx.input_dtype, for_input, for_weight)
+    arguments = gradient, saved, call, ctx.input_dtype, for_input, for_weight
+    if backward is None:  # The kernels are called directly.
+        return NO_HANDLER(call.kind.run_backward, (), (*arguments, for_bias))
+    of_input, of_weight = backward(*arguments)
     return (
         of_input if for_input else None,
         of_weight if for_weight else None,
         call.kind.bias_gradient(gradient, call.geometry) if for_bias else None,
     )
-
-
-def _backward_directly(gradient: Tensor, saved: Saved, call: BilinearCall, *wanted: Any) -> Any:
-    return NO_HANDLER(call.kind.run_backward, (), (gradient, saved, call, *wanted))
 
 
 def _backward_differentiably(gradient: Tensor, saved: Saved, *rest: Any) -> Any:
@@ -169,7 +168,7 @@ class _Eager(torch.autograd.Function):
         ctx.call, ctx.history, ctx.input_dtype, scales, copied, unsaved_weight = ctx.state
         weight = unsaved_weight if weight is None else weight
         differentiated = torch.is_grad_enabled()
-        backward: Any = _backward_directly
+        backward: Any = None
         is_direct = type(scales) is tuple and is_plain(gradient, weight, input)
         if differentiated or not is_direct or is_lazy(gradient):
             scales = torch.as_tensor(scales, dtype=torch.float32, device=gradient.device)

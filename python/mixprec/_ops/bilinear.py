@@ -15,6 +15,7 @@ from torch import Tensor
 from mixprec._core.numerics import FP8_DTYPES, KernelSettings, with_thread_exact
 from mixprec._ops.history import dispatch_note_amax
 from mixprec._ops.library import define_kernel
+from mixprec._ops.recycling import recycled
 
 # The sizes that a kind of product needs beside its tensors, as an operator's list of integers.
 Geometry = Sequence[int]
@@ -122,7 +123,9 @@ class Bilinear(ABC):
         call: BilinearCall,
         input_gradient: Tensor | None,
         weight_gradient: Tensor | None,
-    ) -> None: ...
+        for_bias: bool,
+    ) -> Tensor | None:
+        """Returns `bias_gradient` if ``for_bias``. It can share a pass with the rounding."""
 
     def run_backward(
         self,
@@ -132,23 +135,27 @@ class Bilinear(ABC):
         input_dtype: torch.dtype,
         for_input: bool,
         for_weight: bool,
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of the input and the weight, for those that are asked for."""
+        for_bias: bool = False,
+    ) -> tuple[Tensor | None, ...]:
+        """The gradients of the input, the weight and the bias, for those that are asked for."""
         weight, geometry = saved.weight, call.geometry
         gradients = self._new_gradients(
             gradient, weight, geometry, input_dtype, for_input, for_weight
         )
+        for result in gradients:
+            if result is not None:
+                recycled(result)
         settings = with_thread_exact(call.settings, backward=True)
         if settings is not call.settings:
             call = BilinearCall(self, settings, geometry, call.dtype)
-        self.fill_gradients(gradient, saved, call, *gradients)
+        of_bias = self.fill_gradients(gradient, saved, call, *gradients, for_bias)
         # The gradient of an operand that was given in fp8 is that of its stored value.
         for result, dtype, scale in zip(
             gradients, (input_dtype, weight.dtype), saved.scales or (), strict=False
         ):
             if result is not None and dtype in FP8_DTYPES:
                 result *= scale
-        return gradients
+        return *gradients, of_bias
 
     def dispatch_forward(
         self, operands: Operands, call: BilinearCall, copies: bool
@@ -216,7 +223,7 @@ class Bilinear(ABC):
         input, weight, scales, history, settings, geometry, *wanted = rest
         saved = Saved(input, weight, None if scales is None else scales.tolist(), history)
         call = self._operator_call(settings, geometry, gradient.dtype)
-        return _or_empty(gradient, *self.run_backward(gradient, saved, call, *wanted))
+        return _or_empty(gradient, *self.run_backward(gradient, saved, call, *wanted)[:2])
 
 
 def _or_empty(like: Tensor, *results: Tensor | None) -> tuple[Tensor, ...]:

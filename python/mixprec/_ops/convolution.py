@@ -1,6 +1,7 @@
 """``torch.ops.mp.fp8_conv2d``, ``bf16_conv2d`` and ``fp16_conv2d``, and other convolutions."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,16 @@ from mixprec._core.numerics import (
     fp8_numerics,
 )
 from mixprec._ops.autograd import define_recorded, run, run_with_options
-from mixprec._ops.bilinear import BilinearCall, Geometry, Operands, float_dtype
+from mixprec._ops.bilinear import (
+    Bilinear,
+    BilinearCall,
+    Geometry,
+    Operands,
+    Saved,
+    Scales,
+    float_dtype,
+)
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
-from mixprec._ops.composed import Composed
 from mixprec._ops.conv_geometry import (
     ConvGeometry,
     Steps,
@@ -27,10 +35,10 @@ from mixprec._ops.conv_geometry import (
     conv_options,
     geometry_for_options,
 )
-from mixprec._ops.gemm import Operand
 from mixprec._ops.history import DELAYED_ARGUMENTS, adds_to_history, check_history
 from mixprec._ops.library import define_composite
-from mixprec._ops.linear_kernels import as_rows, column_sums
+from mixprec._ops.linear_kernels import as_rows, channel_sums
+from mixprec._ops.recycling import recycled
 from mixprec._torch.tracing import is_recorded
 
 _CHANNELS_LAST = ConvGeometry._fields.index("channels_last")
@@ -47,13 +55,12 @@ def _new(like: Tensor, shape: tuple[int, ...], geometry: Geometry, dtype: torch.
     return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
 
 
-def _run_pass(kernel: Any, *arguments: Any, conv: ConvGeometry, exact: bool) -> None:
-    kernel(*arguments, conv.kernel_options(), exact, torch.get_num_threads())
+def _input_shape(gradient: Tensor, weight: Tensor, conv: ConvGeometry) -> tuple[int, ...]:
+    channels = weight.shape[0] if conv.transposed else weight.shape[1] * conv.groups
+    return gradient.shape[0], channels, *conv.input_size
 
 
-class _ConvKernels(Composed):
-    """A transposed convolution is the input's gradient of a plain one, and the reverse."""
-
+class _ConvKernels(Bilinear):
     def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
         return geometry_for_options(input, weight, options).flatten()
 
@@ -70,9 +77,8 @@ class _ConvKernels(Composed):
     def new_input(
         self, like: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     ) -> Tensor:
-        conv = ConvGeometry.unflatten(geometry)
-        channels = weight.shape[0] if conv.transposed else weight.shape[1] * conv.groups
-        return _new(like, (like.shape[0], channels, *conv.input_size), geometry, dtype)
+        shape = _input_shape(like, weight, ConvGeometry.unflatten(geometry))
+        return _new(like, shape, geometry, dtype)
 
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         return _new(input, input.shape, geometry, dtype)
@@ -82,35 +88,59 @@ class _ConvKernels(Composed):
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
         if geometry[_CHANNELS_LAST]:
-            return column_sums(as_rows(gradient.permute(0, *range(2, gradient.dim()), 1)))
-        return gradient.sum((0, *range(2, gradient.dim())), dtype=torch.float32)
+            return channel_sums(as_rows(gradient.permute(0, *range(2, gradient.dim()), 1)))
+        return channel_sums(gradient.reshape(*gradient.shape[:2], math.prod(gradient.shape[2:])))
 
-    def forward_product(
+    def run_forward(
+        self, operands: Operands, call: BilinearCall, copies: bool
+    ) -> tuple[Tensor, Tensor | None, Scales]:
+        input, weight, bias, input_scale, weight_scale, history = operands
+        geometry, conv = call.geometry, ConvGeometry.unflatten(call.geometry)
+        output = recycled(self.new_output(input, weight, geometry, call.dtype))
+        dtype = call.settings.copy_dtype()
+        copy = recycled(self.new_copy(input, geometry, dtype)) if copies else None
+        scales = _C.conv_forward(
+            self.arrange(input, geometry),
+            self.arrange(weight, geometry),
+            bias if bias is None else bias.contiguous(),
+            input_scale,
+            weight_scale,
+            history,
+            call.settings[:],
+            conv.kernel_options(),
+            bool(conv.transposed),
+            output,
+            copy,
+            torch.get_num_threads(),
+        )
+        return output, copy, scales
+
+    def fill_gradients(
         self,
-        input: Operand,
-        weight: Operand,
-        bias: Tensor | None,
-        result: Tensor,
-        geometry: Geometry,
-        exact: bool,
-    ) -> None:
-        conv = ConvGeometry.unflatten(geometry)
-        kernel = _C.conv_input_gradient if conv.transposed else _C.conv_forward
-        _run_pass(kernel, input, weight, bias, result, conv=conv, exact=exact)
-
-    def input_product(
-        self, gradient: Operand, weight: Operand, result: Tensor, geometry: Geometry, exact: bool
-    ) -> None:
-        conv = ConvGeometry.unflatten(geometry)
-        kernel = _C.conv_forward if conv.transposed else _C.conv_input_gradient
-        _run_pass(kernel, gradient, weight, None, result, conv=conv, exact=exact)
-
-    def weight_product(
-        self, gradient: Operand, input: Operand, result: Tensor, geometry: Geometry, exact: bool
-    ) -> None:
-        conv = ConvGeometry.unflatten(geometry)
-        operands = (input, gradient) if conv.transposed else (gradient, input)
-        _run_pass(_C.conv_weight_gradient, *operands, None, result, conv=conv, exact=exact)
+        gradient: Tensor,
+        saved: Saved,
+        call: BilinearCall,
+        input_gradient: Tensor | None,
+        weight_gradient: Tensor | None,
+        for_bias: bool,
+    ) -> Tensor | None:
+        input, weight, scales, history = saved
+        geometry, conv = call.geometry, ConvGeometry.unflatten(call.geometry)
+        return _C.conv_backward(
+            self.arrange(gradient, geometry),
+            input if input is None else self.arrange(input, geometry),
+            self.arrange(weight, geometry),
+            scales,
+            history,
+            call.settings[:],
+            conv.kernel_options(),
+            bool(conv.transposed),
+            _input_shape(gradient, weight, conv),
+            input_gradient,
+            weight_gradient,
+            for_bias,
+            torch.get_num_threads(),
+        )
 
 
 CONV = _ConvKernels("convolution")
@@ -126,17 +156,17 @@ def _check(
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
     check_same_device(input, weight=weight, bias=bias)
-    check_images(input, weight)
+    check_images(input, weight.shape)
 
 
-def check_images(input: Tensor, weight: Tensor) -> None:
-    dims = weight.dim()
+def check_images(input: Tensor, weight_shape: Sequence[int]) -> None:
+    dims = len(weight_shape)
     if dims not in (3, 4, 5):
-        raise RuntimeError(f"weight must have 3 to 5 dimensions, got shape {tuple(weight.shape)}")
+        raise RuntimeError(f"weight must have 3 to 5 dimensions, got shape {tuple(weight_shape)}")
     if input.dim() not in (dims - 1, dims):
         raise RuntimeError(
             f"input must be {dims - 1}D (unbatched) or {dims}D (batched) for a weight of shape"
-            f" {tuple(weight.shape)}, got shape {tuple(input.shape)}"
+            f" {tuple(weight_shape)}, got shape {tuple(input.shape)}"
         )
 
 

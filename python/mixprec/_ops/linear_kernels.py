@@ -1,4 +1,4 @@
-"""The shapes and kernels of a Linear layer with one scale for each tensor."""
+"""The shapes and kernels of a Linear layer. It has a geometry only if it is scaled in blocks."""
 
 import math
 
@@ -9,6 +9,13 @@ from mixprec import _C
 from mixprec._ops.bilinear import Bilinear, BilinearCall, Geometry, Operands, Saved, Scales
 from mixprec._ops.library import define_kernel
 from mixprec._torch.tracing import in_forward_ad
+
+_WHOLE = 1 << 40  # a block length that no row reaches
+
+
+def block_options(geometry: Geometry) -> tuple[int, bool]:
+    """The length of a block, and whether the weight's blocks are square."""
+    return geometry[0] or _WHOLE, bool(geometry[1])
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -29,16 +36,16 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 _column_sums = define_kernel(
     "_column_sums(Tensor matrix) -> Tensor",
-    lambda matrix: _C.column_sums(matrix.contiguous(), torch.get_num_threads()),
+    lambda matrix: _C.channel_sums(matrix.contiguous(), torch.get_num_threads()),
     lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32),
 )
 
 
-def column_sums(matrix: Tensor) -> Tensor:
-    """In float32. Stock's sum is differentiable, but first copies a 16-bit matrix to float32."""
-    if torch.is_grad_enabled() or in_forward_ad() or matrix.dtype == torch.float32:
-        return matrix.sum(0, dtype=torch.float32)
-    return _column_sums(matrix)
+def channel_sums(values: Tensor) -> Tensor:
+    """Over all but dimension 1 of two or three, in float32, as a direct backward pass sums them."""
+    if torch.is_grad_enabled() or in_forward_ad():  # Only stock's sum is differentiable.
+        return values.sum((0, *range(2, values.dim())), dtype=torch.float32)
+    return _column_sums(values)
 
 
 class LinearKernels(Bilinear):
@@ -58,7 +65,7 @@ class LinearKernels(Bilinear):
         return weight.new_empty(weight.shape, dtype=dtype)
 
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
-        return column_sums(as_rows(gradient))
+        return channel_sums(as_rows(gradient))
 
     def run_forward(
         self, operands: Operands, call: BilinearCall, copies: bool
@@ -72,6 +79,7 @@ class LinearKernels(Bilinear):
             weight_scale,
             history,
             call.settings[:],  # The extension reads a plain tuple more quickly than a named one.
+            block_options(call.geometry) if call.geometry else None,
             call.dtype,
             copies,
             torch.get_num_threads(),
@@ -84,16 +92,19 @@ class LinearKernels(Bilinear):
         call: BilinearCall,
         input_gradient: Tensor | None,
         weight_gradient: Tensor | None,
-    ) -> None:
+        for_bias: bool,
+    ) -> Tensor | None:
         input, weight, scales, history = saved
-        _C.linear_backward(
+        return _C.linear_backward(
             gradient.contiguous(),
             input if input is None else input.contiguous(),
             weight if weight.is_contiguous() else dense(weight),
             scales,
             history,
             call.settings[:],
+            block_options(call.geometry) if call.geometry else None,
             input_gradient,
             weight_gradient,
+            for_bias,
             torch.get_num_threads(),
         )

@@ -5,15 +5,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mixprec import _C
 from mixprec._core.numerics import BF16, FP16, Numerics, fp8_numerics
 from mixprec._core.recipes import BlockScaling
 from mixprec._ops.autograd import define_recorded, run_with_options
-from mixprec._ops.bilinear import BilinearCall, Geometry, Operands, float_dtype
+from mixprec._ops.bilinear import (
+    Bilinear,
+    BilinearCall,
+    Geometry,
+    Operands,
+    Saved,
+    Scales,
+    float_dtype,
+)
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
-from mixprec._ops.composed import Composed
-from mixprec._ops.gemm import Operand, multiply
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear import linear
+from mixprec._ops.recycling import recycled
 
 
 def _batch_of(a: Tensor, b: Tensor) -> torch.Size:
@@ -22,30 +30,31 @@ def _batch_of(a: Tensor, b: Tensor) -> torch.Size:
     return left if type(a) is Tensor and left == right else torch.broadcast_shapes(left, right)
 
 
-def _multiply_and_reduce(a: Operand, b: Operand, result: Tensor, exact: bool) -> None:
+def _arranged(tensor: Tensor) -> Tensor:
+    """Dense, and in a layout that the kernels read."""
+    # Attention's [batch, heads, tokens] views of [batch, tokens, heads] need no copy either.
+    dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
+    if not dense and tensor.dim() > 2:
+        dense = any(view.transpose(-2, -3).is_contiguous() for view in (tensor, tensor.mT))
+        dense = dense and 1 in tensor.stride()[-2:]
+    return tensor if dense else tensor.contiguous()
+
+
+def _for_whole_batch(result: Tensor | None, batch: torch.Size) -> Tensor | None:
     """The gradient of an operand that was broadcast is summed, in float32, over the batch."""
-    batch = _batch_of(a.tensor, b.tensor)
-    if batch == result.shape[:-2]:
-        multiply(a, b, None, result, exact)
-    else:
-        full = result.new_empty((*batch, *result.shape[-2:]), dtype=torch.float32)
-        multiply(a, b, None, full, exact)
-        result.copy_(full.sum_to_size(result.shape))
+    if result is None or result.shape[:-2] == batch:
+        return result
+    return result.new_empty((*batch, *result.shape[-2:]), dtype=torch.float32)
 
 
-class _MatmulKernels(Composed):
+class _MatmulKernels(Bilinear):
     """``input @ weight``. The geometry is the input's shape."""
 
     def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
         return tuple(input.shape)
 
-    def arrange(self, tensor: Tensor, geometry: Geometry) -> Tensor:
-        # Attention's [batch, heads, tokens] views of [batch, tokens, heads] need no copy either.
-        dense = tensor.is_contiguous() or tensor.mT.is_contiguous()
-        if not dense and tensor.dim() > 2:
-            dense = any(view.transpose(-2, -3).is_contiguous() for view in (tensor, tensor.mT))
-            dense = dense and 1 in tensor.stride()[-2:]
-        return tensor if dense else tensor.contiguous()
+    def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
+        return torch.empty_like(_arranged(input), dtype=dtype)
 
     def new_output(
         self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
@@ -64,26 +73,43 @@ class _MatmulKernels(Composed):
     def bias_gradient(self, gradient: Tensor, geometry: Geometry) -> Tensor:
         raise RuntimeError("a batched product has no bias")
 
-    def forward_product(
+    def run_forward(
+        self, operands: Operands, call: BilinearCall, copies: bool
+    ) -> tuple[Tensor, Tensor | None, Scales]:
+        input, weight = _arranged(operands.input), _arranged(operands.weight)
+        output = recycled(self.new_output(input, weight, call.geometry, call.dtype))
+        dtype = call.settings.copy_dtype()
+        copy = recycled(self.new_copy(input, call.geometry, dtype)) if copies else None
+        scaling = operands.input_scale, operands.weight_scale, operands.history, call.settings[:]
+        scales = _C.matmul_forward(input, weight, *scaling, output, copy, torch.get_num_threads())
+        return output, copy, scales
+
+    def fill_gradients(
         self,
-        input: Operand,
-        weight: Operand,
-        bias: Tensor | None,
-        result: Tensor,
-        geometry: Geometry,
-        exact: bool,
+        gradient: Tensor,
+        saved: Saved,
+        call: BilinearCall,
+        input_gradient: Tensor | None,
+        weight_gradient: Tensor | None,
+        for_bias: bool,
     ) -> None:
-        multiply(input, weight, bias, result, exact)
-
-    def input_product(
-        self, gradient: Operand, weight: Operand, result: Tensor, geometry: Geometry, exact: bool
-    ) -> None:
-        _multiply_and_reduce(gradient, weight.transposed(), result, exact)
-
-    def weight_product(
-        self, gradient: Operand, input: Operand, result: Tensor, geometry: Geometry, exact: bool
-    ) -> None:
-        _multiply_and_reduce(input.transposed(), gradient, result, exact)
+        input, weight, scales, history = saved
+        of_input = _for_whole_batch(input_gradient, gradient.shape[:-2])
+        of_weight = _for_whole_batch(weight_gradient, gradient.shape[:-2])
+        _C.matmul_backward(
+            _arranged(gradient),
+            input if input is None else _arranged(input),
+            _arranged(weight),
+            scales,
+            history,
+            call.settings[:],
+            of_input,
+            of_weight,
+            torch.get_num_threads(),
+        )
+        for result, whole in (input_gradient, of_input), (weight_gradient, of_weight):
+            if result is not None and whole is not None and whole is not result:
+                result.copy_(whole.sum_to_size(result.shape))
 
 
 _MATMUL = _MatmulKernels("matmul")

@@ -61,4 +61,4 @@ class ScaledFp8:
         # The kernel's blocks run down the columns.
         matrices = source.view(-1, ALIGNMENT), target.view(-1, ALIGNMENT)
         rule = DTYPES.index(torch.float8_e4m3fn), True
-        _C.cast_in_blocks(*matrices, scales, _VALUES_PER_SCALE, 1, *rule, torch.get_num_threads())
+        _C.cast_in_blocks(*matrices, scales, _VALUES_PER_SCALE, *rule, torch.get_num_threads())

@@ -57,6 +57,37 @@ __m256i cvtps_ph(__m512 values) {
                           _mm256_cvtps_ph(parts.low, Rounding));
 }
 
+inline __m512i cvtepi8_epi32(__m128i bytes) {
+  return __builtin_bit_cast(__m512i,
+                            (Halves<__m256i>{_mm256_cvtepi8_epi32(bytes),
+                                             _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))}));
+}
+
+using Words = uint32_t __attribute__((vector_size(64)));
+
+// Only for the class of subnormals.
+inline uint16_t subnormal_mask(__m512 values) {
+  const Words magnitudes = __builtin_bit_cast(Words, values) & 0x7FFFFFFF;
+  uint16_t mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= (magnitudes[i] - 1 < 0x7FFFFF ? 1 : 0) << i;
+  return mask;
+}
+
+// To nearest even. It flushes subnormals, and makes NaN quiet.
+inline __m256i cvtneps_pbh(__m512 values) {
+  using Narrow = uint16_t __attribute__((vector_size(32)));
+  const auto bits = __builtin_bit_cast(Words, values);
+  Narrow result;
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t magnitude = bits[i] & 0x7FFFFFFF;
+    const uint32_t rounded = magnitude > 0x7F800000 ? bits[i] | 0x400000
+                             : magnitude < 0x800000 ? bits[i] & 0x80000000
+                                                    : bits[i] + 0x7FFF + (bits[i] >> 16 & 1);
+    result[i] = static_cast<uint16_t>(rounded >> 16);
+  }
+  return __builtin_bit_cast(__m256i, result);
+}
+
 // The odd element goes in first.
 inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   const auto add = [](__m256 sum, __m256i x, __m256i y) {
@@ -78,6 +109,12 @@ inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
 #undef _mm512_cvtps_ph
 #undef _mm512_dpbf16_ps
 #undef _mm512_madd_epi16
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_fpclass_ps_mask
+#undef _mm512_cvtneps_pbh
+#define _mm512_cvtepi8_epi32 mp::emulated::cvtepi8_epi32
+#define _mm512_fpclass_ps_mask(values, kinds) mp::emulated::subnormal_mask(values)
+#define _mm512_cvtneps_pbh mp::emulated::cvtneps_pbh
 #define _mm512_maskz_loadu_epi8 mp::emulated::maskz_loadu_epi8
 #define _mm512_mask_storeu_epi8 mp::emulated::mask_storeu_epi8
 #define _mm512_cvtepu16_epi32 mp::emulated::cvtepu16_epi32

@@ -152,7 +152,7 @@ void multiply_bf16_tiles() {
 }
 
 // The sums wrap around.
-template <bool IsBUnsigned, int Sums, int A, int B>
+template <int Sums, int A, int B>
 void multiply_int8_tiles() {
   using namespace emulated;
   const auto [sums, a] = shapes_of_product<Sums, A, B>();
@@ -166,8 +166,8 @@ void multiply_int8_tiles() {
       std::memcpy(columns, tiles[B][k], sizeof(columns));
       for (int half = 0; half < 2; ++half) {
         for (int parity = 0; parity < 2; ++parity) {
-          const __m256i pairs = _mm256_madd_epi16(widened<false>(quad, parity),
-                                                  widened<IsBUnsigned>(columns[half], parity));
+          const __m256i pairs =
+              _mm256_madd_epi16(widened<false>(quad, parity), widened<true>(columns[half], parity));
           totals[half] = _mm256_add_epi32(totals[half], pairs);
         }
       }

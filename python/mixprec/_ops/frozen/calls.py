@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
-from mixprec._C import int8_linear, widened_linear
+from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._core.state import thread
 from mixprec._ops.checks import check_same_device, check_tensor, is_plain
-from mixprec._ops.conv_geometry import ConvGeometry, Steps, conv_options, geometry_for_options
+from mixprec._ops.conv_geometry import Steps, conv_options, geometry_for_options
 from mixprec._ops.convolution import CONV, check_images
-from mixprec._ops.frozen import integer, widened
+from mixprec._ops.frozen.conv_gradient import conv_input_gradient
 from mixprec._ops.frozen.integer import multiplies_integers
+from mixprec._ops.frozen.packing import plain_codes, stand_in
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight
 from mixprec._ops.library import define_composite, define_kernel
+from mixprec._ops.recycling import recycled
 from mixprec._torch.tensors import are_materialized
 from mixprec._torch.tracing import in_forward_ad, is_recorded
 
 _ARGUMENTS = (
-    "(Tensor input, Tensor codes, Tensor scales, Tensor? bias, int activations, float input_scale,"
-    " int zero_point, int block_rows, int block_cols, int[] options, ScalarType dtype) -> Tensor"
+    "Tensor input, Tensor codes, Tensor scales, Tensor? bias, int activations, float input_scale,"
+    " int zero_point, int block_rows, int block_cols, int[] options, ScalarType dtype"
 )
 
 
@@ -34,18 +36,30 @@ class _FrozenCall(NamedTuple):
     scheme: Scheme
     options: Sequence[int]  # a convolution's, and empty for a Linear
     dtype: torch.dtype  # of the output
-
-    def flatten(self) -> tuple[Any, ...]:
-        """As the operators take it, with the scheme's fields one by one."""
-        *tensors, scheme, options, dtype = self
-        return *tensors, *scheme, options, dtype
+    shape: Sequence[int]  # the plain one of packed codes, and otherwise empty
 
 
 def _unflatten(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any
 ) -> _FrozenCall:
-    *scheme, options, dtype = rest
-    return _FrozenCall(input, codes, scales, bias, Scheme(*scheme), tuple(options), dtype)
+    count = len(Scheme._fields)
+    options, dtype, *shape = rest[count:]
+    scheme = Scheme(*rest[:count])
+    return _FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, tuple(*shape))
+
+
+def _define(name: str, define: Any, *functions: Any) -> Any:
+    """A function of a call, which runs an operator for plain codes or one for packed ones."""
+    taking_fields = [lambda *fields, f=f: f(_unflatten(*fields)) for f in functions]
+    plain = define(f"_frozen{name}({_ARGUMENTS}) -> Tensor", *taking_fields)
+    packed = define(f"_frozen_packed{name}({_ARGUMENTS}, int[] shape) -> Tensor", *taking_fields)
+
+    def run(call: _FrozenCall) -> Tensor:
+        input, codes, scales, bias, scheme, options, dtype, shape = call
+        fields = input, codes, scales, bias, *scheme, options, dtype
+        return packed(*fields, shape) if shape else plain(*fields)
+
+    return run
 
 
 def _run_linear(
@@ -55,83 +69,79 @@ def _run_linear(
     bias: Tensor | None,
     scheme: Scheme,
     dtype: torch.dtype,
+    shape: Sequence[int],
+    checked: _C.CheckedWeight | None = None,
 ) -> Tensor:
-    input, codes, scales = input.contiguous(), codes.contiguous(), scales.contiguous()
-    bias = bias if bias is None else bias.contiguous()
-    # The extension reads a plain tuple more quickly than a named one.
-    fields, threads = scheme[:], get_num_threads()
-    if multiplies_integers(codes, scheme):
-        return int8_linear(input, codes, scales, bias, fields, dtype, threads)
-    return widened_linear(input, codes, scales, bias, fields, dtype, thread.state.exact, threads)
+    if shape and scheme.activations == UNROUNDED:  # It is tied to a layer that rounds its input.
+        codes, shape, checked = plain_codes(codes, shape), (), None
+    return _C.frozen_linear(
+        input.contiguous(),
+        codes.contiguous(),
+        scales.contiguous(),
+        bias if bias is None else bias.contiguous(),
+        scheme[:],  # The extension reads a plain tuple more quickly than a named one.
+        shape,
+        checked,
+        dtype,
+        thread.state.exact,
+        get_num_threads(),
+    )
 
 
 def _run(call: _FrozenCall) -> Tensor:
-    input, codes, scales, bias, scheme, options, dtype = call
+    input, codes, scales, bias, scheme, options, dtype, shape = call
     if not options:
-        return _run_linear(input, codes, scales, bias, scheme, dtype)
-    rest = codes.contiguous(), scales.contiguous(), bias if bias is None else bias.contiguous()
-    conv = geometry_for_options(input, codes, options)
+        return _run_linear(input, codes, scales, bias, scheme, dtype, shape)
+    weight = stand_in(codes, shape)
+    conv = geometry_for_options(input, weight, options)
     geometry = conv.flatten()
-    output = CONV.new_output(input, codes, geometry, dtype)
-    is_integer = multiplies_integers(codes, scheme, bool(conv.transposed), conv.groups)
-    route = integer if is_integer else widened
-    route.convolution(CONV.arrange(input, geometry), *rest, scheme, conv, output)
+    is_integer = multiplies_integers(weight, scheme, bool(conv.transposed), conv.groups)
+    if not (is_integer and shape and len(codes) == conv.groups):
+        codes, shape = plain_codes(codes, shape), ()
+        in_rows = codes.movedim(1, -1).contiguous().movedim(-1, 1) if is_integer else None
+        codes = CONV.arrange(codes, geometry) if in_rows is None else in_rows
+    output = recycled(CONV.new_output(input, weight, geometry, dtype))
+    _C.frozen_convolution(
+        CONV.arrange(input, geometry),
+        codes.contiguous() if shape else codes,
+        scales.contiguous(),
+        bias if bias is None else bias.contiguous(),
+        scheme[:],
+        shape,
+        is_integer,
+        output,
+        bool(conv.transposed),
+        conv.kernel_options(),
+        thread.state.exact,
+        get_num_threads(),
+    )
     return output
 
 
 def _unfilled(call: _FrozenCall) -> Tensor:
-    input, codes = call.input, call.codes
+    input, weight = call.input, stand_in(call.codes, call.shape)
     if not call.options:
-        return input.new_empty((*input.shape[:-1], codes.shape[0]), dtype=call.dtype)
-    return CONV.new_output(input, codes, CONV.geometry(input, codes, call.options), call.dtype)
+        return input.new_empty((*input.shape[:-1], weight.shape[0]), dtype=call.dtype)
+    return CONV.new_output(input, weight, CONV.geometry(input, weight, call.options), call.dtype)
 
 
-_forward = define_kernel(
-    "_frozen_forward" + _ARGUMENTS,
-    lambda *arguments: _run(_unflatten(*arguments)),
-    lambda *arguments: _unfilled(_unflatten(*arguments)),
-)
+_forward = _define("_forward", define_kernel, _run, _unfilled)
 
 _linear_input_gradient = define_kernel(
     "_frozen_linear_gradient(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
     " int block_cols, ScalarType dtype) -> Tensor",
-    lambda gradient, codes, scales, rows, cols, dtype: widened.linear_input_gradient(
+    lambda gradient, codes, scales, rows, cols, dtype: _C.frozen_linear_gradient(
         gradient.contiguous(),
         codes.contiguous(),
         scales.contiguous(),
-        Scheme(UNROUNDED, block_rows=rows, block_cols=cols),
+        (rows, cols),
         dtype,
+        get_num_threads(),
     ),
     lambda gradient, codes, scales, rows, cols, dtype: gradient.new_empty(
         (*gradient.shape[:-1], codes.shape[1]), dtype=dtype
     ),
 )
-
-
-def _window(images: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        images = images.narrow(2 + axis, start, size)
-    return images
-
-
-def _conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) -> Tensor:
-    if conv.transposed:
-        mirrored = conv._replace(
-            transposed=0, input_size=conv.output_size, output_size=conv.input_size
-        )
-        full = widened.stock_convolution(gradient, weight, None, mirrored)
-        return _window(full, [0] * len(conv.input_size), conv.input_size)
-    # It runs without padding, and is made large enough for the positions that a stride skips.
-    axes = conv.input_size, conv.output_size, conv.stride, conv.padding, conv.dilation
-    padded = [
-        max(before + size, (out - 1) * step + gap * (kernel - 1) + 1)
-        for size, out, step, before, gap, kernel in zip(*axes, weight.shape[2:], strict=True)
-    ]
-    mirrored = conv._replace(
-        transposed=1, input_size=conv.output_size, output_size=padded, padding=[0] * len(padded)
-    )
-    full = widened.stock_convolution(gradient, weight, None, mirrored)
-    return _window(full, conv.padding, conv.input_size)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -146,16 +156,19 @@ class _StraightThrough(torch.autograd.Function):
         scheme: Scheme,
         options: Sequence[int],
         dtype: torch.dtype,
+        shape: Sequence[int],
     ) -> Tensor:
-        return _forward(input, codes, scales, bias, *scheme, options, dtype)
+        return _forward(_FrozenCall(input, codes, scales, bias, scheme, options, dtype, shape))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        input, codes, scales, bias, ctx.scheme, options, _ = inputs
+        input, codes, scales, bias, ctx.scheme, options, _, ctx.shape = inputs
         ctx.save_for_backward(codes, scales)
         ctx.input_dtype = input.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        ctx.conv = geometry_for_options(input, codes, options) if options else None
+        ctx.conv = None
+        if options:
+            ctx.conv = geometry_for_options(input, stand_in(codes, ctx.shape), options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -164,9 +177,10 @@ class _StraightThrough(torch.autograd.Function):
         input_gradient = bias_gradient = None
         for_input, _, _, for_bias, *_ = ctx.needs_input_grad
         if for_input:
+            codes = plain_codes(codes, ctx.shape)
             if ctx.conv is not None:
                 weight = dequantize_weight(codes, scales)
-                input_gradient = _conv_input_gradient(gradient.float(), weight, ctx.conv)
+                input_gradient = conv_input_gradient(gradient.float(), weight, ctx.conv)
             elif is_grad_enabled():  # The gradient itself will be differentiated.
                 input_gradient = gradient.float() @ dequantize_weight(codes, scales, *block)
             else:
@@ -177,7 +191,7 @@ class _StraightThrough(torch.autograd.Function):
             channels = gradient.movedim(-1 if ctx.conv is None else 1, 0).unsqueeze(-1)
             others = list(range(1, channels.dim()))  # Batched gradients cannot be flattened.
             bias_gradient = channels.sum(others, dtype=torch.float32).to(ctx.bias_dtype)
-        return input_gradient, None, None, bias_gradient, None, None, None
+        return input_gradient, None, None, bias_gradient, None, None, None, None
 
 
 # Function.apply is slow: for torch.func, it binds each call to the signature of `forward`.
@@ -192,18 +206,16 @@ def _dispatch(call: _FrozenCall) -> Tensor:
     # Forward mode has no rule here. The Function says so, where the kernel would drop a tangent.
     if _needs_gradient(call.input, call.bias) or in_forward_ad():
         return _StraightThrough.apply(*call)
-    return _forward(*call.flatten())
+    return _forward(call)
 
 
 # What torch.export and torch.jit.trace record, since neither keeps an autograd.Function.
-_recorded = define_composite(
-    "_frozen" + _ARGUMENTS, lambda *arguments: _dispatch(_unflatten(*arguments))
-)
+_recorded = _define("", define_composite, _dispatch)
 
 
 def _call(call: _FrozenCall) -> Tensor:
     if not is_plain(call.input, call.codes, call.bias):
-        return _recorded(*call.flatten()) if is_recorded() else _dispatch(call)
+        return _recorded(call) if is_recorded() else _dispatch(call)
     if _needs_gradient(call.input, call.bias):
         return _apply_plain(*call)
     return _run(call) if are_materialized(call.input, call.bias) else _dispatch(call)
@@ -218,12 +230,12 @@ def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) ->
     check_same_device(input, weight=codes, weight_scale=scales, bias=bias)
 
 
-def _check_linear(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
-    _check(input, codes, scales, bias)
-    if codes.dim() != 2 or input.dim() == 0 or input.shape[-1] != codes.shape[1]:
+def _check_linear(call: _FrozenCall) -> None:
+    input, shape = call.input, call.shape or call.codes.shape
+    _check(input, call.codes, call.scales, call.bias)
+    if len(shape) != 2 or input.dim() == 0 or input.shape[-1] != shape[1]:
         raise RuntimeError(
-            f"input of shape {tuple(input.shape)} does not match the weight of shape"
-            f" {tuple(codes.shape)}"
+            f"input of shape {tuple(input.shape)} does not match the weight of shape {tuple(shape)}"
         )
 
 
@@ -234,21 +246,25 @@ def frozen_linear(
     bias: Tensor | None,
     scheme: Scheme,
     dtype: torch.dtype,
+    shape: Sequence[int] = (),
+    checked: _C.CheckedWeight | None = None,
 ) -> Tensor:
-    """``codes`` is [out, in], and ``scales`` [out] or one for each block."""
+    """``codes`` is [out, in] or packed, and ``scales`` [out] or one for each block."""
     # Decoding makes hundreds of these calls for a token, so each Python frame counts.
     trains = is_grad_enabled() and _needs_gradient(input, bias)
     if trains or not is_plain(input, codes, bias) or input.is_neg():
-        _check_linear(input, codes, scales, bias)
-        return _call(_FrozenCall(input, codes, scales, bias, scheme, (), dtype))
+        call = _FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
+        _check_linear(call)
+        return _call(call)
     try:
-        return _run_linear(input, codes, scales, bias, scheme, dtype)
+        return _run_linear(input, codes, scales, bias, scheme, dtype, shape, checked)
     except (RuntimeError, TypeError):
         # The kernel checks its arguments far more quickly, but this explains them better.
-        _check_linear(input, codes, scales, bias)
+        call = _FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
+        _check_linear(call)
         if are_materialized(input, bias):  # Asking first would slow a small layer.
             raise
-    return _dispatch(_FrozenCall(input, codes, scales, bias, scheme, (), dtype))
+    return _dispatch(call)
 
 
 def frozen_convolution(
@@ -258,6 +274,7 @@ def frozen_convolution(
     bias: Tensor | None,
     scheme: Scheme,
     dtype: torch.dtype,
+    shape: Sequence[int] = (),
     *,
     stride: Steps = 1,
     padding: Steps | str = 0,
@@ -268,11 +285,12 @@ def frozen_convolution(
 ) -> Tensor:
     """``scales`` has one value for each index of the weight's dimension 0."""
     _check(input, codes, scales, bias)
-    check_images(input, codes)
+    sizes = shape or codes.shape
+    check_images(input, sizes)
     options = conv_options(
-        codes.dim() - 2, stride, padding, dilation, groups, transposed, output_padding
+        len(sizes) - 2, stride, padding, dilation, groups, transposed, output_padding
     )
-    batched = input.dim() == codes.dim()
+    batched = input.dim() == len(sizes)
     images = input if batched else input.unsqueeze(0)
-    output = _call(_FrozenCall(images, codes, scales, bias, scheme, options, dtype))
+    output = _call(_FrozenCall(images, codes, scales, bias, scheme, options, dtype, shape))
     return output if batched else output.squeeze(0)

@@ -1,22 +1,23 @@
-"""Frozen layers that multiply int8 by int8, and ``torch.ops.mp.int8_matmul``."""
+"""Which frozen layers multiply int8 by int8, and ``torch.ops.mp.int8_matmul``."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mixprec import _C
 from mixprec._ops.checks import check_same_device, check_tensor
-from mixprec._ops.conv_geometry import ConvGeometry
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.library import define_kernel
 
 _LONGEST_SUM = 2**17 - 1  # One more product of -128 and -128 would overflow int32.
 
 
-def why_weights_only(codes: Tensor, transposed: bool, groups: int) -> str | None:
+def why_weights_only(shape: Sequence[int], transposed: bool, groups: int) -> str | None:
     """Why a convolution with int8 weights leaves its input unrounded, whatever its scheme."""
     if transposed:
         return "transposed convolutions have no int8 kernel"
-    if groups > 1 and codes.shape[1] == 1:
+    if groups > 1 and shape[1] == 1:
         return "a depthwise sum is too short to repay rounding the input"
     return None
 
@@ -30,21 +31,8 @@ def multiplies_integers(
         and scheme.activations != UNROUNDED
         and not scheme.block_rows
         and codes.numel() > 0
-        and why_weights_only(codes, transposed, groups) is None
+        and why_weights_only(codes.shape, transposed, groups) is None
     )
-
-
-def convolution(
-    input: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    scheme: Scheme,
-    conv: ConvGeometry,
-    output: Tensor,
-) -> None:
-    options, threads = conv.kernel_options(), torch.get_num_threads()
-    _C.int8_convolution(input, codes, scales, bias, scheme, output, options, threads)
 
 
 def _new_sums(input: Tensor, other: Tensor) -> Tensor:

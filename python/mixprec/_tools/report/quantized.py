@@ -1,12 +1,11 @@
 """What ``report`` says of a quantized layer."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mixprec._ops.frozen import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
+from mixprec._ops.frozen import DYNAMIC, SIGNED, STATIC, UNROUNDED, Scheme
 from mixprec._torch.pytree import tree_map_only
 from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._frozen.stored import Stored
@@ -20,7 +19,7 @@ def describe(layer: QuantizedLayer) -> str:
     """How the layer rounds its input, and why if that was not asked for."""
     name, frozen = next(iter(layer._mp_frozen.items()))
     stored = layer._mp_stored(name)
-    rounding = _input_rounding(frozen.scheme, stored.codes)
+    rounding = _input_rounding(frozen.scheme, stored)
     reason = layer._mp_weights_only_reason()
     remarks = [f"weights only: {reason}"] if reason else [rounding, frozen.note]
     if stored.column_scales is not None:
@@ -30,18 +29,18 @@ def describe(layer: QuantizedLayer) -> str:
     return "; ".join(filter(None, remarks))
 
 
-def _input_rounding(scheme: Scheme, codes: Tensor) -> str:
-    is_int8 = codes.dtype == torch.int8
+def _input_rounding(scheme: Scheme, stored: Stored) -> str:
+    is_int8 = stored.held.dtype == torch.int8
     if scheme.activations == UNROUNDED:
         return "weights only"
     if scheme.activations == STATIC:
         unsigned = is_int8 and scheme.zero_point != SIGNED
         zero = f", zero point {scheme.zero_point}" if unsigned else ""
         return f"static input scale {scheme.input_scale:.3g}{zero}"
-    if codes.dim() > 2:
+    if len(stored.shape) > 2:
         return "an input scale for each image" + (", or for each patch" if is_int8 else "")
-    span = {PER_ROW: "row", DYNAMIC: "32 values" if is_int8 else "row"}[scheme.activations]
-    return f"an input scale for each {span}"
+    keeps_outliers = is_int8 and scheme.activations == DYNAMIC
+    return "an input scale for each row" + (", with 16 bits for outliers" if keeps_outliers else "")
 
 
 def float_result(layer: QuantizedLayer, *arguments: Any) -> Tensor:
@@ -73,11 +72,11 @@ def _as_float32(tensor: Tensor) -> Tensor:
 
 def _unrounded(stored: Stored, generator: torch.Generator) -> Tensor:
     """The originals are gone, so each value is drawn from those that round to its code."""
-    codes = stored.codes.float()
-    if stored.codes.dtype == torch.int8:
+    codes = stored.codes().float()
+    if stored.held.dtype == torch.int8:
         # A channel of zeros has an arbitrary scale.
         steps = codes.flatten(1).any(1).view(-1, *[1] * (codes.dim() - 1)).float()
     else:
-        steps = codes.abs().log2_().floor_().exp2_().mul_(torch.finfo(stored.codes.dtype).eps)
+        steps = codes.abs().log2_().floor_().exp2_().mul_(torch.finfo(stored.held.dtype).eps)
     codes += torch.rand(codes.shape, generator=generator).sub_(0.5).mul_(steps)
-    return dataclasses.replace(stored, codes=codes).dequantized()
+    return stored.with_codes(codes).dequantized()

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from mixprec._autocast import call_unintercepted
 from mixprec._core.commits import finish
-from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme
+from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme, multiplies_integers
 from mixprec._torch.modes import function_mode_count
 from mixprec.nn._frozen import state_dict as state
 from mixprec.nn._frozen.stored import Stored
@@ -41,8 +41,10 @@ class Frozen:
 def stored_of(weight: Any) -> Stored:
     stored = weight.stored
     if is_compiling():  # Tracers follow the tensors that the weight itself names.
-        tensors = weight.codes, weight.scales, weight.column_scales, weight.column_means
-        return Stored(*tensors, stored.block_rows, stored.block_cols)
+        tensors = weight.held, weight.scales, weight.column_scales, weight.column_means
+        return Stored(
+            *tensors, stored.block_rows, stored.block_cols, plain_shape=stored.plain_shape
+        )
     return stored
 
 
@@ -61,6 +63,7 @@ class QuantizedLayer(OwnLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(with_prefixes(state, {"_frozen": dict}))
+        self._mp_hold_weights()
 
     def _mp_forward(self, input: Tensor, *rest: Any) -> Any:
         if not isinstance(input, Tensor):
@@ -109,6 +112,15 @@ class QuantizedLayer(OwnLayer):
         """Why the layer leaves its input unrounded, whatever its scheme."""
         return None
 
+    def _mp_hold_weights(self) -> None:
+        """Puts each weight in the layout of the kernel that multiplies by it."""
+        for name, weight in self._mp_weights().items():
+            stored, scheme = weight.stored, self._mp_frozen[name].scheme
+            is_integer = (
+                multiplies_integers(stored.held, scheme) and not self._mp_weights_only_reason()
+            )
+            stored.hold_for(vars(self).get("groups", 1) if is_integer else None)
+
     def _mp_freeze(self, name: str, weight: Any, scheme: Scheme, note: str | None = None) -> None:
         held, stored = vars(self).get("_mp_frozen", {}), weight.stored
         old: Any = self._parameters.get(name)
@@ -120,6 +132,7 @@ class QuantizedLayer(OwnLayer):
         finish(
             lambda: (vars(self).update(_mp_frozen=held), self._parameters.update({name: weight}))
         )
+        self._mp_hold_weights()
 
     def register_parameter(self, name: str, param: Any) -> None:
         """Assigning a parameter ends here. As in a stock layer, it replaces this layer's only."""
@@ -132,9 +145,7 @@ class QuantizedLayer(OwnLayer):
                 return super().register_parameter(name, param)
             param = _frozen_like(old, param)
         elif (
-            old is not None
-            and old.codes.dtype != param.codes.dtype
-            and scheme.activations == STATIC
+            old is not None and old.held.dtype != param.held.dtype and scheme.activations == STATIC
         ):
             scheme, note = Scheme(DYNAMIC), "dynamic, since its weight has another precision now"
         self._mp_freeze(name, param, scheme, note)
@@ -159,11 +170,13 @@ class QuantizedLayer(OwnLayer):
             stored = _placed_like(weight.stored, probe)
             if stored is not weight.stored or probe.dtype != weight.dtype:
                 weight.become(stored, probe.dtype)
+        if any(weight.stored.checked is None for weight in self._mp_weights().values()):
+            self._mp_hold_weights()  # They have moved.
         return self
 
     def _mp_precision(self) -> str:
         for weight in self._mp_weights().values():
-            return "int8" if weight.codes.dtype == torch.int8 else "fp8"
+            return "int8" if weight.held.dtype == torch.int8 else "fp8"
         return "stock"
 
     def _mp_describe_setting(self) -> str:
@@ -172,7 +185,10 @@ class QuantizedLayer(OwnLayer):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._mp_weights().items():
-            entries = state.entries(weight.stored, self._mp_frozen[name].scheme, weight.transposed)
+            scheme = self._mp_frozen[name].scheme
+            entries = state.entries(
+                weight.stored, scheme, weight.transposed, prefix + name, destination
+            )
             destination.update({prefix + name + suffix: x for suffix, x in entries.items()})
 
     def _mp_read_state(
@@ -234,6 +250,7 @@ class QuantizedLayer(OwnLayer):
                 frozen.scheme, frozen.note = scheme, None
 
         finish(load)
+        self._mp_hold_weights()
 
 
 def _frozen_like(old: FrozenWeight, value: Tensor) -> FrozenWeight:
@@ -255,8 +272,8 @@ def _read_weight(found: Mapping[str, Any], own: FrozenWeight) -> tuple[Scheme, S
     if state.SHARED.keys().isdisjoint(found):
         return scheme, None
     stored = state.read_stored(found, scheme, own.size(), own.transposed)
-    if stored.codes.dtype != own.codes.dtype:
-        raise ValueError(f"it is {stored.codes.dtype}, but the layer holds {own.codes.dtype}")
+    if stored.held.dtype != own.held.dtype:
+        raise ValueError(f"it is {stored.held.dtype}, but the layer holds {own.held.dtype}")
     if stored.column_scales is not None and scheme.activations == STATIC:
         raise ValueError("a weight with column terms cannot have a static input")
     return scheme, stored
@@ -264,8 +281,8 @@ def _read_weight(found: Mapping[str, Any], own: FrozenWeight) -> tuple[Scheme, S
 
 def _placed_like(stored: Stored, probe: Tensor) -> Stored:
     """On the probe's device, and in shared memory if it is there."""
-    if stored.codes.device != probe.device:
-        move: Any = torch.empty_like if stored.codes.is_meta else Tensor.to
+    if stored.held.device != probe.device:
+        move: Any = torch.empty_like if stored.held.is_meta else Tensor.to
         with torch.inference_mode(False):
             return stored.mapped(lambda tensor: move(tensor, device=probe.device))
     if probe.is_cpu and probe.is_shared():

@@ -23,13 +23,16 @@ class Decoded:
         self._stored, self._transposed, self._rows = weight.stored, weight.transposed, rows
         self.values = decode(self._stored.part(rows), weight.dtype, self._transposed)
         # While a compiler traces, the codes are fake, and it keeps track of views itself.
-        self.is_real = type(self._stored.codes) is Tensor and not self.values.is_meta
+        self.is_real = type(self._stored.held) is Tensor and not self.values.is_meta
         self._decoded_version = self._stored_version()
 
     def _stored_version(self) -> object:
-        """Inference tensors have no version, so they always count as changed."""
-        codes = self._stored.codes
-        return object() if codes.is_inference() else version(codes)
+        """Inference tensors have no version, so they always count as changed.
+
+        Codes in a new layout start their versions again, but come with a new `checked`.
+        """
+        codes = self._stored.held
+        return object() if codes.is_inference() else (self._stored.checked, version(codes))
 
     def refresh(self) -> None:
         if self._decoded_version != (present := self._stored_version()):

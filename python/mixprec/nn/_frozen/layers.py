@@ -20,12 +20,13 @@ def multiply_rows(
     """``input`` times a frozen matrix. A tied head's terms for each column apply to the input."""
     if input.is_nested:
         return map_rows(input, lambda rows: multiply_rows(rows, stored, scheme, bias, dtype))
+    held, scales, shape, checked = stored.held, stored.scales, stored.plain_shape, stored.checked
     if stored.column_scales is None or stored.column_means is None:
-        return frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)
+        return frozen_linear(input, held, scales, bias, scheme, dtype, shape, checked)
     if input.shape[-1:] != stored.column_scales.shape or not input.is_floating_point():
-        frozen_linear(input, stored.codes, stored.scales, bias, scheme, dtype)  # It explains why.
+        frozen_linear(input, held, scales, bias, scheme, dtype, shape)  # It explains why.
     scaled = input * stored.column_scales
-    output = frozen_linear(scaled, stored.codes, stored.scales, bias, scheme, torch.float32)
+    output = frozen_linear(scaled, held, scales, bias, scheme, torch.float32, shape, checked)
     common = (input * stored.column_means).sum(-1, keepdim=True)
     return output.add_(common).to(dtype)
 
@@ -70,17 +71,20 @@ class QuantizedEmbedding(QuantizedLayer, torch.nn.Embedding):
     def _mp_weights_only_reason(self) -> str:
         return "it looks rows up"
 
+    def _mp_hold_weights(self) -> None:
+        """It reads either layout, so a head that is tied to it chooses."""
+
 
 class _AnyConvolution(QuantizedLayer, AnyConvolution):
     def _mp_convolve(self, input: Tensor, **geometry: Any) -> Tensor:
         frozen, stored = self._mp_frozen["weight"], self._mp_stored()
-        operands = input, stored.codes, stored.scales, self.bias
-        return frozen_convolution(*operands, frozen.scheme, output_dtype(input), **geometry)
+        operands = input, stored.held, stored.scales, self.bias, frozen.scheme
+        return frozen_convolution(*operands, output_dtype(input), stored.plain_shape, **geometry)
 
     def _mp_weights_only_reason(self) -> str | None:
-        codes = self._mp_stored().codes
-        is_int8 = codes.dtype is torch.int8
-        return why_weights_only(codes, self.transposed, self.groups) if is_int8 else None
+        stored = self._mp_stored()
+        is_int8 = stored.held.dtype is torch.int8
+        return why_weights_only(stored.shape, self.transposed, self.groups) if is_int8 else None
 
 
 class _Convolution(_AnyConvolution):

@@ -8,6 +8,7 @@ the format ignores keys, but raises on a shape, so it cannot take the codes for 
 """
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ FORMATS = (FORMAT, FORMAT_MARK + "1")
 INPUT_SCALE = "_input_scale"
 # Suffix -> field of Stored. Tied layers share these, so a file may hold them under one name only.
 SHARED = {
-    "": "codes",
+    "": "held",
     "_scale": "scales",
     "_column_scale": "column_scales",
     "_column_mean": "column_means",
@@ -34,11 +35,36 @@ SHARED = {
 SUFFIXES = (*SHARED, INPUT_SCALE, *FORMATS)
 
 
-def entries(stored: Stored, scheme: Scheme, transposed: bool) -> dict[str, Tensor]:
-    """By suffix."""
-    held = stored.tensors()
-    result = {suffix: held[field] for suffix, field in SHARED.items() if field in held}
-    result[""] = (stored.codes.t().contiguous() if transposed else stored.codes).unsqueeze(-1)
+# The key under which each weight's copies last went into a state dict, and its scales there.
+_last_copied: weakref.WeakKeyDictionary[Stored, Any] = weakref.WeakKeyDictionary()
+
+
+def _copies(
+    stored: Stored, transposed: bool, key: str, state: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """Tools tell tied weights by their shared memory, so those share their copies."""
+    twin, was_transposed, scales = _last_copied.get(stored, (key, transposed, None))
+    is_twin = twin != key and was_transposed == transposed and twin in state
+    if is_twin and scales() is state.get(twin + "_scale", False):
+        return {x: state[twin + x].detach() for x in SHARED if twin + x in state}
+    copies = stored.copied_tensors()
+    with torch.inference_mode(stored.held.is_inference()):
+        copies["held"] = (copies["held"].t().contiguous() if transposed else copies["held"])[
+            ..., None
+        ]
+    _last_copied[stored] = key, transposed, weakref.ref(copies["scales"])
+    return {suffix: copies[field] for suffix, field in SHARED.items() if field in copies}
+
+
+def entries(
+    stored: Stored, scheme: Scheme, transposed: bool, key: str, state: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """By suffix, for the weight ``key`` of the state dict so far."""
+    if stored.plain_shape or transposed:
+        result = _copies(stored, transposed, key, state)
+    else:
+        held = stored.tensors() | {"held": stored.held.unsqueeze(-1)}
+        result = {suffix: held[field] for suffix, field in SHARED.items() if field in held}
     if scheme.activations == STATIC:
         result[INPUT_SCALE] = torch.tensor(scheme.input_scale, dtype=torch.float32, device="cpu")
     fields = scheme.activations, scheme.zero_point, stored.block_rows, stored.block_cols

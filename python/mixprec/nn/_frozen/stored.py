@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mixprec import _C
 from mixprec._core.commits import finish
-from mixprec._ops.frozen import dequantize_weight, quantize_weight
+from mixprec._ops.frozen import dequantize_weight, packing, quantize_weight
 
 ALL_ROWS = slice(None)
-_TENSOR_FIELDS = ("codes", "scales", "column_scales", "column_means")
+_TENSOR_FIELDS = ("held", "scales", "column_scales", "column_means")
 _PIECE = 1 << 18  # values at a time, so that a float64 copy takes 2 MiB
 
 
@@ -24,7 +25,7 @@ class Stored:
     The column terms come together, and only with a scale for each row.
     """
 
-    codes: Tensor
+    held: Tensor  # the codes, plain or packed
     scales: Tensor
     column_scales: Tensor | None = None
     column_means: Tensor | None = None
@@ -32,6 +33,54 @@ class Stored:
     block_cols: int = 0
     # The warnings that were given. A model's weights share the set.
     warned: set[str] = field(default_factory=set)
+    plain_shape: tuple[int, ...] = ()  # of packed codes, and empty for plain ones
+
+    # Spares a Linear's kernel most checks of these tensors. Copies do not inherit it.
+    checked = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.plain_shape or self.held.shape
+
+    def codes(self) -> Tensor:
+        """Plain. They are a copy if those that are held are packed."""
+        return packing.plain_codes(self.held, self.plain_shape)
+
+    def hold_for(self, groups: int | None) -> None:
+        """Packs the codes for an integer product in that many groups, or makes them plain."""
+        held, is_packed = self.held, bool(self.plain_shape)
+        if type(held) is not Tensor or not held.is_cpu:
+            return
+        packs = groups is not None and packing.repays_packing(self.shape, groups)
+        changes: dict[str, Any] = {"checked": _C.CheckedWeight()}
+        if packs != is_packed:
+            changes |= self.copied_tensors(groups if packs else None)
+            changes["plain_shape"] = tuple(self.shape) if packs else ()
+            for name, old in self.tensors().items():
+                if old.is_shared():
+                    changes[name].share_memory_()
+        finish(lambda: vars(self).update(changes))
+
+    def copied_tensors(self, groups: int | None = None) -> dict[str, Tensor]:
+        """With the codes packed in that many groups, or plain.
+
+        The scales are copied too, or a later write would pair new ones with old codes.
+        """
+        with torch.inference_mode(self.held.is_inference()):
+            codes = packing.pack(self.held, groups) if groups else self.codes()
+            copies = {name: x.clone() for name, x in self.tensors().items() if name != "held"}
+        return {"held": codes} | copies
+
+    def with_codes(self, codes: Tensor, **changes: Any) -> "Stored":
+        """With other plain codes, which stay plain."""
+        return replace(self, held=codes, plain_shape=(), **changes)
+
+    def held_like(self, other: "Stored") -> "Stored":
+        """A copy that shares what it can, and is packed if ``other`` is."""
+        copy = replace(self)
+        fits = other.plain_shape and self.shape[0] % len(other.held) == 0
+        copy.hold_for(len(other.held) if fits else None)
+        return copy
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name in _TENSOR_FIELDS if (x := getattr(self, name)) is not None}
@@ -43,24 +92,40 @@ class Stored:
     def form(self) -> tuple[Any, ...]:
         """Its format: everything about it but its sizes and values."""
         blocks = self.block_rows, self.block_cols
-        return self.codes.dtype, self.codes.dim(), self.column_scales is None, blocks
+        return self.held.dtype, len(self.shape), self.column_scales is None, blocks
 
     def part(self, rows: slice) -> "Stored":
-        """A view of some rows. It is not for a weight that is scaled in blocks."""
+        """Some rows, as a view if it can be. It is not for a weight that is scaled in blocks."""
         if rows == ALL_ROWS:
             return self
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows])
+        scales = self.scales[rows]
+        if not self.plain_shape:
+            return replace(self, held=self.held[rows], scales=scales)
+        first, end, step = rows.indices(self.shape[0])
+        if len(self.held) == 1 and step == 1 and first < end and first % packing.PANEL_ROWS == 0:
+            held = self.held[:, first // packing.PANEL_ROWS : -(-end // packing.PANEL_ROWS)]
+            return replace(
+                self, held=held, scales=scales, plain_shape=(end - first, *self.shape[1:])
+            )
+        codes = packing.read_rows(self.held, self.shape, self._row_numbers()[rows])
+        return self.with_codes(codes.contiguous(), scales=scales)
+
+    def _row_numbers(self) -> Tensor:
+        return torch.arange(self.shape[0], device=self.held.device)
 
     def dequantized(self) -> Tensor:
-        if self.codes.is_meta:  # The scales of an offloaded weight are still on the CPU.
-            return self.codes.float()
-        values = dequantize_weight(self.codes, self.scales, self.block_rows, self.block_cols)
+        if self.held.is_meta:  # The scales of an offloaded weight are still on the CPU.
+            return self.codes().float()
+        values = dequantize_weight(self.codes(), self.scales, self.block_rows, self.block_cols)
         return self._with_columns(values)
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of a matrix, in float32."""
         lookup = torch.nn.functional.embedding
-        codes = lookup(indices, self.codes).float()
+        if self.plain_shape:
+            scales = lookup(indices, self.scales.unsqueeze(1))  # It refuses what is out of range.
+            return self._with_columns(packing.look_up(self.held, self.shape[1], indices) * scales)
+        codes = lookup(indices, self.held).float()
         if not self.block_rows:
             return self._with_columns(codes * lookup(indices, self.scales.unsqueeze(1)))
         scales = lookup(indices // self.block_rows, self.scales)
@@ -73,11 +138,11 @@ class Stored:
         """
         old, values = self.part(rows), values.detach()
         kept = torch.zeros(0, dtype=torch.int64, device=values.device)
-        is_real = not (values.is_meta or old.codes.is_meta)
-        if is_real and values.shape[1:] == old.codes.shape[1:]:
+        is_real = not (values.is_meta or old.held.is_meta)
+        if is_real and values.shape[1:] == old.shape[1:]:
             decoded = old.dequantized()[: len(values)].to(dtype).to(values.dtype)
             kept = (values[: len(decoded)] == decoded).flatten(1).all(1).nonzero()[:, 0]
-            if len(kept) == len(values) == len(old.codes):
+            if len(kept) == len(values) == old.shape[0]:
                 return old
         if is_real:
             self.warn_once(
@@ -86,24 +151,37 @@ class Stored:
             )
         if self.block_rows:
             codes, scales = _quantize_blocks(values, old)
-            return replace(old, codes=codes, scales=scales)
+            return old.with_codes(codes, scales=scales)
         if old.column_scales is not None and old.column_means is not None:
-            if len(kept) == 0 and len(old.codes) == len(self.codes):
+            if len(kept) == 0 and old.shape[0] == self.shape[0]:
                 return replace(store_tied_head(values), warned=self.warned)
             values = (values.float() - old.column_means) / old.column_scales
-        codes, scales = quantize_weight(values, old.codes.dtype)
+        codes, scales = quantize_weight(values, old.held.dtype)
         if len(kept):
-            codes.view(torch.uint8)[kept] = old.codes.view(torch.uint8)[kept]
+            codes.view(torch.uint8)[kept] = old.codes().view(torch.uint8)[kept]
             scales[kept] = old.scales[kept]
-        return replace(old, codes=codes, scales=scales)
+        return old.with_codes(codes, scales=scales)
 
     def overwrite(self, new: "Stored", rows: slice = ALL_ROWS) -> None:
         """In place, with tensors of the same shapes."""
+        is_whole = rows == ALL_ROWS
+        if is_whole and new.plain_shape != self.plain_shape:
+            new = new.held_like(self)
         own = self.part(rows).tensors()
         pairs = [(own[name], x) for name, x in new.tensors().items() if x is not own[name]]
+        codes = None
+        if self.plain_shape and not (is_whole and new.held.shape == self.held.shape):
+            codes, pairs = new.codes(), [pair for pair in pairs if pair[1] is not new.held]
+
+        def write() -> None:
+            if codes is not None:
+                packing.write_rows(self.held, self.shape, self._row_numbers()[rows], codes)
+            for target, source in pairs:
+                target.copy_(source)
+
         # Views and backward passes check the version, and no write in __torch_dispatch__ raises it.
-        torch.autograd.graph.increment_version(self.codes)
-        finish(lambda: [target.copy_(source) for target, source in pairs])
+        torch.autograd.graph.increment_version(self.held)
+        finish(write)
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:
@@ -112,12 +190,13 @@ class Stored:
 
     def __getstate__(self) -> tuple[dict[str, Any], torch.dtype]:
         # Torch cannot read float8 back from a plain pickle, or save int8 memory as two types.
-        codes = self.codes.view(torch.uint8) if self.codes.is_floating_point() else self.codes
-        return vars(self) | {"codes": codes}, self.codes.dtype
+        held = self.held.view(torch.uint8) if self.held.is_floating_point() else self.held
+        return vars(self) | {"held": held, "checked": None}, self.held.dtype
 
     def __setstate__(self, state: tuple[dict[str, Any], torch.dtype]) -> None:
-        fields, dtype = state
-        vars(self).update({"warned": set()} | fields, codes=fields["codes"].view(dtype))
+        fields: dict[str, Any] = {"warned": set()} | state[0]
+        held = fields.pop("codes" if "codes" in fields else "held")  # Version 1 has "codes".
+        vars(self).update(fields, held=held.view(state[1]))
 
     def _with_columns(self, values: Tensor) -> Tensor:
         if self.column_scales is None or self.column_means is None:
@@ -130,7 +209,7 @@ def _quantize_blocks(values: Tensor, like: Stored) -> tuple[Tensor, Tensor]:
     height, width = min(height, max(rows, 1)), min(width, max(cols, 1))
     padded = torch.nn.functional.pad(values, (0, -cols % width, 0, -rows % height))
     blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
-    codes, scales = quantize_weight(blocks.flatten(0, 1), like.codes.dtype)
+    codes, scales = quantize_weight(blocks.flatten(0, 1), like.held.dtype)
     codes = codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)
     return codes[:rows, :cols].contiguous(), scales.view(blocks.shape[:2])
 

@@ -32,7 +32,7 @@ class FrozenWeight(Decodable):
     ) -> Any:
         if isinstance(stored, Tensor):  # Tools rebuild a parameter as `type(old)(values)`.
             return cls._parameter_for(stored)
-        shape, device = stored.codes.shape, stored.codes.device
+        shape, device = stored.shape, stored.held.device
         weight = without_memory(cls, shape[::-1] if transposed else shape, dtype, device)
         weight.stored, weight.transposed = stored, transposed
         return weight
@@ -61,6 +61,7 @@ class FrozenWeight(Decodable):
             new = self.stored.requantized(values.t() if self.transposed else values, self.dtype)
             # It must not share memory with the old weight, which may still be in use.
             shared = set(map(id, self.stored.tensors().values()))
+            new = new.held_like(self.stored)
             return new.mapped(lambda x: x.clone() if id(x) in shared else x)
 
     def become(self, stored: Stored, dtype: torch.dtype) -> None:
@@ -100,7 +101,7 @@ class FrozenWeight(Decodable):
             return None
         if op is _aten.embedding.default:
             return self.stored.rows(args[1]).to(self.dtype)
-        if self.stored.block_rows or type(self.stored.codes) is not Tensor:
+        if self.stored.block_rows or type(self.stored.held) is not Tensor:
             return None
         # Writing a few rows must not cost as much as writing all.
         if op is _aten.select.int and args[1] == 0 and -len(self) <= args[2] < len(self):
@@ -128,21 +129,21 @@ class FrozenWeight(Decodable):
 
     def element_size(self) -> int:
         """Of the codes, so that tools which add up a model's memory get it right."""
-        return self.stored.codes.element_size()
+        return self.stored.held.element_size()
 
     def data_ptr(self) -> int:
         """Of the codes, since tools tell tied weights from others by it."""
-        return self.stored.codes.data_ptr()
+        return self.stored.held.data_ptr()
 
     def share_memory_(self) -> "FrozenWeight":
         self.stored.mapped(Tensor.share_memory_)
         return self
 
     def is_shared(self) -> bool:
-        return self.stored.codes.is_shared()
+        return self.stored.held.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.codes.dtype})"
+        return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.held.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return frozen_parameter, (self.stored, self.dtype, self.transposed)
@@ -151,23 +152,29 @@ class FrozenWeight(Decodable):
         stored = copy.deepcopy(self.stored, memo)
         return self._parameter_for(type(self)(stored, self.dtype, self.transposed))
 
+    @property
+    def codes(self) -> Tensor:
+        return self.stored.codes()
+
     # The rest lets compilers trace a parent that reads the weight.
 
     # Compiled code reads these, and torch 2.9 would compile each in turn without end.
-    codes = property(never_compiled_alone(lambda self: self.stored.codes))
+    held = property(never_compiled_alone(lambda self: self.stored.held))
     scales = property(never_compiled_alone(lambda self: self.stored.scales))
     column_scales = property(never_compiled_alone(lambda self: self.stored.column_scales))
     column_means = property(never_compiled_alone(lambda self: self.stored.column_means))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         stored = self.stored
-        context = self.dtype, self.transposed, stored.block_rows, stored.block_cols
+        blocks = stored.block_rows, stored.block_cols
+        context = self.dtype, self.transposed, *blocks, stored.plain_shape
         return list(stored.tensors()), context
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], context: Any, *_: Any) -> "FrozenWeight":
-        dtype, transposed, rows, cols = context
-        return FrozenWeight(Stored(**tensors, block_rows=rows, block_cols=cols), dtype, transposed)
+        dtype, transposed, rows, cols, shape = context
+        stored = Stored(**tensors, block_rows=rows, block_cols=cols, plain_shape=shape)
+        return FrozenWeight(stored, dtype, transposed)
 
 
 def frozen_parameter(stored: Stored, dtype: torch.dtype, transposed: bool) -> Any:

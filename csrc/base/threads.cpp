@@ -1,0 +1,97 @@
+#include "base/threads.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+#include <new>
+#include <thread>
+
+#include "base/openmp.h"
+#include "base/scratch.h"
+
+namespace mp {
+namespace {
+
+// OpenMP's workers do not survive a fork, and waiting for them would hang.
+std::atomic<bool> forked{false};
+[[maybe_unused]] const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// Always the whole team: libgomp ends the workers that a smaller one leaves out.
+template <class Work>
+void run_on_team(int threads, Work work) {
+  openmp_parallel()([](void* data) { (*static_cast<Work*>(data))(); }, &work, threads, 0);
+}
+
+// glibc allocates a thread's variables at their first use, and ends the process if it cannot. So a
+// new team takes them, with those that a throw needs, before any task can use up the memory.
+void prepare_team(int threads) {
+  thread_local int prepared = 0;
+  if (prepared == threads) return;
+  constexpr size_t kRoomForEach = size_t{64} << 10;
+  void* volatile room = std::malloc(kRoomForEach * threads);
+  if (room == nullptr) throw std::bad_alloc();
+  std::free(room);
+  run_on_team(threads, [] {
+    const Scratch scratch;
+    [[maybe_unused]] const volatile int thrown = std::uncaught_exceptions();
+  });
+  prepared = threads;
+}
+
+// Spins for a few microseconds. A longer wait may be for a thread that needs this very core.
+template <class Condition>
+void wait_until(Condition holds) {
+  constexpr int kSpins = 8192;
+  for (int spins = 0; !holds(); ++spins) {
+    if (spins < kSpins) continue;
+    std::this_thread::yield();
+    spins = 0;
+  }
+}
+
+}  // namespace
+
+void run_in_parallel(int64_t count, int threads, const std::function<void(int64_t)>& task) {
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
+  auto work = [&] {
+    try {
+      for (int64_t index = next++; index < count && !failed; index = next++) task(index);
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  if (forked || threads <= 1) {
+    work();
+  } else {
+    prepare_team(threads);
+    run_on_team(threads, work);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void run_phases(std::initializer_list<Phase> phases, int threads) {
+  int64_t total = 0;
+  for (const Phase& phase : phases) total += phase.tasks;
+  alignas(64) std::atomic<int64_t> ended{0};
+  std::atomic<bool> failed{false};
+  parallel_for(total, threads, [&](int64_t index) {
+    const Phase* phase = phases.begin();
+    int64_t earlier = 0;
+    for (; index >= earlier + phase->tasks; ++phase) earlier += phase->tasks;
+    wait_until([&] { return ended >= earlier || failed; });
+    if (failed) return;
+    try {
+      phase->run(index - earlier);
+    } catch (...) {
+      failed = true;
+      throw;
+    }
+    ++ended;
+  });
+}
+
+}  // namespace mp

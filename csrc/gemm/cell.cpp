@@ -1,0 +1,187 @@
+#include "gemm/cell.h"
+
+#include <utility>
+
+#include "base/formats.h"
+#include "gemm/legacy.h"
+#include "gemm/recompute.h"
+
+namespace mp {
+namespace {
+
+constexpr int64_t kRunCols = 256;  // of sums that are stored while they are in L1
+
+// Copies sums as they are.
+mp_sink_args into(float* sums, int64_t stride, const Tile& tile) {
+  mp_sink_args args{};
+  args.dst = sums;
+  args.rows = tile.rows;
+  args.cols = tile.cols;
+  args.dst_stride = stride;
+  args.dst_type = MP_F32;
+  args.scale[0] = args.scale[1] = 1.0F;
+  return args;
+}
+
+void skip_rows(mp_sink_args& args, int64_t rows) {
+  args.dst = advance(args.dst, rows * args.dst_stride * size_of(args.dst_type));
+  if (args.row_scales != nullptr) args.row_scales += rows;
+  if (args.row_bias != nullptr) args.row_bias += rows;
+  if (args.addend != nullptr) args.addend += rows * args.addend_stride;
+}
+
+// Has a multiply prefetch the start of some memory, and drops the `bytes` that it will get through.
+void hand_over(Bytes& memory, int64_t bytes, mp_multiply_args& args) {
+  args.upcoming = memory.begin;
+  if (memory.lines == 1) {
+    memory = {memory.begin + bytes, memory.length > bytes ? 1 : 0, memory.length - bytes, 0};
+    return;
+  }
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(memory.begin) | memory.stride) % 64 == 0;
+  args.upcoming_line_bytes = round_up(memory.length, 64) + (is_aligned ? 0 : 64);
+  args.upcoming_stride = memory.stride;
+  const int64_t lines = max(1, bytes / args.upcoming_line_bytes);
+  memory.begin += lines * memory.stride;
+  memory.lines -= lines;
+}
+
+}  // namespace
+
+Multiplier::Multiplier(const Backend& backend, const Plan& plan, const Product& product,
+                       Scratch& scratch)
+    : backend_(backend),
+      route_(plan.route),
+      product_(product),
+      fuses_(route_.unit == Unit::kInt8 ||
+             (route_.unit == Unit::kBf16 && backend.direct_bf16 != nullptr &&
+              !owns_sink_alone(backend))),
+      run_cols_(fuses_ ? plan.cols.piece : even_piece(plan.cols.piece, kRunCols, route_.nr)),
+      run_rows_(route_.mr * max(1, kRunCols / max(run_cols_, 32))),
+      run_stride_(round_up(run_cols_, 32) + 16),
+      run_sums_(scratch.take<float>(run_rows_ * run_stride_)),
+      unit_(backend, route_.kernel) {}
+
+// `row` and `col` count from the cell's first.
+void Multiplier::multiply_panel(const Panels& a, const Panels& b, int64_t row, int64_t rows_left,
+                                int64_t col, mp_multiply_args& args, const mp_sink_args* sink) {
+  const char* const panel = a.data + row / route_.mr * a.panel_bytes;
+  if (route_.unit == Unit::kInt8) {
+    const int64_t share = upcoming.length / ceil_div(rows_left, route_.mr);
+    const mp_multiply_codes_args codes{
+        panel,      reinterpret_cast<const uint8_t*>(b.data + col / MP_PANEL_COLS * b.panel_bytes),
+        args.depth, b.panel_bytes,
+        *sink,      upcoming.begin,
+        share};
+    upcoming = {upcoming.begin + share, 1, upcoming.length - share, 0};
+    return multiply_codes(backend_, codes);
+  }
+  const bool stays = a.stride != 0 && args.rows == route_.mr;
+  args.a = stays ? a.data + 2 * row * a.stride : a.stride != 0 ? a.last : panel;
+  args.b = b.data + col / route_.nr * b.panel_bytes;
+  args.b_panel_bytes = b.panel_bytes;
+  if (a.stats.step != nullptr) {
+    args.a_scale = a.stats.step + row;
+    args.b_scale = b.stats.step + col;
+  }
+  args.upcoming = advance(args.a, a.panel_bytes);
+  args.upcoming_line_bytes = 0;
+  if (upcoming.lines > 0)
+    hand_over(upcoming, ceil_div(args.cols, route_.nr) * 4 * args.depth * route_.bytes(), args);
+  if (stays || (fuses_ && sink != nullptr)) {
+    const mp_direct_args direct{args, stays ? a.stride : 0, fuses_ ? sink : nullptr};
+    backend_.direct_bf16->multiply(&direct);
+  } else {
+    route_.kernel->multiply(&args);
+  }
+  if (sink == nullptr || fuses_) return;
+  mp_sink_args folding = *sink;
+  folding.sums = args.c;
+  folding.sums_stride = args.c_stride;
+  backend_.sink(&folding);
+}
+
+void Multiplier::multiply(Cell& cell, const Panels& a, const Panels& b, const Step& step) {
+  const Tile& tile = cell.guard.tile();
+  cell.guard.add_block(a, b, step.depth);
+  // Sums that need no judging go to the sink run by run.
+  const bool stores = step.last && cell.guard.is_sure() && !product_.out.transposes;
+  // A block with factors is summed apart, and then folded into the cell.
+  const bool is_int8 = route_.unit == Unit::kInt8;
+  const bool folds = is_int8 || a.factors != nullptr || b.factors != nullptr;
+  for (int64_t row = 0; row < tile.rows; row += run_rows_) {
+    for (int64_t col = 0; col < tile.cols; col += run_cols_) {
+      const Tile run{tile.batch, tile.row + row, min(run_rows_, tile.rows - row), tile.col + col,
+                     min(run_cols_, tile.cols - col)};
+      float* const kept = cell.sums + row * cell.stride + col;
+      const bool is_brief = stores && step.first && !folds;
+      float* const sums = is_brief ? run_sums_ : kept;
+      const int64_t stride = is_brief ? run_stride_ : cell.stride;
+      mp_sink_args place;
+      const bool has_place = step.last && product_.out.describe(run, place);
+      const bool is_direct = stores && has_place && fuses_ && (is_int8 || !folds);
+      mp_sink_args sink = is_direct ? place : into(sums, stride, run);
+      if (is_int8 && b.factors == nullptr) sink.dst_type = MP_I32;
+      if (folds) {
+        if (a.factors != nullptr) sink.row_scales = a.factors + row;
+        if (b.factors != nullptr) sink.col_scales = b.factors + col;
+        if (!step.first) sink.addend = kept;
+        sink.addend_stride = cell.stride;
+      }
+      mp_multiply_args args{};
+      args.cols = run.cols;
+      args.depth = step.depth;
+      args.c_stride = folds ? run_stride_ : stride;
+      args.accumulate = step.first || folds ? 0 : 1;
+      for (int64_t first = 0; first < run.rows; first += route_.mr) {
+        args.rows = sink.rows = min(route_.mr, run.rows - first);
+        args.c = folds ? run_sums_ : sums + first * stride;
+        if (has_place) {
+          args.hint_col_bytes = size_of(place.dst_type);
+          args.hint_row_bytes = place.dst_stride * args.hint_col_bytes;
+          args.hint = advance(place.dst, first * args.hint_row_bytes);
+        }
+        const bool has_sink = is_direct || folds;
+        multiply_panel(a, b, row + first, tile.rows - row - first, col, args,
+                       has_sink ? &sink : nullptr);
+        if (has_sink) skip_rows(sink, args.rows);
+      }
+      if (stores && !is_direct) product_.out.store(backend_, run, sums, stride);
+      if (step.last && !stores) cell.guard.measure(backend_, run, sums, stride);
+    }
+  }
+  if (step.last && !stores) finish(cell);
+}
+
+void Multiplier::finish(Cell& cell) {
+  const Tile& tile = cell.guard.tile();
+  Rejected rejected = cell.guard.rejected(backend_, product_, cell.sums, cell.stride);
+  if (!rejected.cols.empty()) {
+    for (int64_t& col : rejected.cols) col += tile.col;
+    redo_cols(backend_, product_, tile, rejected.cols, cell.sums, cell.stride);
+    redone_ += static_cast<int64_t>(rejected.cols.size()) *
+               (tile.rows - static_cast<int64_t>(rejected.rows.size()));
+  }
+  int64_t first = 0;
+  const auto store_until = [&](int64_t end) {
+    if (end > first) {
+      product_.out.store(backend_, {tile.batch, tile.row + first, end - first, tile.col, tile.cols},
+                         cell.sums + first * cell.stride, cell.stride);
+    }
+    first = end + 1;
+  };
+  for (const int64_t row : rejected.rows) {
+    store_until(row);
+    failed_rows_.push_back(tile.row + row);
+  }
+  store_until(tile.rows);
+  failed_tile_ = tile;
+}
+
+int64_t Multiplier::flush() {
+  if (!failed_rows_.empty()) redo_rows(backend_, product_, failed_tile_, failed_rows_);
+  redone_ += static_cast<int64_t>(failed_rows_.size()) * failed_tile_.cols;
+  failed_rows_.clear();
+  return std::exchange(redone_, 0);
+}
+
+}  // namespace mp

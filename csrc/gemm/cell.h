@@ -1,0 +1,67 @@
+// The sums of one group of rows and one block of columns, on their way to the sink.
+#pragma once
+
+#include "gemm/guard.h"
+#include "gemm/unit_scope.h"
+
+namespace mp {
+
+struct Cell {
+  Cell(const Plan& plan, Scratch& scratch)
+      : guard(plan, scratch),
+        // An odd number of cache lines, so that rows do not compete for the same sets.
+        stride(round_up(plan.cols.piece, 32) + 16),
+        sums(scratch.take<float>(plan.rows.piece * stride)) {}
+
+  static Cell* several(int64_t count, const Plan& plan, Scratch& scratch) {
+    auto* const cells = scratch.take<Cell>(count);
+    for (int64_t i = 0; i < count; ++i) new (cells + i) Cell(plan, scratch);
+    return cells;
+  }
+
+  Guard guard;
+  const int64_t stride;
+  float* const sums;
+};
+
+// One block of K, and whether it is the first and the last of a cell's sums.
+struct Step {
+  int64_t depth;
+  bool first, last;
+};
+
+// One thread's work on cells. It holds the unit's state while it lives.
+class Multiplier {
+ public:
+  Multiplier(const Backend& backend, const Plan& plan, const Product& product, Scratch& scratch);
+
+  // Adds a x b to the cell. After the last step it finishes the cell.
+  void multiply(Cell& cell, const Panels& a, const Panels& b, const Step& step);
+
+  // Judges measured sums, and stores all but the rows that failed.
+  void finish(Cell& cell);
+
+  // Redoes the rows that failed. They share the packing of B, so this is called when the columns
+  // change. Returns how many outputs were computed again since the last call.
+  int64_t flush();
+
+  // Memory to prefetch during the next multiplies, which use it up.
+  Bytes upcoming;
+
+ private:
+  void multiply_panel(const Panels& a, const Panels& b, int64_t row, int64_t rows_left, int64_t col,
+                      mp_multiply_args& args, const mp_sink_args* sink);
+
+  const Backend& backend_;
+  const Route& route_;
+  const Product& product_;
+  const bool fuses_;  // the kernel has a sink of its own
+  int64_t run_cols_, run_rows_, run_stride_;
+  float* run_sums_;
+  const UnitScope unit_;
+  std::vector<int64_t> failed_rows_;
+  Tile failed_tile_{};
+  int64_t redone_ = 0;
+};
+
+}  // namespace mp

@@ -1,0 +1,72 @@
+#include "gemm/sink.h"
+
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "base/formats.h"
+#include "gemm/legacy.h"
+
+namespace mp {
+
+mp_sink_args Output::arguments() const {
+  mp_sink_args args{};
+  args.dst_type = type;
+  args.scale[0] = 1.0F;
+  args.scale[1] = static_cast<float>(scale);
+  if (scale != 0.0 && !std::isnormal(args.scale[1]) && std::isfinite(scale)) {
+    args.scale[0] = std::ldexp(1.0F, std::ilogb(scale) / 2);
+    args.scale[1] = static_cast<float>(scale / args.scale[0]);
+  }
+  return args;
+}
+
+MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride)
+    : Sink(output.sample_factors != nullptr),
+      whole_(output.arguments()),
+      batch_stride_(batch_stride) {
+  whole_.dst = output.data;
+  whole_.dst_stride = row_stride;
+  whole_.row_scales = output.sample_factors;
+  whole_.col_bias = output.bias;
+}
+
+bool MatrixSink::describe(const Tile& tile, mp_sink_args& args) const {
+  args = whole_;
+  const int64_t offset = tile.batch * batch_stride_ + tile.row * args.dst_stride + tile.col;
+  args.dst = advance(args.dst, offset * size_of(args.dst_type));
+  args.rows = tile.rows;
+  args.cols = tile.cols;
+  if (args.row_scales != nullptr) args.row_scales += tile.row;
+  if (args.col_bias != nullptr) args.col_bias += tile.col;
+  return true;
+}
+
+void MatrixSink::store(const Backend& backend, const Tile& tile, const float* sums,
+                       int64_t stride) const {
+  mp_sink_args args;
+  describe(tile, args);
+  args.sums = sums;
+  args.sums_stride = stride;
+  run_sink(backend, args);
+}
+
+void TransposingSink::store(const Backend& backend, const Tile& tile, const float* sums,
+                            int64_t stride) const {
+  constexpr int64_t kSide = 64;
+  alignas(64) float flipped[kSide * kSide];
+  for (int64_t col = 0; col < tile.cols; col += kSide) {
+    const int64_t cols = min(kSide, tile.cols - col);
+    // Few columns leave room for longer lines.
+    const int64_t length = kSide * (kSide / cols);
+    for (int64_t row = 0; row < tile.rows; row += length) {
+      const int64_t rows = min(length, tile.rows - row);
+      const mp_transpose_args args{
+          sums + row * stride + col, flipped, rows, cols, stride, length, 4};
+      backend.transpose(&args);
+      target_.store(backend, {tile.batch, tile.col + col, cols, tile.row + row, rows}, flipped,
+                    length);
+    }
+  }
+}
+
+}  // namespace mp

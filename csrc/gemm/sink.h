@@ -1,0 +1,68 @@
+// The output stage of a product. It sees each sum once, when that is final.
+#pragma once
+
+#include "backends/backends.h"
+
+namespace mp {
+
+// Part of the output.
+struct Tile {
+  int64_t batch, row, rows, col, cols;
+};
+
+class Sink {
+ public:
+  explicit Sink(bool rescales = false, bool transposes = false)
+      : rescales(rescales), transposes(transposes) {}
+  virtual ~Sink() = default;
+
+  virtual void store(const Backend& backend, const Tile& tile, const float* sums,
+                     int64_t stride) const = 0;
+
+  // If storing the tile is one call of the `sink` entry, sets all of `args` but the sums. A kernel
+  // can then finish the tile itself, or at least prefetch its place.
+  virtual bool describe(const Tile& /*tile*/, mp_sink_args& /*args*/) const { return false; }
+
+  const bool rescales;    // each row or each column gets a factor of its own, from 1 to 2
+  const bool transposes;  // so it wants many rows at once
+};
+
+// What is applied to finished sums, and the type that they are rounded to.
+struct Output {
+  void* data;
+  mp_dtype type;
+  double scale = 1.0;
+  const float* bias = nullptr;            // for each channel
+  const float* sample_factors = nullptr;  // for each row or image, in place of `scale`
+
+  // Short of the sums, the destination, and all that depends on the layout.
+  [[nodiscard]] mp_sink_args arguments() const;
+};
+
+// Rows are samples, and columns are channels.
+class MatrixSink : public Sink {
+ public:
+  MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride = 0);
+
+  void store(const Backend& backend, const Tile& tile, const float* sums,
+             int64_t stride) const override;
+  bool describe(const Tile& tile, mp_sink_args& args) const override;
+
+ private:
+  mp_sink_args whole_;
+  int64_t batch_stride_;
+};
+
+// Swaps rows and columns on the way to another sink.
+class TransposingSink : public Sink {
+ public:
+  explicit TransposingSink(const Sink& target) : Sink(target.rescales, true), target_(target) {}
+
+  void store(const Backend& backend, const Tile& tile, const float* sums,
+             int64_t stride) const override;
+
+ private:
+  const Sink& target_;
+};
+
+}  // namespace mp

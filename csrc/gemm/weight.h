@@ -1,0 +1,48 @@
+// A weight that is frozen at 8 bits.
+#pragma once
+
+#include "gemm/matrix.h"
+
+namespace mp {
+
+// `rows` x `cols` int8 or fp8 codes, with a row for each index of the tensor's dimension 0.
+struct Weight {
+  const void* codes;
+  mp_dtype type;
+  int64_t rows, cols;
+  BlockScales scales;  // without data, the product is that of the codes
+  // If not 0, the rows fall into this many equal groups, and the int8 codes of each lie in panels:
+  // see MP_PANEL_COLS. Only the integer product reads those.
+  int64_t packed_groups = 0;
+
+  // For the float routes, with K along the rows. bf16 is for a product with another bf16 operand.
+  [[nodiscard]] Values values(mp_dtype format) const;
+};
+
+// Of `rows` x `cols` codes in `groups` groups.
+int64_t packed_bytes(int64_t groups, int64_t rows, int64_t cols);
+
+// Writes the panels of plain codes.
+void pack_weight(const Context& context, const Weight& weight, int64_t groups, void* to);
+
+// Writes the plain codes of packed ones.
+void unpack_weight(const Context& context, const Weight& weight, void* to);
+
+// int8 codes with at most a scale for each row, as B of an integer product. Its batch is the
+// groups.
+class IntegerSource : public Source {
+ public:
+  IntegerSource(const Weight& weight, int64_t groups);
+
+  mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
+                void* staging) const override;
+  [[nodiscard]] Bytes memory(const Window& window) const override;
+  [[nodiscard]] const char* panels(const Window& window) const override;
+  const float* factors(const Window& window, float* room) const override;
+
+ private:
+  const Weight weight_;
+  const int64_t group_rows_;
+};
+
+}  // namespace mp

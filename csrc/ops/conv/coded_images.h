@@ -1,0 +1,26 @@
+// A batch of images as 8-bit codes, channels last.
+#pragma once
+
+#include "gemm/product.h"
+#include "ops/cast.h"
+#include "ops/conv/geometry.h"
+
+namespace mp {
+
+class CodedImages {
+ public:
+  // `values` holds `shape.batch` images. Unless the coding gives a scale, each gets its own: its
+  // amax / 127.
+  CodedImages(const Context& context, const ConvShape& shape, const Array& values,
+              const Coding& coding, Scratch& scratch);
+
+  uint8_t* const codes;
+  float* const scales;    // NaN for an image with a value that is not finite
+  bool* const is_coarse;  // whether the chosen scale is too coarse for some stretch of the image
+};
+
+// Copies positions of an image, which is channels first, to `to`, which is channels last.
+void to_channels_last(const Backend& backend, const ConvShape& shape, const void* image,
+                      mp_dtype type, int64_t first, int64_t count, void* to);
+
+}  // namespace mp
