@@ -117,7 +117,8 @@ def test_plugins_follow_the_built_in_backends_and_are_not_chosen(loaded):
 
 def test_only_the_entries_within_a_tables_size_count(loaded):
     whole = loaded.entries["table.none"]
-    assert loaded.entries["table.older", "table.released"] == whole[: whole.index("gemm_i16")]
+    assert loaded.entries["table.older"] == whole[: whole.index("gemm_i16")]
+    assert loaded.entries["table.released"] == whole[: whole.index("sink")]
     assert loaded.entries["table.newer"] == whole
 
 

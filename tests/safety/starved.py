@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import resource
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from torch import nn
 import mixprec
 
 STEP = 128 << 10
+# From its allocator, also with no room for the whole message, and from its small objects.
+TORCHS_FAILURE = re.compile(r"allocate memory|^\[enforce fail a$|^std::bad_alloc$")
 
 
 def with_room(room, call):
@@ -42,7 +45,8 @@ def starve(layer, input):
         try:
             results = with_room(room, call)
         except (MemoryError, RuntimeError) as error:
-            errors["torch" if "allocate memory" in str(error) else repr(error)] += 1
+            is_torchs = isinstance(error, RuntimeError) and TORCHS_FAILURE.search(str(error))
+            errors["torch" if is_torchs else repr(error)] += 1
         else:
             assert all(map(torch.equal, results, call()))
             return errors
