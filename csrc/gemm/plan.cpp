@@ -1,10 +1,10 @@
 #include "gemm/plan.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include "gemm/costs.h"
 #include "gemm/route.h"
@@ -279,7 +279,9 @@ Plan plan_for(const Backend& backend, const Problem& problem) {
     Plan plan;
   };
   constexpr int kBits = 6;
-  thread_local std::array<Known, 1 << kBits> known{};
+  // On the heap, since glibc ends the process if a thread's variables do not fit.
+  thread_local std::vector<Known> known;
+  known.resize(1 << kBits);
   uint64_t hash = (problem.a.transposed ? 1 : 0) + (problem.b.transposed ? 2 : 0);
   for (const int64_t size : {problem.m, problem.n, problem.k}) {
     hash = (hash + size) * 0x9E3779B97F4A7C15;

@@ -38,7 +38,7 @@ def channel_sums(values: Tensor, threads: int, /) -> Tensor: ...
 def cast_in_blocks(
     source: Tensor,
     target: Tensor,
-    scales: Tensor | None,
+    scales: Tensor,
     block_rows: int,
     format: int,
     power_of_two: bool,

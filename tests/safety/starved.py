@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import mixprec
+from mixprec import _C
 
 STEP = 128 << 10
 # From its allocator, also with no room for the whole message, and from its small objects.
@@ -38,6 +39,9 @@ def starve(layer, input):
     # libgomp ends the process if it cannot start a thread, so torch starts them beforehand.
     torch.set_num_threads(4)
     torch.ones(1 << 20).sum()
+    # So does glibc, if there is no room when the calling thread first uses a library's variables.
+    both_passes(nn.Linear(2, 2), torch.ones(2, 2))
+    _C.take_traces(False)
 
     call = functools.partial(both_passes, layer, input)
     errors = Counter()
