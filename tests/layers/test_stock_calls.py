@@ -90,11 +90,32 @@ class EveryKind(nn.Module):
         return self.attention(x, x, x)[0]
 
 
+class Wide(nn.Module):
+    """Its int8 weights are large enough to be packed."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(62, 128), nn.Linear(128, 62)
+        self.head.weight = self.embedding.weight
+        self.conv, self.attention = nn.Conv1d(128, 128, 3, groups=2), nn.MultiheadAttention(128, 2)
+
+    def forward(self, ids):
+        x = self.conv(self.embedding(ids).transpose(1, 2)).transpose(1, 2)
+        return self.head(self.attention(x, x, x)[0])
+
+
 @pytest.mark.parametrize(
-    ("change", "dynamo"), [*((name, False) for name in CHANGES), ("delayed", True), ("fp8", True)]
+    ("make", "change", "dynamo"),
+    [
+        *((EveryKind, name, False) for name in CHANGES),
+        (EveryKind, "delayed", True),
+        (EveryKind, "fp8", True),
+        (Wide, "int8", False),
+        (Wide, "int8", True),
+    ],
 )
-def test_onnx_holds_the_reverted_model(change, dynamo, tmp_path):
-    model, path = CHANGES[change](EveryKind().eval()), str(tmp_path / "model.onnx")
+def test_onnx_holds_the_reverted_model(make, change, dynamo, tmp_path):
+    model, path = CHANGES[change](make().eval()), str(tmp_path / "model.onnx")
     before = model(tokens())
     torch.onnx.export(model, (tokens(),), path, input_names=["ids"], dynamo=dynamo, verbose=False)
     assert torch.equal(model(tokens()), before)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import mixprec
 from mixprec._ops.frozen import packing
@@ -25,8 +26,9 @@ def test_packed_rows_are_read_and_written(groups, rows, rest):
     assert torch.equal(packing.read_rows(packed, codes.shape, chosen), codes[chosen])
     codes[chosen] = ~codes[chosen]
     packing.write_rows(packed, codes.shape, chosen, codes[chosen])
-    plain = packing.plain_codes(packed, codes.shape)
-    assert torch.equal(plain, codes) and plain.stride() == codes.stride()
+    traced = make_fx(lambda packed: packing.plain_codes(packed, codes.shape))(packed * 0)
+    for plain in packing.plain_codes(packed, codes.shape), traced(packed):
+        assert torch.equal(plain, codes) and plain.stride() == codes.stride()
     assert torch.equal(packed, packing.pack(codes, groups))
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.library import define_kernel
+from mixprec._ops.checks import is_plain
 
 PANEL_ROWS = 16
 _WORD = 4
@@ -36,23 +36,21 @@ def pack(codes: Tensor, groups: int) -> Tensor:
     return packed
 
 
-def _unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
-    rows = packed.new_empty((shape[0], *shape[2:], shape[1]))
-    _C.unpack_codes(packed.contiguous(), rows, torch.get_num_threads())
-    # `contiguous` would leave a 1 x 1 filter with strides that stock takes for channels last.
-    return rows.movedim(-1, 1).flatten().view(shape)
-
-
-_unpack_operator = define_kernel(
-    "_unpack_codes(Tensor packed, int[] shape) -> Tensor",
-    _unpack,
-    lambda packed, shape: packed.new_empty(shape),
-)
-
-
 def plain_codes(codes: Tensor, shape: Sequence[int]) -> Tensor:
     """A copy if they are packed."""
-    return _unpack_operator(codes, shape) if shape else codes
+    if not shape:
+        return codes
+    sizes = shape[0], *shape[2:], shape[1]
+    if is_plain(codes, codes, None):
+        rows = codes.new_empty(sizes)
+        _C.unpack_codes(codes.contiguous(), rows, torch.get_num_threads())
+    else:  # Stock operators are slower, but every tracer and exporter knows them.
+        lines = codes.transpose(2, 3).flatten(3).flatten(1, 2)
+        rows = (lines[:, : shape[0] // len(codes), : math.prod(shape[1:])] ^ _SIGN_BIT).reshape(
+            sizes
+        )
+    # `contiguous` would leave a 1 x 1 filter with strides that stock takes for channels last.
+    return rows.movedim(-1, 1).flatten().view(shape)
 
 
 def stand_in(codes: Tensor, shape: Sequence[int]) -> Tensor:
@@ -60,31 +58,28 @@ def stand_in(codes: Tensor, shape: Sequence[int]) -> Tensor:
     return codes.new_empty(shape, device="meta") if shape else codes
 
 
-def _places(packed: Tensor, shape: Sequence[int], rows: Tensor) -> tuple[Tensor, ...]:
-    group_rows = shape[0] // packed.shape[0]
-    within = rows % group_rows
-    return rows // group_rows, within // PANEL_ROWS, within % PANEL_ROWS
+def _word_places(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
+    """The indices of each row's words, along a new last dimension."""
+    groups, panels, words = packed.shape[:3]
+    rows = rows.long().unsqueeze(-1)
+    if groups > 1:
+        group_rows = shape[0] // groups
+        rows = rows + rows // group_rows * (panels * PANEL_ROWS - group_rows)
+    within = rows % PANEL_ROWS
+    return (rows - within) * words + within + PANEL_ROWS * torch.arange(words, device="cpu")
 
 
 def read_rows(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
-    """``codes[rows]`` of the plain codes. The indices must be in range."""
-    group, panel, row = _places(packed, shape, rows)
-    lines = packed[group, panel, :, row].flatten(-2)[..., : math.prod(shape[1:])] ^ _SIGN_BIT
+    """``codes[rows]`` of the plain codes. The indices must be in range, and may be nested."""
+    words = torch.nn.functional.embedding(_word_places(packed, shape, rows), packed.view(-1, _WORD))
+    lines = words.flatten(-2).narrow(-1, 0, math.prod(shape[1:])) ^ _SIGN_BIT
+    if len(shape) == 2:
+        return lines
     return lines.unflatten(-1, (*shape[2:], shape[1])).movedim(-1, 1 - len(shape))
-
-
-def look_up(packed: Tensor, depth: int, rows: Tensor) -> Tensor:
-    """As `read_rows` for a matrix, in operators that nested indices and traces also take."""
-    words = packed.shape[2]
-    rows = rows.long().unsqueeze(-1)
-    within = rows % PANEL_ROWS
-    places = (rows - within) * words + within + PANEL_ROWS * torch.arange(words, device="cpu")
-    lines = torch.nn.functional.embedding(places, packed.view(-1, _WORD)).flatten(-2)
-    return lines.narrow(-1, 0, depth) ^ _SIGN_BIT
 
 
 def write_rows(packed: Tensor, shape: Sequence[int], rows: Tensor, codes: Tensor) -> None:
     lines = codes.movedim(1, -1).flatten(1)
     lines = torch.nn.functional.pad(lines, (0, packed.shape[2] * _WORD - lines.shape[1]))
-    group, panel, row = _places(packed, shape, rows)
-    packed[group, panel, :, row] = (lines ^ _SIGN_BIT).unflatten(1, (-1, _WORD))
+    words = (lines ^ _SIGN_BIT).unflatten(1, (-1, _WORD))
+    packed.view(-1, _WORD)[_word_places(packed, shape, rows)] = words

@@ -170,7 +170,7 @@ class QuantizedLayer(OwnLayer):
             stored = _placed_like(weight.stored, probe)
             if stored is not weight.stored or probe.dtype != weight.dtype:
                 weight.become(stored, probe.dtype)
-        if any(weight.stored.checked is None for weight in self._mp_weights().values()):
+        if not all(weight.stored.layouts_chosen for weight in self._mp_weights().values()):
             self._mp_hold_weights()  # They have moved.
         return self
 

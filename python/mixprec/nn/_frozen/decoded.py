@@ -29,10 +29,10 @@ class Decoded:
     def _stored_version(self) -> object:
         """Inference tensors have no version, so they always count as changed.
 
-        Codes in a new layout start their versions again, but come with a new `checked`.
+        Codes in a new layout start their versions again.
         """
         codes = self._stored.held
-        return object() if codes.is_inference() else (self._stored.checked, version(codes))
+        return object() if codes.is_inference() else (self._stored.layouts_chosen, version(codes))
 
     def refresh(self) -> None:
         if self._decoded_version != (present := self._stored_version()):

@@ -39,6 +39,11 @@ SUFFIXES = (*SHARED, INPUT_SCALE, *FORMATS)
 _last_copied: weakref.WeakKeyDictionary[Stored, Any] = weakref.WeakKeyDictionary()
 
 
+def _by_suffix(tensors: dict[str, Tensor], codes: Tensor) -> dict[str, Tensor]:
+    tensors = tensors | {"held": codes.unsqueeze(-1)}
+    return {suffix: tensors[field] for suffix, field in SHARED.items() if field in tensors}
+
+
 def _copies(
     stored: Stored, transposed: bool, key: str, state: Mapping[str, Any]
 ) -> dict[str, Tensor]:
@@ -48,12 +53,9 @@ def _copies(
     if is_twin and scales() is state.get(twin + "_scale", False):
         return {x: state[twin + x].detach() for x in SHARED if twin + x in state}
     copies = stored.copied_tensors()
-    with torch.inference_mode(stored.held.is_inference()):
-        copies["held"] = (copies["held"].t().contiguous() if transposed else copies["held"])[
-            ..., None
-        ]
     _last_copied[stored] = key, transposed, weakref.ref(copies["scales"])
-    return {suffix: copies[field] for suffix, field in SHARED.items() if field in copies}
+    with torch.inference_mode(stored.held.is_inference()):
+        return _by_suffix(copies, copies["held"].t().contiguous() if transposed else copies["held"])
 
 
 def entries(
@@ -63,8 +65,7 @@ def entries(
     if stored.plain_shape or transposed:
         result = _copies(stored, transposed, key, state)
     else:
-        held = stored.tensors() | {"held": stored.held.unsqueeze(-1)}
-        result = {suffix: held[field] for suffix, field in SHARED.items() if field in held}
+        result = _by_suffix(stored.tensors(), stored.held)
     if scheme.activations == STATIC:
         result[INPUT_SCALE] = torch.tensor(scheme.input_scale, dtype=torch.float32, device="cpu")
     fields = scheme.activations, scheme.zero_point, stored.block_rows, stored.block_cols

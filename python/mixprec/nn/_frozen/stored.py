@@ -35,8 +35,9 @@ class Stored:
     warned: set[str] = field(default_factory=set)
     plain_shape: tuple[int, ...] = ()  # of packed codes, and empty for plain ones
 
-    # Spares a Linear's kernel most checks of these tensors. Copies do not inherit it.
-    checked = None
+    # Copies inherit neither of these.
+    checked = None  # spares a Linear's kernel most checks of the tensors
+    layouts_chosen = 0  # by `hold_for`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,7 +53,10 @@ class Stored:
         if type(held) is not Tensor or not held.is_cpu:
             return
         packs = groups is not None and packing.repays_packing(self.shape, groups)
-        changes: dict[str, Any] = {"checked": _C.CheckedWeight()}
+        changes: dict[str, Any] = {
+            "checked": _C.CheckedWeight(),
+            "layouts_chosen": self.layouts_chosen + 1,
+        }
         if packs != is_packed:
             changes |= self.copied_tensors(groups if packs else None)
             changes["plain_shape"] = tuple(self.shape) if packs else ()
@@ -124,7 +128,7 @@ class Stored:
         lookup = torch.nn.functional.embedding
         if self.plain_shape:
             scales = lookup(indices, self.scales.unsqueeze(1))  # It refuses what is out of range.
-            return self._with_columns(packing.look_up(self.held, self.shape[1], indices) * scales)
+            return self._with_columns(packing.read_rows(self.held, self.shape, indices) * scales)
         codes = lookup(indices, self.held).float()
         if not self.block_rows:
             return self._with_columns(codes * lookup(indices, self.scales.unsqueeze(1)))
@@ -140,7 +144,8 @@ class Stored:
         kept = torch.zeros(0, dtype=torch.int64, device=values.device)
         is_real = not (values.is_meta or old.held.is_meta)
         if is_real and values.shape[1:] == old.shape[1:]:
-            decoded = old.dequantized()[: len(values)].to(dtype).to(values.dtype)
+            plain = old.with_codes(old.codes())
+            decoded = plain.dequantized()[: len(values)].to(dtype).to(values.dtype)
             kept = (values[: len(decoded)] == decoded).flatten(1).all(1).nonzero()[:, 0]
             if len(kept) == len(values) == old.shape[0]:
                 return old
@@ -158,7 +163,7 @@ class Stored:
             values = (values.float() - old.column_means) / old.column_scales
         codes, scales = quantize_weight(values, old.held.dtype)
         if len(kept):
-            codes.view(torch.uint8)[kept] = old.codes().view(torch.uint8)[kept]
+            codes.view(torch.uint8)[kept] = plain.held.view(torch.uint8)[kept]
             scales[kept] = old.scales[kept]
         return old.with_codes(codes, scales=scales)
 
@@ -191,7 +196,7 @@ class Stored:
     def __getstate__(self) -> tuple[dict[str, Any], torch.dtype]:
         # Torch cannot read float8 back from a plain pickle, or save int8 memory as two types.
         held = self.held.view(torch.uint8) if self.held.is_floating_point() else self.held
-        return vars(self) | {"held": held, "checked": None}, self.held.dtype
+        return vars(self) | {"held": held, "checked": None, "layouts_chosen": 0}, self.held.dtype
 
     def __setstate__(self, state: tuple[dict[str, Any], torch.dtype]) -> None:
         fields: dict[str, Any] = {"warned": set()} | state[0]
