@@ -27,6 +27,7 @@ from mixprec._tools.commands import timing
 ROUNDS = 500_000
 # By the kernel's name: the loop of its unit, and the products that a step adds to a 32-bit lane.
 UNITS = {"gemm_i8": ("int8", 4), "gemm_i16": ("int16", 2), "gemm_bf16": ("bf16", 2)}
+WEIGHT_BYTES = {"bf16-tensors": 2, "fp8-frozen": 1, "int8": 1, "int8-weights": 1}
 
 
 class Work(NamedTuple):
@@ -83,7 +84,7 @@ def _works(width: int, size: int) -> Iterator[Work]:
     channels = 9 * width // 64
     layer = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
     yield _layer("Depthwise convolution", "bf16", layer, torch.randn(16, channels, 56, 56))
-    for name, weight_bytes in ("bf16-tensors", 2), ("fp8-frozen", 1), ("int8-weights", 1):
+    for name, weight_bytes in WEIGHT_BYTES.items():
         side, count = layers.linear_forward(1, 4 * width, 4 * width, size, name), 16 * width**2
         yield Work(f"GEMV, {name}", side, 2 * count, weight_bytes * count)
     values = torch.randn(size // 4)

@@ -31,7 +31,8 @@
   X(direct_bf16)         \
   X(round_i16)           \
   X(gemm_codes)          \
-  X(block_encode)
+  X(block_encode)        \
+  X(round_image)
 
 namespace mp {
 

@@ -45,6 +45,14 @@ void hand_over(Bytes& memory, int64_t bytes, mp_multiply_args& args) {
   memory.lines -= lines;
 }
 
+// Drops the lines that it has fetched.
+void prefetch_for_writing(Bytes& memory, int64_t lines) {
+  for (; lines > 0 && memory.lines > 0; --lines, --memory.lines, memory.begin += memory.stride) {
+    for (int64_t at = 0; at < memory.length + 63; at += 64)
+      __builtin_prefetch(memory.begin + at, 1, 2);
+  }
+}
+
 }  // namespace
 
 Multiplier::Multiplier(const Backend& backend, const Plan& plan, const Product& product,
@@ -52,37 +60,112 @@ Multiplier::Multiplier(const Backend& backend, const Plan& plan, const Product& 
     : backend_(backend),
       route_(plan.route),
       product_(product),
-      fuses_(route_.unit == Unit::kInt8 ||
-             (route_.unit == Unit::kBf16 && backend.direct_bf16 != nullptr &&
-              !owns_sink_alone(backend))),
+      fuses_(route_.unit == Unit::kBf16 && backend.direct_bf16 != nullptr &&
+             !owns_sink_alone(backend)),
       run_cols_(fuses_ ? plan.cols.piece : even_piece(plan.cols.piece, kRunCols, route_.nr)),
       run_rows_(route_.mr * max(1, kRunCols / max(run_cols_, 32))),
       run_stride_(round_up(run_cols_, 32) + 16),
       run_sums_(scratch.take<float>(run_rows_ * run_stride_)),
       unit_(backend, route_.kernel) {}
 
-// `row` and `col` count from the cell's first.
-void Multiplier::multiply_panel(const Panels& a, const Panels& b, int64_t row, int64_t rows_left,
-                                int64_t col, mp_multiply_args& args, const mp_sink_args* sink) {
-  const char* const panel = a.data + row / route_.mr * a.panel_bytes;
+void Multiplier::multiply(Cell& cell, const Panels& a, const Panels& b, const Step& step) {
+  cell.guard.add_block(a, b, step.depth);
+  // Sums that need no judging go to the sink as soon as they are ready.
+  const bool stores = step.last && cell.guard.is_sure() && !product_.out.transposes;
+  const Work work{cell, a, b, step, stores};
+  const Tile& tile = cell.guard.tile();
   if (route_.unit == Unit::kInt8) {
-    const int64_t share = upcoming.length / ceil_div(rows_left, route_.mr);
-    const mp_multiply_codes_args codes{
-        panel,      reinterpret_cast<const uint8_t*>(b.data + col / MP_PANEL_COLS * b.panel_bytes),
-        args.depth, b.panel_bytes,
-        *sink,      upcoming.begin,
-        share};
-    upcoming = {upcoming.begin + share, 1, upcoming.length - share, 0};
-    return multiply_codes(backend_, codes);
+    multiply_integers(work);
+  } else {
+    for (int64_t row = 0; row < tile.rows; row += run_rows_) {
+      for (int64_t col = 0; col < tile.cols; col += run_cols_) multiply_run(work, row, col);
+    }
   }
-  const bool stays = a.stride != 0 && args.rows == route_.mr;
-  args.a = stays ? a.data + 2 * row * a.stride : a.stride != 0 ? a.last : panel;
+  if (step.last && !stores) finish(cell);
+}
+
+void Multiplier::multiply_integers(const Work& work) {
+  const auto& [cell, a, b, step, stores] = work;
+  const Tile& tile = cell.guard.tile();
+  mp_multiply_codes_args args{a.data,
+                              reinterpret_cast<const uint8_t*>(b.data),
+                              step.depth,
+                              b.panel_bytes,
+                              {},
+                              upcoming.begin,
+                              upcoming.length / ceil_div(tile.rows, route_.mr)};
+  const bool is_direct = stores && product_.out.describe(tile, args.sink);
+  if (!is_direct) args.sink = into(cell.sums, cell.stride, tile);
+  if (b.factors == nullptr) args.sink.dst_type = MP_I32;
+  fold(work, 0, 0, args.sink);
+  // Transposed sums go to short pieces of many lines, which no hardware prefetcher foresees.
+  Bytes place = step.last ? product_.out.memory(tile) : Bytes{};
+  const int64_t lines_each = ceil_div(place.lines, ceil_div(tile.rows, route_.mr));
+  for (int64_t row = 0; row < tile.rows; row += route_.mr) {
+    prefetch_for_writing(place, lines_each);
+    args.sink.rows = min(route_.mr, tile.rows - row);
+    multiply_codes(backend_, args);
+    args.a = advance(args.a, a.panel_bytes);
+    args.upcoming += args.upcoming_bytes;
+    skip_rows(args.sink, args.sink.rows);
+  }
+  if (stores && !is_direct) product_.out.store(backend_, tile, cell.sums, cell.stride);
+}
+
+void Multiplier::fold(const Work& work, int64_t row, int64_t col, mp_sink_args& sink) {
+  if (work.a.factors != nullptr) sink.row_scales = work.a.factors + row;
+  if (work.b.factors != nullptr) sink.col_scales = work.b.factors + col;
+  if (!work.step.first) sink.addend = work.cell.sums + row * work.cell.stride + col;
+  sink.addend_stride = work.cell.stride;
+}
+
+void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
+  const auto& [cell, a, b, step, stores] = work;
+  const Tile& tile = cell.guard.tile();
+  const Tile run{tile.batch, tile.row + row, min(run_rows_, tile.rows - row), tile.col + col,
+                 min(run_cols_, tile.cols - col)};
+  // A block with factors is summed apart, and then folded into the cell.
+  const bool folds = a.factors != nullptr || b.factors != nullptr;
+  const bool is_brief = stores && step.first && !folds;
+  float* const sums = is_brief ? run_sums_ : cell.sums + row * cell.stride + col;
+  const int64_t stride = is_brief ? run_stride_ : cell.stride;
+  mp_sink_args place;
+  const bool has_place = step.last && product_.out.describe(run, place);
+  const bool is_direct = stores && has_place && fuses_ && !folds;
+  const bool has_sink = is_direct || folds;
+  mp_sink_args sink = is_direct ? place : into(sums, stride, run);
+  if (folds) fold(work, row, col, sink);
+
+  mp_multiply_args args{};
   args.b = b.data + col / route_.nr * b.panel_bytes;
   args.b_panel_bytes = b.panel_bytes;
-  if (a.stats.step != nullptr) {
-    args.a_scale = a.stats.step + row;
-    args.b_scale = b.stats.step + col;
+  if (b.stats.step != nullptr) args.b_scale = b.stats.step + col;
+  args.cols = run.cols;
+  args.depth = step.depth;
+  args.c_stride = folds ? run_stride_ : stride;
+  args.accumulate = step.first || folds ? 0 : 1;
+  for (int64_t first = 0; first < run.rows; first += route_.mr) {
+    args.rows = sink.rows = min(route_.mr, run.rows - first);
+    args.c = folds ? run_sums_ : sums + first * stride;
+    if (has_place) {
+      args.hint_col_bytes = size_of(place.dst_type);
+      args.hint_row_bytes = place.dst_stride * args.hint_col_bytes;
+      args.hint = advance(place.dst, first * args.hint_row_bytes);
+    }
+    multiply_panel(a, row + first, args, has_sink ? &sink : nullptr);
+    if (has_sink) skip_rows(sink, args.rows);
   }
+  if (stores && !is_direct) product_.out.store(backend_, run, sums, stride);
+  if (step.last && !stores) cell.guard.measure(backend_, run, sums, stride);
+}
+
+void Multiplier::multiply_panel(const Panels& a, int64_t row, mp_multiply_args& args,
+                                const mp_sink_args* sink) {
+  const bool stays = a.stride != 0 && args.rows == route_.mr;
+  args.a = stays           ? a.data + 2 * row * a.stride
+           : a.stride != 0 ? a.last
+                           : a.data + row / route_.mr * a.panel_bytes;
+  if (a.stats.step != nullptr) args.a_scale = a.stats.step + row;
   args.upcoming = advance(args.a, a.panel_bytes);
   args.upcoming_line_bytes = 0;
   if (upcoming.lines > 0)
@@ -98,58 +181,6 @@ void Multiplier::multiply_panel(const Panels& a, const Panels& b, int64_t row, i
   folding.sums = args.c;
   folding.sums_stride = args.c_stride;
   backend_.sink(&folding);
-}
-
-void Multiplier::multiply(Cell& cell, const Panels& a, const Panels& b, const Step& step) {
-  const Tile& tile = cell.guard.tile();
-  cell.guard.add_block(a, b, step.depth);
-  // Sums that need no judging go to the sink run by run.
-  const bool stores = step.last && cell.guard.is_sure() && !product_.out.transposes;
-  // A block with factors is summed apart, and then folded into the cell.
-  const bool is_int8 = route_.unit == Unit::kInt8;
-  const bool folds = is_int8 || a.factors != nullptr || b.factors != nullptr;
-  for (int64_t row = 0; row < tile.rows; row += run_rows_) {
-    for (int64_t col = 0; col < tile.cols; col += run_cols_) {
-      const Tile run{tile.batch, tile.row + row, min(run_rows_, tile.rows - row), tile.col + col,
-                     min(run_cols_, tile.cols - col)};
-      float* const kept = cell.sums + row * cell.stride + col;
-      const bool is_brief = stores && step.first && !folds;
-      float* const sums = is_brief ? run_sums_ : kept;
-      const int64_t stride = is_brief ? run_stride_ : cell.stride;
-      mp_sink_args place;
-      const bool has_place = step.last && product_.out.describe(run, place);
-      const bool is_direct = stores && has_place && fuses_ && (is_int8 || !folds);
-      mp_sink_args sink = is_direct ? place : into(sums, stride, run);
-      if (is_int8 && b.factors == nullptr) sink.dst_type = MP_I32;
-      if (folds) {
-        if (a.factors != nullptr) sink.row_scales = a.factors + row;
-        if (b.factors != nullptr) sink.col_scales = b.factors + col;
-        if (!step.first) sink.addend = kept;
-        sink.addend_stride = cell.stride;
-      }
-      mp_multiply_args args{};
-      args.cols = run.cols;
-      args.depth = step.depth;
-      args.c_stride = folds ? run_stride_ : stride;
-      args.accumulate = step.first || folds ? 0 : 1;
-      for (int64_t first = 0; first < run.rows; first += route_.mr) {
-        args.rows = sink.rows = min(route_.mr, run.rows - first);
-        args.c = folds ? run_sums_ : sums + first * stride;
-        if (has_place) {
-          args.hint_col_bytes = size_of(place.dst_type);
-          args.hint_row_bytes = place.dst_stride * args.hint_col_bytes;
-          args.hint = advance(place.dst, first * args.hint_row_bytes);
-        }
-        const bool has_sink = is_direct || folds;
-        multiply_panel(a, b, row + first, tile.rows - row - first, col, args,
-                       has_sink ? &sink : nullptr);
-        if (has_sink) skip_rows(sink, args.rows);
-      }
-      if (stores && !is_direct) product_.out.store(backend_, run, sums, stride);
-      if (step.last && !stores) cell.guard.measure(backend_, run, sums, stride);
-    }
-  }
-  if (step.last && !stores) finish(cell);
 }
 
 void Multiplier::finish(Cell& cell) {

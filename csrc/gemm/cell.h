@@ -49,13 +49,26 @@ class Multiplier {
   Bytes upcoming;
 
  private:
-  void multiply_panel(const Panels& a, const Panels& b, int64_t row, int64_t rows_left, int64_t col,
-                      mp_multiply_args& args, const mp_sink_args* sink);
+  struct Work {
+    Cell& cell;
+    const Panels& a;
+    const Panels& b;
+    const Step& step;
+    bool stores;  // the sums go straight to the sink, and the cell is never finished
+  };
+
+  // In these, `row` and `col` count from the cell's first.
+  void multiply_integers(const Work& work);
+  void multiply_run(const Work& work, int64_t row, int64_t col);
+  void multiply_panel(const Panels& a, int64_t row, mp_multiply_args& args,
+                      const mp_sink_args* sink);
+  // Has the sink apply the block's factors, and add the sums of the blocks before it.
+  static void fold(const Work& work, int64_t row, int64_t col, mp_sink_args& sink);
 
   const Backend& backend_;
   const Route& route_;
   const Product& product_;
-  const bool fuses_;  // the kernel has a sink of its own
+  const bool fuses_;  // the float kernel has a sink of its own
   int64_t run_cols_, run_rows_, run_stride_;
   float* run_sums_;
   const UnitScope unit_;

@@ -7,6 +7,17 @@
 #include "gemm/legacy.h"
 
 namespace mp {
+namespace {
+
+Tile transposed(const Tile& tile) { return {tile.batch, tile.col, tile.cols, tile.row, tile.rows}; }
+
+bool only_copies(const mp_sink_args& args) {
+  return args.dst_type == MP_F32 && args.scale[0] == 1.0F && args.scale[1] == 1.0F &&
+         args.row_scales == nullptr && args.col_scales == nullptr && args.row_bias == nullptr &&
+         args.col_bias == nullptr && args.addend == nullptr;
+}
+
+}  // namespace
 
 mp_sink_args Output::arguments() const {
   mp_sink_args args{};
@@ -50,8 +61,22 @@ void MatrixSink::store(const Backend& backend, const Tile& tile, const float* su
   run_sink(backend, args);
 }
 
+Bytes TransposingSink::memory(const Tile& tile) const {
+  mp_sink_args place;
+  if (!target_.describe(transposed(tile), place)) return {};
+  const int64_t bytes = size_of(place.dst_type);
+  return {static_cast<const char*>(place.dst), place.rows, place.cols * bytes,
+          place.dst_stride * bytes};
+}
+
 void TransposingSink::store(const Backend& backend, const Tile& tile, const float* sums,
                             int64_t stride) const {
+  mp_sink_args place;
+  if (target_.describe(transposed(tile), place) && only_copies(place)) {
+    const mp_transpose_args args{sums,   place.dst,        tile.rows, tile.cols,
+                                 stride, place.dst_stride, 4};
+    return backend.transpose(&args);
+  }
   constexpr int64_t kSide = 64;
   alignas(64) float flipped[kSide * kSide];
   for (int64_t col = 0; col < tile.cols; col += kSide) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/backends.h"
+#include "gemm/source.h"
 
 namespace mp {
 
@@ -22,6 +23,9 @@ class Sink {
   // If storing the tile is one call of the `sink` entry, sets all of `args` but the sums. A kernel
   // can then finish the tile itself, or at least prefetch its place.
   virtual bool describe(const Tile& /*tile*/, mp_sink_args& /*args*/) const { return false; }
+
+  // If it `transposes`: the lines that the tile goes to, if they are known.
+  [[nodiscard]] virtual Bytes memory(const Tile& /*tile*/) const { return {}; }
 
   const bool rescales;    // each row or each column gets a factor of its own, from 1 to 2
   const bool transposes;  // so it wants many rows at once
@@ -60,6 +64,7 @@ class TransposingSink : public Sink {
 
   void store(const Backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
+  [[nodiscard]] Bytes memory(const Tile& tile) const override;
 
  private:
   const Sink& target_;

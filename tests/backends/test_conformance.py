@@ -42,6 +42,7 @@ FAULTS = {
     "round_i16": ["hides_non_finite", "clamps_outliers"],
     "gemm_codes": ["ignores_zero", "keeps_12_bits", "pads_with_0", "ignores_addend"],
     "block_encode": ["ignores_power_of_two", "merges_blocks"],
+    "round_image": ["ignores_zero", "overwrites", "hides_non_finite"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

@@ -32,6 +32,14 @@ void round_i16(const mp_round_i16_args* args) {
   }
 }
 
+void round_image(const mp_round_image_args* given) {
+  mp_round_image_args args = *given;
+  if (fault == "ignores_zero") args.zero = 0;
+  if (fault == "overwrites") *args.counts = {};
+  mp_backend_portable.round_image(&args);
+  if (fault == "hides_non_finite") args.counts->faults = 0;
+}
+
 void pack_a(const mp_pack_codes_args* given) {
   mp_pack_codes_args args = *given;
   if (fault == "ignores_zero") args.zero = 0;
@@ -74,5 +82,6 @@ void add_int8_entries(mp_backend& table) {
   if (fault == "codes_pack_b") kernel.pack_b = nullptr;
   table.round_i8 = round_i8;
   table.round_i16 = round_i16;
+  table.round_image = round_image;
   table.gemm_codes = &kernel;
 }

@@ -390,6 +390,27 @@ typedef struct mp_round_i16_args {
   float* scales;
 } mp_round_i16_args;
 
+#define MP_IMAGE_VALUES 32768
+
+/* As `round_i8` with MP_GIVEN_SCALE and a `least` of -128, on up to MP_IMAGE_VALUES of an image.
+ * Rows are positions, and the depth is channels. Code (row, k) goes to row * dst_stride + k, with
+ * no padding. A value that is not finite gets any code. */
+typedef struct mp_round_image_args {
+  mp_block src; /* fp32, bf16 or fp16 */
+  int8_t* dst;
+  int64_t dst_stride;
+  float scale;
+  int32_t zero;
+  struct mp_code_counts* counts; /* added to */
+} mp_round_image_args;
+
+typedef struct mp_code_counts {
+  int64_t values; /* that are not zero */
+  int64_t codes;  /* that are not `zero` */
+  int64_t energy; /* the sum of (code - zero)^2 */
+  int64_t faults; /* not 0 if a value is not finite; the other three then mean nothing */
+} mp_code_counts;
+
 /* Packed int8 weights lie in panels of MP_PANEL_COLS channels, padded with weights of zero to a
  * depth that is a multiple of 64. Weight (n, k) of a panel, plus 128, is its unsigned byte
  * k / 4 * 64 + 4 * n + k % 4. */
@@ -465,6 +486,7 @@ typedef struct mp_backend {
   const mp_codes_kernel* gemm_codes; /* packed int8 weights and integer codes, exact sums */
   /* As `block_cast` from float to fp8, where `block_cols` is a multiple of 32. */
   void (*block_encode)(const mp_block_cast_args*);
+  void (*round_image)(const mp_round_image_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

@@ -57,6 +57,17 @@ MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
   return as<U16>(_mm256_permute4x64_epi64(packed, 0xD8));
 }
 
+// Lanes that do not fit give any byte.
+MP_INLINE U8 narrow_to_i8(I16 low, I16 high) {
+  const __m256i packed = _mm256_packs_epi16(as<__m256i>(low), as<__m256i>(high));
+  return as<U8>(_mm256_permute4x64_epi64(packed, 0xD8));
+}
+
+// The top bit of each byte, all of whose bits are equal.
+MP_INLINE uint64_t sign_bits(U8 bytes) {
+  return static_cast<uint32_t>(_mm256_movemask_epi8(as<__m256i>(bytes)));
+}
+
 MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
   const auto words = as<__m256i>(narrow_to_u16(low, high));
   store(to, _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));

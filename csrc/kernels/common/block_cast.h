@@ -1,21 +1,11 @@
 // The `block_cast` and `block_encode` entries: fp8 with a scale for each block of a matrix.
 #pragma once
 
-#include "kernels/common/codec.h"
+#include "kernels/common/block_grid.h"
 #include "kernels/common/convert.h"
 
 namespace mp {
 namespace {
-
-template <mp_dtype Format>
-MP_INLINE F32 block_scale(F32 amax, bool power_of_two) {
-  // Within these limits, every fp8 value times a power of two is a finite bf16 value.
-  constexpr float kMax = Format == MP_E4M3 ? 0x1p119F : 0x1p112F;
-  F32 scale = amax / fp8_layout(Format).max;
-  scale = lane_min(lane_max(scale, splat<F32>(0x1p-110F)), splat<F32>(kMax));
-  if (power_of_two) scale = as<F32>((as<I32>(scale) + 0x7FFFFF) & 0x7F800000);
-  return amax == 0.0F ? splat<F32>(1.0F) : scale;
-}
 
 template <mp_dtype Src, mp_dtype Format, mp_dtype Dst>
 class BlockCaster {
@@ -132,99 +122,10 @@ class BlockCaster {
   const mp_block_cast_args args_;
 };
 
-// bf16 to bf16 with scales that are powers of two: the values only lose bits, so nothing is
-// divided. Both functions return false at a value that is too large for that, or not finite.
-template <mp_dtype Format>
-class GridRounder {
- public:
-  explicit GridRounder(const mp_block_cast_args& args) : args_(args) {}
-
-  [[nodiscard]] bool round_columns() const {
-    constexpr int64_t kRun = 512;
-    for (int64_t first = 0; first < args_.cols; first += kRun) {
-      const int64_t cols = min(kRun, args_.cols - first);
-      I16 peaks[kRun / kPair] = {};
-      for_each(first, cols, [&](int64_t, int64_t col, U32 words, int64_t) MP_INLINE_LAMBDA {
-        peaks[col / kPair] = lane_max(peaks[col / kPair], bf16_magnitudes(words));
-      });
-      Pair least[kRun / kPair];
-      for (int64_t v = 0; v * kPair < cols; ++v) {
-        if (max_lanes(peaks[v]) >= kLimit) return false;
-        const Pair amax = split_bf16(as<U32>(peaks[v]));
-        least[v] = {least_normal(amax.low), least_normal(amax.high)};
-      }
-      round(first, cols, [&](int64_t col) { return least[col / kPair]; });
-    }
-    return true;
-  }
-
-  [[nodiscard]] bool round_runs() const {
-    const int64_t width = args_.block_cols;
-    for (int64_t first = 0; first < args_.cols; first += kLanes * width) {
-      const int64_t blocks = min(kLanes, ceil_div(args_.cols - first, width));
-      U32 peaks[kLanes] = {};
-      for (int64_t block = 0, col = first; block < blocks; ++block, col += width) {
-        I16 peak{};
-        for_each(col, min(width, args_.cols - col),
-                 [&](int64_t, int64_t, U32 words, int64_t)
-                     MP_INLINE_LAMBDA { peak = lane_max(peak, bf16_magnitudes(words)); });
-        peaks[block] = lane_max(as<U32>(peak) << 16, as<U32>(peak) & 0xFFFF0000);
-      }
-      transpose_lanes(peaks);
-      MP_UNROLL
-      for (int64_t lane = 1; lane < kLanes; ++lane) peaks[0] = lane_max(peaks[0], peaks[lane]);
-      if (max_lanes(as<I32>(peaks[0])) >= kLimit << 16) return false;
-      float least[kLanes];
-      store(least, least_normal(as<F32>(peaks[0])));
-      for (int64_t block = 0, col = first; block < blocks; ++block, col += width) {
-        const F32 own = splat<F32>(least[block]);
-        round(col, min(width, args_.cols - col), [&](int64_t) { return Pair{own, own}; });
-      }
-    }
-    return true;
-  }
-
- private:
-  static constexpr int32_t kLimit = (127 + 100) << 7;
-
-  // The least normal value of the format, times the scale.
-  static MP_INLINE F32 least_normal(F32 amax) {
-    return block_scale<Format>(amax, true) * as<float>(fp8_layout(Format).min_exponent << 23);
-  }
-
-  // Calls visit(their offset, their column from `first` on, kPair values, how many are real).
-  template <class Visit>
-  MP_INLINE void for_each(int64_t first, int64_t cols, Visit visit) const {
-    const mp_block_cast_args args = args_;
-    for (int64_t row = 0, at = first; row < args.rows; ++row, at += args.stride) {
-      const char* const from = advance(args.src, 2 * at);
-      const int64_t ahead = args.rows > 1 ? 8 * args.stride : 2048;
-      for_each_bf16(from, cols, [&](int64_t col, U32 words, int64_t count) MP_INLINE_LAMBDA {
-        __builtin_prefetch(from + 2 * col + ahead);
-        visit(at + col, col, words, count);
-      });
-    }
-  }
-
-  template <class Least>
-  MP_INLINE void round(int64_t first, int64_t cols, Least least_at) const {
-    char* const to = static_cast<char*>(args_.dst);
-    for_each(first, cols, [&](int64_t at, int64_t col, U32 words, int64_t count) MP_INLINE_LAMBDA {
-      const Pair values = split_bf16(words);
-      const Pair least = least_at(col);
-      const Pair rounded = {round_to_grid<Format>(values.low, least.low),
-                            round_to_grid<Format>(values.high, least.high)};
-      store_bf16_words(to + 2 * at, join_bf16(rounded, words), count);
-    });
-  }
-
-  const mp_block_cast_args args_;
-};
-
 template <mp_dtype Src, mp_dtype Format, mp_dtype Dst>
 void cast_blocks(const mp_block_cast_args& args) {
-  if constexpr (Src == MP_BF16 && Dst == MP_BF16) {
-    const GridRounder<Format> rounder(args);
+  if constexpr ((Src == MP_BF16 || Src == MP_F32) && Dst == MP_BF16) {
+    const GridRounder<Src, Format> rounder(args);
     if (args.power_of_two != 0 && args.src != args.dst &&
         (args.block_cols > 1 ? rounder.round_runs() : rounder.round_columns()))
       return;

@@ -78,56 +78,57 @@ class CodePacker {
     return widen(&rest) & (lane < static_cast<int16_t>(count));
   }
 
-  static MP_INLINE I16 find_outliers(I16 values) {
-    const I16 large = as<U16>(values) + 128 > 255;
-    if constexpr (!Unit::kSaturates) return large;
-    // Each pair's sum lands in its second lane, and a sum that is too large evicts that value.
-    const U16 kept = as<U16>(values & ~large);
-    const U16 sums = kept + as<U16>(as<U32>(kept) << 16);
-    return large | (sums + 128 > 256);
-  }
-
-  // One bit for each of a chunk's flags.
-  static MP_INLINE uint64_t gather_flags(const uint64_t (&flags)[8]) {
-    uint64_t bits = 0;
-    MP_UNROLL
-    for (int i = 0; i < 8; ++i)
-      bits |= (flags[i] & 0x8040201008040201) * 0x0101010101010101 >> 56 << 8 * i;
-    return bits;
+  // Stores the bytes of kVectorBytes values, and returns a bit for each outlier.
+  template <mp_dtype Type>
+  MP_INLINE uint64_t store_ordinary(int64_t row, int64_t k, char* to, U32& totals) const {
+    U8 bytes;
+    U8 is_outlier{};
+    if (Type == MP_I8 && zero_ == 0) {
+      bytes = as<U8>(load_partial(advance(src_.data, row * src_.stride + k), src_.depth - k));
+    } else {
+      const I16 low = read<Type>(row, k);
+      const I16 high = read<Type>(row, k + kPair);
+      is_outlier = narrow_to_i8(as<U16>(low) + 128 > 255, as<U16>(high) + 128 > 255);
+      bytes = narrow_to_i8(low, high) & ~is_outlier;
+    }
+    const U32 ones = splat<U32>(0x01010101U);
+    if constexpr (Unit::kSaturates) {
+      // A pair whose sum is too large loses its second value.
+      const U16 sums = as<U16>(Unit::multiply_bytes(ones, as<U32>(bytes)));
+      is_outlier |= as<U8>(as<U16>(sums + 128 > 256) & 0xFF00);
+      bytes &= ~is_outlier;
+    }
+    if constexpr (!Unit::kSignedWeights) totals = Unit::add_quads(totals, ones, as<U32>(bytes));
+    store(to, bytes);
+    return sign_bits(is_outlier);
   }
 
   // Returns false if there are too many outliers.
   template <mp_dtype Type>
-  [[nodiscard]] bool pack_bytes() const {
+  [[nodiscard]] MP_INLINE bool pack_bytes() const {
     const int64_t limit = src_.rows * round_up(src_.depth, kChunkBytes) / Unit::kValuesPerOutlier;
-    const U32 ones = splat<U32>(0x00010001U);
     int64_t count = 0;
     for (int64_t row = 0; row < src_.rows; ++row) {
       U32 totals{};
       uint32_t outlier_total = 0;
       for (int64_t chunk = 0; chunk < src_.depth; chunk += kChunkBytes) {
-        alignas(64) int16_t values[kChunkBytes];
-        alignas(64) uint64_t flags[8];
+        uint64_t bits = 0;
         MP_UNROLL
-        for (int64_t i = 0; i < kChunkBytes; i += kPair) {
-          const I16 some = read<Type>(row, chunk + i);
-          const I16 is_outlier = find_outliers(some);
-          store(values + i, some);
-          store_bytes(advance(flags, i), is_outlier);
-          store_bytes(first_ + place(row, chunk) + i, some & ~is_outlier);
-          if constexpr (!Unit::kSignedWeights)
-            totals = Unit::add_pairs(totals, as<U32>(some), ones);
+        for (int64_t i = 0; i < kChunkBytes; i += kVectorBytes) {
+          bits |= store_ordinary<Type>(row, chunk + i, first_ + place(row, chunk) + i, totals) << i;
         }
-        for (uint64_t bits = gather_flags(flags); bits != 0; bits &= bits - 1) {
+        for (; bits != 0; bits &= bits - 1) {
           if (count == limit) return false;
-          const int64_t i = __builtin_ctzll(bits);
-          outlier_total += values[i];
+          const uint64_t k = chunk + __builtin_ctzll(bits);
+          const char* from = advance(src_.data, (row * src_.stride + k) * size_of(Type));
+          const int value = (Type == MP_I8 ? load<int8_t>(from) : load<int16_t>(from)) - zero_;
+          outlier_total += value;
           store(second_ + count++ * sizeof(Outlier),
-                Outlier{static_cast<uint32_t>((chunk + i) / 4 * kChunkBytes), 1U << i % 4 * 8,
-                        static_cast<uint16_t>(values[i]) * 0x00010001U});
+                Outlier{static_cast<uint32_t>(k / 4 * kChunkBytes), 1U << k % 4 * 8,
+                        static_cast<uint16_t>(value) * 0x00010001U});
         }
       }
-      header_.start[row] = -((Unit::kSignedWeights ? outlier_total : sum_lanes(totals)) << 7);
+      header_.start[row] = -((sum_lanes(totals) + outlier_total) << 7);
       header_.ends[row] = static_cast<uint32_t>(count);
     }
     return true;

@@ -46,7 +46,7 @@ void pack_a(const mp_pack_args* args) {
         if (at + kVectorBytes == kChunkBytes) to += Rows * kChunkBytes;
       });
       for (int64_t word = whole; word < words; word += kLanes) {
-        store(start + word_offset(word), reader.template along<false>(row, word));
+        store(start + word_offset(word), reader.along(row, word));
       }
     }
   }
@@ -65,11 +65,12 @@ void pack_b(const mp_pack_args* args) {
     char* start = advance(args->dst, col / Cols * args->panel_bytes + col % Cols * 4);
     if (transposed) {
       int64_t word = 0;
-      for (; reader.covers(col + kLanes, word + 1); ++word) {
-        store(start + word * kWordBytes, reader.template across<true>(col, word));
+      for (const char* from = reader.template corner<true>(col, 0);
+           reader.covers(col + kLanes, word + 1); ++word) {
+        store(start + word * kWordBytes, reader.template next<true>(from));
       }
       for (; word < words; ++word) {
-        store(start + word * kWordBytes, reader.template across<false>(col, word));
+        store(start + word * kWordBytes, reader.across(col, word));
       }
     } else {
       for (int64_t word = 0; word < words; word += kLanes) {

@@ -10,6 +10,7 @@
 #include "kernels/common/rescale.h"
 #include "kernels/common/round_i16.h"
 #include "kernels/common/round_i8.h"
+#include "kernels/common/round_image.h"
 #include "kernels/common/sink.h"
 #include "kernels/common/update.h"
 #include "kernels/tables.h"
@@ -39,6 +40,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.gemm_i16 = gemm_i16;
   table.round_i8 = round_i8;
   table.round_i16 = round_i16;
+  table.round_image = round_image;
   table.gemm_codes = gemm_codes;
   return table;
 }

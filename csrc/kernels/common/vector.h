@@ -68,6 +68,16 @@ MP_INLINE void keep_in_register([[maybe_unused]] F32& value) {
 #endif
 }
 
+// Returns the pointer, and moves it on unseen by the optimiser. In an unrolled loop over lines, GCC
+// would otherwise keep a pointer for each line on the stack, and update them all in every turn.
+template <class Byte>
+MP_INLINE Byte* step_past(Byte*& pointer, int64_t bytes) {
+  Byte* const old = pointer;
+  pointer += bytes;
+  asm("" : "+r"(pointer));
+  return old;
+}
+
 template <class Vector>
 MP_INLINE Vector lane_max(Vector a, Vector b) {
   return a > b ? a : b;

@@ -31,11 +31,8 @@ class WordReader {
   }
 
   // kLanes words of one row, from a block that is not transposed. Outside it is zero.
-  template <bool Inside>
   MP_INLINE U32 along(int64_t row, int64_t word) {
     const char* from = data_ + row * line_bytes_ + word * 4;
-    if constexpr (Inside) __builtin_prefetch(from + 16 * line_bytes_, 0, 2);
-    if constexpr (Inside) return note(load<U32>(from));
     return row < rows_ ? note(load_partial(from, depth_ * ElementBytes - word * 4)) : U32{};
   }
 
@@ -54,10 +51,28 @@ class WordReader {
   }
 
   // One word of kLanes rows, from a transposed block. Outside it is zero.
-  template <bool Inside>
   MP_INLINE U32 across(int64_t row, int64_t word) {
-    if constexpr (ElementBytes == 4) return line<Inside>(row, word);
-    return note(line<Inside>(row, 2 * word) | (line<Inside>(row, 2 * word + 1) << 16));
+    if constexpr (ElementBytes == 4) return line(row, word);
+    return note(line(row, 2 * word) | (line(row, 2 * word + 1) << 16));
+  }
+
+  // Where `next` starts, to read what `across` or `along` would give from this corner on.
+  template <bool Transposed>
+  [[nodiscard]] MP_INLINE const char* corner(int64_t row, int64_t word) const {
+    return Transposed ? data_ + word * kPerWord * line_bytes_ + row * ElementBytes
+                      : data_ + row * line_bytes_ + word * 4;
+  }
+
+  // Reads with no checks, and moves on to the next word if transposed, or else to the next row.
+  template <bool Transposed>
+  MP_INLINE U32 next(const char*& from) {
+    const auto take = [&]() MP_INLINE_LAMBDA {
+      __builtin_prefetch(from + (Transposed ? 32 : 16) * line_bytes_, 0, 2);
+      return step_past(from, line_bytes_);
+    };
+    if constexpr (!Transposed || ElementBytes == 4) return note(load<U32>(take()));
+    const U32 low = load_widened_u16(take());
+    return note(low | load_widened_u16(take()) << 16);
   }
 
   void lower_smallest(uint16_t* smallest) const {
@@ -69,11 +84,8 @@ class WordReader {
   }
 
  private:
-  template <bool Inside>
   [[nodiscard]] MP_INLINE U32 line(int64_t row, int64_t k) const {
     const char* from = data_ + k * line_bytes_ + row * ElementBytes;
-    if constexpr (Inside) __builtin_prefetch(from + 32 * line_bytes_, 0, 2);
-    if constexpr (Inside) return ElementBytes == 4 ? load<U32>(from) : load_widened_u16(from);
     if (k >= depth_) return U32{};
     const U32 raw = load_partial(from, (rows_ - row) * ElementBytes);
     return ElementBytes == 4 ? raw : load_widened_u16(&raw);
@@ -96,8 +108,7 @@ inline void scan_rows(const mp_block* src, uint16_t* smallest) {
   for (int64_t row = 0; row < src->rows; ++row) {
     const int64_t whole = reader.whole_words() / kChunkWords * kChunkWords;
     reader.visit_row(row, whole, [](int64_t, U32) {});
-    for (int64_t word = whole; word < reader.words(); word += kLanes)
-      reader.along<false>(row, word);
+    for (int64_t word = whole; word < reader.words(); word += kLanes) reader.along(row, word);
   }
   reader.lower_smallest(smallest);
 }
@@ -106,16 +117,13 @@ inline void scan_rows(const mp_block* src, uint16_t* smallest) {
 template <bool Transposed, class Reader>
 MP_INLINE void read_flipped(Reader& reader, int64_t row, int64_t word, U32 (&square)[kLanes]) {
   if (reader.covers(row + kLanes, word + kLanes)) {
+    const char* from = reader.template corner<Transposed>(row, word);
     MP_UNROLL
-    for (int64_t i = 0; i < kLanes; ++i) {
-      square[i] = Transposed ? reader.template across<true>(row, word + i)
-                             : reader.template along<true>(row + i, word);
-    }
+    for (U32& words : square) words = reader.template next<Transposed>(from);
   } else {
     U32 edge[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {
-      edge[i] = Transposed ? reader.template across<false>(row, word + i)
-                           : reader.template along<false>(row + i, word);
+      edge[i] = Transposed ? reader.across(row, word + i) : reader.along(row + i, word);
     }
     MP_UNROLL
     for (int64_t i = 0; i < kLanes; ++i) square[i] = edge[i];
@@ -138,11 +146,12 @@ void transpose_elements(const mp_transpose_args& args) {
         char* to = advance(dst, col * dst_bytes + word * 4);
         if (reader.covers(col + kLanes, word + kLanes)) {
           MP_UNROLL
-          for (int64_t i = 0; i < kLanes; ++i) store(to + i * dst_bytes, square[i]);
+          for (int64_t i = 0; i < kLanes; ++i) store(step_past(to, dst_bytes), square[i]);
         } else {
           MP_UNROLL
           for (int64_t i = 0; i < kLanes; ++i) {
-            if (col + i < cols) store_partial(to + i * dst_bytes, square[i], row_bytes - word * 4);
+            if (col + i < cols)
+              store_partial(step_past(to, dst_bytes), square[i], row_bytes - word * 4);
           }
         }
       }

@@ -23,10 +23,12 @@ MP_INLINE void pack_square(WordReader<2>& reader, int64_t row, int64_t word, cha
   char* const first = panel + word / 2 * Width * kQuadBytes;
   char* const second = first + Width * kQuadBytes;
   U32 lines[kLanes];
+  const char* from = reader.corner<Transposed>(row, word);
   MP_UNROLL
   for (int64_t i = 0; i < kLanes; ++i) {
-    lines[i] =
-        Transposed ? reader.across<Inside>(row, word + i) : reader.along<Inside>(row + i, word);
+    lines[i] = Inside       ? reader.next<Transposed>(from)
+               : Transposed ? reader.across(row, word + i)
+                            : reader.along(row + i, word);
   }
   if constexpr (Transposed) {
     store(first, vzip1q_u32(lines[0], lines[1]));

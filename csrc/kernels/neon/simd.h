@@ -33,6 +33,15 @@ MP_INLINE I32 load_i8_as_i32(const void* from) {
 // Every lane must fit the narrower type.
 MP_INLINE U16 narrow_to_u16(U32 low, U32 high) { return vuzp1q_u16(as<U16>(low), as<U16>(high)); }
 
+// Lanes that do not fit give any byte.
+MP_INLINE U8 narrow_to_i8(I16 low, I16 high) { return vuzp1q_u8(as<U8>(low), as<U8>(high)); }
+
+// The top bit of each byte, all of whose bits are equal.
+MP_INLINE uint64_t sign_bits(U8 bytes) {
+  const U8 bits = bytes & U8{1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
+  return vaddv_u8(vget_low_u8(bits)) | vaddv_u8(vget_high_u8(bits)) << 8;
+}
+
 MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
   store(to, vmovn_u16(narrow_to_u16(low, high)));
 }

@@ -53,6 +53,24 @@ MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
       Halves{__builtin_convertvector(low, HalfU16), __builtin_convertvector(high, HalfU16)});
 }
 
+// Lanes that do not fit give any byte.
+MP_INLINE U8 narrow_to_i8(I16 low, I16 high) {
+  struct Halves {
+    HalfI8 low, high;
+  };
+  return as<U8>(
+      Halves{__builtin_convertvector(low, HalfI8), __builtin_convertvector(high, HalfI8)});
+}
+
+// The top bit of each byte, all of whose bits are equal.
+MP_INLINE uint64_t sign_bits(U8 bytes) {
+  using Halves = uint64_t __attribute__((vector_size(MP_VECTOR_BYTES)));
+  const auto gather = [](uint64_t half) {
+    return (half & 0x8040201008040201) * 0x0101010101010101 >> 56;
+  };
+  return gather(as<Halves>(bytes)[0]) | gather(as<Halves>(bytes)[1]) << 8;
+}
+
 MP_INLINE void store_narrowed_u8(void* to, U32 low, U32 high) {
   store(to, __builtin_convertvector(low, QuarterU8));
   store(advance(to, kLanes), __builtin_convertvector(high, QuarterU8));

@@ -33,12 +33,14 @@ struct PairUnit {
   }
 };
 
-// Pairs of unsigned `a` times signed `b`, into int16 lanes, which saturate.
-MP_INLINE U32 multiply_bytes(U32 a, U32 b) { return MP_INTRINSIC(maddubs_epi16, raw(a), raw(b)); }
-
 template <class Unit>
 // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): no unit is ever constructed
 struct X86Unit : QuadUnit<Unit> {
+  // Pairs of unsigned `a` times signed `b`, into int16 lanes, which saturate.
+  static MP_INLINE U32 multiply_bytes(U32 a, U32 b) {
+    return MP_INTRINSIC(maddubs_epi16, raw(a), raw(b));
+  }
+
   static MP_INLINE U32 add_outlier(U32 sum, U32 weights, const Outlier& outlier) {
     return Unit::add_pairs(sum, multiply_bytes(weights, splat<U32>(outlier.selector)),
                            splat<U32>(outlier.value));

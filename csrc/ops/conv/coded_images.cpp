@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "base/arithmetic.h"
 #include "base/formats.h"
@@ -11,65 +10,43 @@
 namespace mp {
 namespace {
 
-// 64 KB of fp32, which stays in the L2 cache between its transpose, rounding and tally.
-constexpr int64_t kTaskValues = 16384;
+constexpr int64_t kTaskValues = 32768;
 // An image is judged in stretches of this many positions, over the channels of one group.
 constexpr int64_t kStretch = 64;
 
+enum class Verdict : uint8_t { kFine, kCoarse, kNotFinite };
+
 // All counts are integers, so the verdict depends on neither the backend nor the order of the work.
-struct Tally {
-  int64_t values = 0;  // that are not zero
-  int64_t codes = 0;   // that are not zero
-  int64_t energy = 0;  // the sum of the codes' squares
+//
+// Quiet moments and regions fail the first test, which holds the rounding error to about 6% of the
+// stretch's norm. Loud channels can supply that norm alone, and then fail the second. ResNet-50 on
+// photographs fails the first in up to 6% of its work, and never the second.
+Verdict judge(const mp_code_counts& counts) {
+  if (counts.faults != 0) return Verdict::kNotFinite;
+  const bool is_fine =
+      counts.energy >= counts.values * 5 * 5 && 4 * counts.codes >= 3 * counts.values;
+  return is_fine ? Verdict::kFine : Verdict::kCoarse;
+}
 
-  template <class Bits>
-  void add(const Bits* from, const int8_t* rounded, int64_t count) {
-    constexpr int64_t kRun = 16384;  // whose counts fit narrow lanes
-    for (int64_t first = 0; first < count; first += kRun) {
-      const int64_t end = min(count, first + kRun);
-      Bits nonzero_values = 0;
-      uint16_t nonzero_codes = 0;
-      int32_t squares = 0;
-      // The shift drops the sign.
-      for (int64_t i = first; i < end; ++i)
-        nonzero_values += static_cast<Bits>(from[i] << 1) != 0 ? 1 : 0;
-      for (int64_t i = first; i < end; ++i) {
-        const int16_t code = rounded[i];  // NOLINT(bugprone-signed-char-misuse): it is a number
-        nonzero_codes += code != 0 ? 1 : 0;
-        squares += code * code;
-      }
-      values += nonzero_values;
-      codes += nonzero_codes;
-      energy += squares;
+// `args` are those of a stretch with all its channels, which fall into `groups`.
+Verdict round_stretch(const Backend& backend, const mp_round_image_args& args, int64_t groups) {
+  constexpr int64_t kPiece = MP_IMAGE_VALUES / kStretch;
+  const int64_t per_group = args.src.depth / groups;
+  const int64_t step = (args.src.transposed != 0 ? args.src.stride : 1) * size_of(args.src.type);
+  Verdict worst = Verdict::kFine;
+  for (int64_t end = per_group; end <= args.src.depth; end += per_group) {
+    mp_code_counts counts{};
+    for (int64_t channel = end - per_group; channel < end; channel += kPiece) {
+      mp_round_image_args piece = args;
+      piece.src.data = advance(args.src.data, channel * step);
+      piece.src.depth = min(kPiece, end - channel);
+      piece.dst += channel;
+      piece.counts = &counts;
+      backend.round_image(&piece);
     }
+    worst = std::max(worst, judge(counts));
   }
-
-  // Quiet moments and regions fail the first test, which holds the rounding error to about 6% of
-  // the stretch's norm. Loud channels can supply that norm alone, and then fail the second.
-  // ResNet-50 on photographs fails the first in up to 6% of its work, and never the second.
-  [[nodiscard]] bool is_fine_enough() const {
-    return energy >= values * 5 * 5 && 4 * codes >= 3 * values;
-  }
-};
-
-template <class Bits>
-bool is_fine_enough(const ConvShape& shape, const Bits* values, const int8_t* codes,
-                    int64_t positions) {
-  const int64_t channels = shape.in_channels;
-  const int64_t per_group = channels / shape.groups;
-  for (int64_t first = 0; first < positions; first += kStretch) {
-    const int64_t count = min(kStretch, positions - first);
-    const int64_t runs = shape.groups == 1 ? 1 : count;
-    for (int64_t group = 0; group < shape.groups; ++group) {
-      Tally tally;
-      for (int64_t run = 0; run < runs; ++run) {
-        const int64_t at = (first + run) * channels + group * per_group;
-        tally.add(values + at, codes + at, count / runs * per_group);
-      }
-      if (!tally.is_fine_enough()) return false;
-    }
-  }
-  return true;
+  return worst;
 }
 
 void choose_scales(const Context& context, const Array& values, int64_t images, float* scales) {
@@ -90,21 +67,9 @@ void choose_scales(const Context& context, const Array& values, int64_t images, 
 
 }  // namespace
 
-void to_channels_last(const Backend& backend, const ConvShape& shape, const void* image,
-                      mp_dtype type, int64_t first, int64_t count, void* to) {
-  const mp_transpose_args args{advance(image, first * size_of(type)),
-                               to,
-                               shape.in_channels,
-                               count,
-                               input_walks(shape).positions(),
-                               shape.in_channels,
-                               size_of(type)};
-  backend.transpose(&args);
-}
-
 CodedImages::CodedImages(const Context& context, const ConvShape& shape, const Array& values,
                          const Coding& coding, Scratch& scratch)
-    : codes(scratch.take<uint8_t>(values.count)),
+    : codes(scratch.take<int8_t>(values.count)),
       scales(scratch.take<float>(shape.batch)),
       is_coarse(scratch.take_zeroed<bool>(shape.batch)) {
   std::fill_n(scales, shape.batch, coding.scale);
@@ -116,49 +81,32 @@ CodedImages::CodedImages(const Context& context, const ConvShape& shape, const A
   const int64_t plane = input_walks(shape).positions();
   const int64_t length = even_piece(plane, max(1, kTaskValues / channels), kStretch);
   const int64_t pieces = ceil_div(plane, length);
-  const int64_t bytes = size_of(values.type);
-  enum class Verdict : uint8_t { kFine, kCoarse, kNotFinite };
-  auto* const verdicts = scratch.take<Verdict>(shape.batch * pieces);
+  const bool is_first = !shape.channels_last && channels > 1;
+  auto* const verdicts = scratch.take_zeroed<Verdict>(shape.batch * pieces);
   parallel_for(shape.batch * pieces, context.threads, [&](int64_t task) {
     const int64_t image = task / pieces;
-    const int64_t first = task % pieces * length;
-    const int64_t positions = min(length, plane - first);
-    const int64_t at = (image * plane + first) * channels;
-    Scratch own;
-    float scale = 0.0F;
-    mp_round_i8_args args = Coding{Coding::Rule::kGiven, scales[image], coding.zero}.arguments();
-    args.src = advance(values.data, at * bytes);
-    args.src_type = values.type;
-    args.rows = 1;
-    args.depth = positions * channels;
-    args.scales = &scale;
-    // The padding of a ragged end would spoil the next image.
-    const bool is_ragged = args.depth % MP_INT8_GROUP != 0;
-    args.dst = is_ragged ? own.take<uint8_t>(args.depth + MP_INT8_GROUP) : codes + at;
-    if (!shape.channels_last && channels > 1) {
-      char* const turned = own.take<char>(args.depth * bytes);
-      to_channels_last(context.backend, shape,
-                       advance(values.data, image * plane * channels * bytes), values.type, first,
-                       positions, turned);
-      args.src = turned;
+    const int64_t end = min(plane, (task % pieces + 1) * length);
+    for (int64_t first = task % pieces * length; first < end; first += kStretch) {
+      const int64_t at = (image * plane + first) * channels;
+      const int64_t from = is_first ? image * plane * channels + first : at;
+      const mp_block stretch{advance(values.data, from * size_of(values.type)),
+                             min(kStretch, end - first),
+                             channels,
+                             is_first ? plane : channels,
+                             values.type,
+                             is_first ? 1 : 0};
+      const Verdict verdict = round_stretch(
+          context.backend, {stretch, codes + at, channels, scales[image], coding.zero, nullptr},
+          chooses ? shape.groups : 1);
+      verdicts[task] = std::max(verdicts[task], verdict);
     }
-    context.backend.round_i8(&args);
-    if (is_ragged) std::memcpy(codes + at, args.dst, args.depth);
-    bool is_fine = true;
-    with_unsigned(bytes, [&](auto bits) {
-      is_fine = !chooses || is_fine_enough(shape, static_cast<const decltype(bits)*>(args.src),
-                                           reinterpret_cast<const int8_t*>(args.dst), positions);
-    });
-    verdicts[task] = std::isnan(scale) ? Verdict::kNotFinite
-                     : is_fine         ? Verdict::kFine
-                                       : Verdict::kCoarse;
   });
   for (int64_t image = 0; image < shape.batch; ++image) {
     // The codes of values that are not finite differ between backends, so they are not judged.
     const Verdict worst =
         *std::max_element(verdicts + image * pieces, verdicts + (image + 1) * pieces);
     if (worst == Verdict::kNotFinite) scales[image] = NAN;
-    is_coarse[image] = worst == Verdict::kCoarse;
+    is_coarse[image] = chooses && worst == Verdict::kCoarse;
   }
 }
 

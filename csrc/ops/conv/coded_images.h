@@ -14,13 +14,9 @@ class CodedImages {
   CodedImages(const Context& context, const ConvShape& shape, const Array& values,
               const Coding& coding, Scratch& scratch);
 
-  uint8_t* const codes;
+  int8_t* const codes;
   float* const scales;    // NaN for an image with a value that is not finite
   bool* const is_coarse;  // whether the chosen scale is too coarse for some stretch of the image
 };
-
-// Copies positions of an image, which is channels first, to `to`, which is channels last.
-void to_channels_last(const Backend& backend, const ConvShape& shape, const void* image,
-                      mp_dtype type, int64_t first, int64_t count, void* to);
 
 }  // namespace mp

@@ -60,8 +60,14 @@ const void* channels_last(const Context& context, const ConvShape& shape, const 
   parallel_for(shape.batch * pieces, context.threads, [&](int64_t task) {
     const int64_t image = task / pieces * plane * position_bytes;
     const int64_t first = task % pieces * kTaskPositions;
-    to_channels_last(context.backend, shape, advance(input.data, image), input.type, first,
-                     min(kTaskPositions, plane - first), copy + image + first * position_bytes);
+    const mp_transpose_args args{advance(input.data, image + first * size_of(input.type)),
+                                 copy + image + first * position_bytes,
+                                 shape.in_channels,
+                                 min(kTaskPositions, plane - first),
+                                 plane,
+                                 shape.in_channels,
+                                 size_of(input.type)};
+    context.backend.transpose(&args);
   });
   return copy;
 }
