@@ -42,6 +42,12 @@ if(MIXPREC_ISA_TESTS)
   return()
 endif()
 
+option(MIXPREC_STUBBED_AMX "Build the program of `python -m bench amx` in place of the extension" OFF)
+if(MIXPREC_STUBBED_AMX)
+  add_subdirectory(bench/stubbed_amx)
+  return()
+endif()
+
 option(MIXPREC_SANITIZED_TESTS "Build the program of tests/native in place of the extension" OFF)
 if(MIXPREC_SANITIZED_TESTS)
   add_subdirectory(tests/native)

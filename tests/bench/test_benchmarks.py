@@ -9,7 +9,8 @@ from bench import results, tables
 from bench.__main__ import summaries
 from support.process import python_output
 
-NAMES = [name for name in summaries() if name != "docs"]
+# The AMX estimate needs AVX-512, so tests/isa runs it on Bochs.
+NAMES = [name for name in summaries() if name not in ("docs", "amx")]
 if platform.machine() != "x86_64":
     NAMES.remove("roofline")  # Its loops are x86 assembly.
 TIMED = ["conv", "executor", "gemm", "gemv", "inference", "linear", "optimizer", "overhead"]

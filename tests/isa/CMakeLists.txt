@@ -19,6 +19,9 @@ target_link_libraries(check_plugin PRIVATE mixprec_core ${CMAKE_DL_LIBS})
 add_executable(check_tiles check_tiles.cpp $<TARGET_OBJECTS:mixprec_kernels>)
 target_link_libraries(check_tiles PRIVATE -static)
 
+add_subdirectory(${PROJECT_SOURCE_DIR}/bench/stubbed_amx bench)
+target_link_libraries(stubbed_amx PRIVATE -static)
+
 set(firmware ${CMAKE_CURRENT_SOURCE_DIR}/bochs/firmware.s)
 add_custom_command(OUTPUT firmware.rom DEPENDS ${firmware}
   COMMAND as ${firmware} -o firmware.o

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from bench.benchmarks import amx
+from isa import machines
 from isa.machines import on_bochs
 
 
@@ -49,6 +51,18 @@ def test_a_refused_amx_request_falls_back_and_says_why(answer, reason):
     (line,) = (line for line in run.output.splitlines() if "unusable amx:" in line)
     assert "refused permission" in line
     assert reason in line
+
+
+def test_the_amx_estimate_runs_and_uses_no_tile():
+    code = machines.run("objdump", "-d", machines.X86 / "bench/stubbed_amx").output
+    assert "vpdpbusd" in code and not re.search(r"%tmm|\t(ldtilecfg|sttilecfg|tilerelease)", code)
+    run = on_bochs("sapphire_rapids", "bench/stubbed_amx", "64", "256", "128", "3")
+    assert run.status == 0, run.output
+    rows = list(amx.rows_of(run.output, ""))
+    assert [row.ours for row in rows] == ["bf16", "int8"]
+    for row in rows:
+        in_kernel, packing, least_busy, most_busy = row.values.values()
+        assert in_kernel > 0 and packing > 0 and 0 < least_busy <= most_busy < 100
 
 
 def test_a_failing_program_is_seen_to_fail():

@@ -1,57 +1,64 @@
 // The bf16 kernel on tiles. Each block is finished while the next one multiplies.
 #pragma once
 
-#include "kernels/amx/block.h"
-#include "kernels/common/sink.h"
+#include "kernels/amx/block_sink.h"
 #include "kernels/common/upcoming.h"
 
 namespace mp {
 namespace {
 
-// The vector units' work during one block.
+// The vector units' work during one block: fetching the next one's sums, and finishing the last.
 class Bf16Chores {
  public:
   MP_INLINE Bf16Chores(const mp_direct_args& args, int64_t steps)
       : product_(args.product),
         sink_(args.sink != nullptr ? *args.sink : mp_sink_args{}),
         has_sink_(args.sink != nullptr),
-        rows_each_call_(ceil_div(product_.rows, 2 * steps)),
+        rows_each_step_(ceil_div(product_.rows, steps)),
         upcoming_(product_) {}
 
   MP_INLINE void begin(int64_t col) {
-    col_ = col;
-    row_ = 0;
+    sums_ = product_.c + col;
+    hint_ = has_sink_ || product_.hint == nullptr ? nullptr
+                                                  : product_.hint + col * product_.hint_col_bytes;
+    finishes_ = has_sink_ && col > 0;
+    if (finishes_) sink_.begin(col - kBlockSide);
+    row_ = finishes_ || hint_ != nullptr || product_.accumulate != 0 ? 0 : product_.rows;
   }
 
-  MP_INLINE void operator()() {
-    // Half of the 16 bytes for each word of a step.
-    upcoming_.fetch();
-    upcoming_.fetch();
-    for (const int64_t end = min(row_ + rows_each_call_, product_.rows); row_ < end; ++row_) {
-      const float* const sums = product_.c + row_ * product_.c_stride + col_;
+  // 16 bytes for each word of a step.
+  MP_INLINE void prefetch() {
+    MP_UNROLL
+    for (int line = 0; line < 4; ++line) upcoming_.fetch();
+  }
+
+  MP_INLINE void finish_rows() {
+    for (const int64_t end = min(row_ + rows_each_step_, product_.rows); row_ < end; ++row_) {
+      const float* const sums = step_past(sums_, product_.c_stride);
       if (product_.accumulate != 0) {
         __builtin_prefetch(sums + kBlockSide);
         __builtin_prefetch(sums + kBlockSide + kTileSide);
       }
-      if (product_.hint != nullptr) {
-        const char* hint =
-            product_.hint + row_ * product_.hint_row_bytes + col_ * product_.hint_col_bytes;
+      if (finishes_) {
+        sink_.finish(load_values<MP_F32>(sums - kBlockSide), row_);
+      } else if (hint_ != nullptr) {
+        const char* const hint = step_past(hint_, product_.hint_row_bytes);
         __builtin_prefetch(hint, 1, 2);
         __builtin_prefetch(hint + kTileSide * product_.hint_col_bytes, 1, 2);
-      }
-      if (has_sink_ && col_ > 0) {
-        sink_part(sink_, sums - kBlockSide, 0, {row_, 1, col_ - kBlockSide, kBlockSide});
       }
     }
   }
 
  private:
   const mp_multiply_args product_;
-  const mp_sink_args sink_;
+  BlockSink sink_;
   const bool has_sink_;
-  const int64_t rows_each_call_;
+  const int64_t rows_each_step_;
   Upcoming upcoming_;
-  int64_t col_ = 0, row_ = 0;
+  const float* sums_ = nullptr;
+  const char* hint_ = nullptr;
+  bool finishes_ = false;
+  int64_t row_ = 0;
 };
 
 inline void multiply_bf16(const mp_direct_args* args) {

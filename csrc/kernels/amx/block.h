@@ -33,7 +33,7 @@ MP_INLINE void multiply_tiles() {
 }
 
 // A narrow edge leaves out the bottom or the right half. The tile unit works beside the vector
-// units, so `meanwhile` is called twice in each step, to give those a small piece of work.
+// units, so in each step `meanwhile` gives those two small pieces of work.
 template <bool IsInt8, bool HasBottom, bool HasRight, class Work>
 MP_INLINE void multiply_block(const TileProduct& product, Work& meanwhile) {
   TileOperand a = product.a;
@@ -62,7 +62,7 @@ MP_INLINE void multiply_block(const TileProduct& product, Work& meanwhile) {
       stream_tile<kRight>(b.first + b.to_second, b.row_bytes);
       multiply_tiles<IsInt8, kTopRight, kTop, kRight>();
     }
-    meanwhile();
+    meanwhile.prefetch();
     if (left == 1) store_tile<kTopLeft>(top, row_bytes);
     if constexpr (HasBottom) {
       load_tile<kBottom>(a.first + a.to_second, a.row_bytes);
@@ -70,7 +70,7 @@ MP_INLINE void multiply_block(const TileProduct& product, Work& meanwhile) {
       if constexpr (HasRight) multiply_tiles<IsInt8, kBottomRight, kBottom, kRight>();
     }
     if (HasRight && left == 1) store_tile<kTopRight>(top + kChunkBytes, row_bytes);
-    meanwhile();
+    meanwhile.finish_rows();
   }
   if constexpr (HasBottom) store_tile<kBottomLeft>(bottom, row_bytes);
   if constexpr (HasBottom && HasRight) store_tile<kBottomRight>(bottom + kChunkBytes, row_bytes);

@@ -2,7 +2,7 @@
 // block's outliers and finish it while the next one multiplies.
 #pragma once
 
-#include "kernels/amx/block.h"
+#include "kernels/amx/block_sink.h"
 #include "kernels/x86/integer_units.h"
 
 namespace mp {
@@ -16,19 +16,19 @@ struct TileCodesUnit : VnniUnit {
 
 using BlockSums = int32_t[2][kBlockSide][kBlockSide];  // of the first plane, and of the second
 
-// Spreads prefetches over the calls of `meanwhile`: all at once, they would take up the buffers
+// Spreads prefetches over the steps: all at once, they would take up the buffers
 // that tile loads need.
 class Prefetcher {
  public:
-  MP_INLINE Prefetcher(const char* first, int64_t bytes, int64_t calls)
-      : next_(first), lines_(first == nullptr ? 0 : min(kMaxLines, ceil_div(bytes, 64 * calls))) {}
+  MP_INLINE Prefetcher(const char* first, int64_t bytes, int64_t steps)
+      : next_(first), lines_(first == nullptr ? 0 : min(kMaxLines, ceil_div(bytes, 64 * steps))) {}
 
   MP_INLINE void fetch() {
     for (int64_t i = 0; i < lines_; ++i, next_ += 64) __builtin_prefetch(next_, 0, 2);
   }
 
  private:
-  static constexpr int64_t kMaxLines = 8;
+  static constexpr int64_t kMaxLines = 16;
 
   const char* next_;
   const int64_t lines_;
@@ -39,51 +39,57 @@ class Int8Chores {
  public:
   MP_INLINE Int8Chores(const mp_multiply_codes_args& args, int64_t steps)
       : codes_(args),
+        args_(args.sink),
         sink_(args.sink),
-        rows_each_call_(ceil_div(sink_.rows, 2 * steps)),
-        upcoming_(args.upcoming, args.upcoming_bytes, 2 * steps * ceil_div(sink_.cols, kBlockSide)),
-        row_(sink_.rows) {}
+        rows_(args.sink.rows),
+        rows_each_step_(ceil_div(rows_, steps)),
+        upcoming_(args.upcoming, args.upcoming_bytes, steps * ceil_div(args_.cols, kBlockSide)),
+        row_(rows_) {}
 
   MP_INLINE void begin(const BlockSums& sums, const TileOperand& b, int64_t col) {
     sums_ = &sums;
     // A block of one panel has no right half to read.
-    weights_ = {b.first, sink_.cols - col > kTileSide ? b.to_second : 0};
+    weights_ = {b.first, args_.cols - col > kTileSide ? b.to_second : 0};
     col_ = col;
     row_ = 0;
+    is_usual_ = col + kBlockSide <= args_.cols && args_.dst_type != MP_I32;
+    if (is_usual_) sink_.begin(col);
   }
 
-  MP_INLINE void operator()() {
-    upcoming_.fetch();
-    finish_rows(rows_each_call_);
-  }
+  MP_INLINE void prefetch() { upcoming_.fetch(); }
+
+  MP_INLINE void finish_rows() { finish_rows(rows_each_step_); }
 
   MP_INLINE void finish_rows(int64_t count) {
-    for (const int64_t end = min(row_ + count, sink_.rows); row_ < end; ++row_) {
-      U32 sums[2];
-      MP_UNROLL
-      for (int64_t v = 0; v < 2; ++v) {
-        sums[v] = load<U32>((*sums_)[0][row_] + v * kLanes);
-        if (codes_.header.is_wide) sums[v] += load<U32>((*sums_)[1][row_] + v * kLanes) << 8;
+    for (const int64_t end = min(row_ + count, rows_); row_ < end; ++row_) {
+      U32 sums[2] = {load<U32>((*sums_)[0][row_]), load<U32>((*sums_)[0][row_] + kLanes)};
+      if (codes_.header.is_wide) {
+        MP_UNROLL
+        for (int64_t v = 0; v < 2; ++v) sums[v] += load<U32>((*sums_)[1][row_] + v * kLanes) << 8;
       }
       codes_.add_rest<VnniUnit>(sums, row_, weights_);
-      // Where the next block's part of this row goes.
-      __builtin_prefetch(advance(sink_.dst, (row_ * sink_.dst_stride + col_ + 2 * kBlockSide - 1) *
-                                                size_of(sink_.dst_type)),
-                         1, 2);
+      if (is_usual_) {
+        sink_.finish({__builtin_convertvector(as<I32>(sums[0]), F32),
+                      __builtin_convertvector(as<I32>(sums[1]), F32)},
+                     row_);
+        continue;
+      }
       alignas(64) int32_t finished[kBlockSide];
       store(finished, sums[0]);
       store(finished + kLanes, sums[1]);
-      sink_part(sink_, finished, 0, {row_, 1, col_, min(kBlockSide, sink_.cols - col_)});
+      sink_sums(&args_, finished, 0, {row_, 1, col_, min(kBlockSide, args_.cols - col_)});
     }
   }
 
  private:
   const TileCodes<kBlockSide> codes_;
-  const mp_sink_args sink_;
-  const int64_t rows_each_call_;
+  const mp_sink_args& args_;
+  BlockSink sink_;
+  const int64_t rows_, rows_each_step_;
   Prefetcher upcoming_;
   const BlockSums* sums_ = nullptr;
   TileWeights weights_{};
+  bool is_usual_ = false;
   int64_t col_ = 0, row_;
 };
 

@@ -70,10 +70,10 @@ MP_INLINE void keep_in_register([[maybe_unused]] F32& value) {
 
 // Returns the pointer, and moves it on unseen by the optimiser. In an unrolled loop over lines, GCC
 // would otherwise keep a pointer for each line on the stack, and update them all in every turn.
-template <class Byte>
-MP_INLINE Byte* step_past(Byte*& pointer, int64_t bytes) {
-  Byte* const old = pointer;
-  pointer += bytes;
+template <class T>
+MP_INLINE T* step_past(T*& pointer, int64_t count) {
+  T* const old = pointer;
+  pointer += count;
   asm("" : "+r"(pointer));
   return old;
 }
