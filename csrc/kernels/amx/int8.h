@@ -34,26 +34,48 @@ class Prefetcher {
   const int64_t lines_;
 };
 
+// The whole sums of one row of a block.
+MP_INLINE void complete_row(U32 (&sums)[2], const BlockSums& block, int64_t row,
+                            const TileCodes<kBlockSide>& codes, const TileWeights& weights) {
+  MP_UNROLL
+  for (int64_t v = 0; v < 2; ++v) {
+    sums[v] = load<U32>(block[0][row] + v * kLanes);
+    if (codes.header.is_wide) sums[v] += load<U32>(block[1][row] + v * kLanes) << 8;
+  }
+  codes.add_rest<VnniUnit>(sums, row, weights);
+}
+
+// For a block that BlockSink does not take: a narrow one, or one that stays integer.
+__attribute__((noinline)) void finish_at_once(const mp_multiply_codes_args& args, BlockSums& block,
+                                              const char* weights, int64_t col) {
+  const int64_t cols = min(kBlockSide, args.sink.cols - col);
+  for (int64_t row = 0; row < args.sink.rows; ++row) {
+    U32 sums[2];
+    // A block of one panel has no right half to read.
+    complete_row(sums, block, row, TileCodes<kBlockSide>(args),
+                 {weights, cols > kTileSide ? args.b_panel_bytes : 0});
+    store(block[0][row], sums[0]);
+    store(block[0][row] + kLanes, sums[1]);
+  }
+  sink_sums(&args.sink, block[0][0], kBlockSide, {0, args.sink.rows, col, cols});
+}
+
 // The vector units' work during one block: finishing the block before it.
 class Int8Chores {
  public:
   MP_INLINE Int8Chores(const mp_multiply_codes_args& args, int64_t steps)
       : codes_(args),
-        args_(args.sink),
         sink_(args.sink),
         rows_(args.sink.rows),
         rows_each_step_(ceil_div(rows_, steps)),
-        upcoming_(args.upcoming, args.upcoming_bytes, steps * ceil_div(args_.cols, kBlockSide)),
+        upcoming_(args.upcoming, args.upcoming_bytes, steps * ceil_div(args.sink.cols, kBlockSide)),
         row_(rows_) {}
 
   MP_INLINE void begin(const BlockSums& sums, const TileOperand& b, int64_t col) {
     sums_ = &sums;
-    // A block of one panel has no right half to read.
-    weights_ = {b.first, args_.cols - col > kTileSide ? b.to_second : 0};
-    col_ = col;
+    weights_ = {b.first, b.to_second};
+    sink_.begin(col);
     row_ = 0;
-    is_usual_ = col + kBlockSide <= args_.cols && args_.dst_type != MP_I32;
-    if (is_usual_) sink_.begin(col);
   }
 
   MP_INLINE void prefetch() { upcoming_.fetch(); }
@@ -62,35 +84,22 @@ class Int8Chores {
 
   MP_INLINE void finish_rows(int64_t count) {
     for (const int64_t end = min(row_ + count, rows_); row_ < end; ++row_) {
-      U32 sums[2] = {load<U32>((*sums_)[0][row_]), load<U32>((*sums_)[0][row_] + kLanes)};
-      if (codes_.header.is_wide) {
-        MP_UNROLL
-        for (int64_t v = 0; v < 2; ++v) sums[v] += load<U32>((*sums_)[1][row_] + v * kLanes) << 8;
-      }
-      codes_.add_rest<VnniUnit>(sums, row_, weights_);
-      if (is_usual_) {
-        sink_.finish({__builtin_convertvector(as<I32>(sums[0]), F32),
-                      __builtin_convertvector(as<I32>(sums[1]), F32)},
-                     row_);
-        continue;
-      }
-      alignas(64) int32_t finished[kBlockSide];
-      store(finished, sums[0]);
-      store(finished + kLanes, sums[1]);
-      sink_sums(&args_, finished, 0, {row_, 1, col_, min(kBlockSide, args_.cols - col_)});
+      U32 sums[2];
+      complete_row(sums, *sums_, row_, codes_, weights_);
+      sink_.finish({__builtin_convertvector(as<I32>(sums[0]), F32),
+                    __builtin_convertvector(as<I32>(sums[1]), F32)},
+                   row_);
     }
   }
 
  private:
   const TileCodes<kBlockSide> codes_;
-  const mp_sink_args& args_;
   BlockSink sink_;
   const int64_t rows_, rows_each_step_;
   Prefetcher upcoming_;
   const BlockSums* sums_ = nullptr;
   TileWeights weights_{};
-  bool is_usual_ = false;
-  int64_t col_ = 0, row_;
+  int64_t row_;
 };
 
 inline void multiply_int8(const mp_multiply_codes_args* args) {
@@ -116,7 +125,11 @@ inline void multiply_int8(const mp_multiply_codes_args* args) {
       product.sums = block[plane];
       multiply_block<true>(product, sink.rows, sink.cols - col, chores);
     }
-    chores.begin(block, product.b, col);
+    if (col + kBlockSide <= sink.cols && sink.dst_type != MP_I32) {
+      chores.begin(block, product.b, col);
+    } else {
+      finish_at_once(*args, block, product.b.first, col);
+    }
     product.b.first += 2 * args->b_panel_bytes;
   }
   chores.finish_rows(sink.rows);
