@@ -7,6 +7,7 @@ Linear's forward pass on bf16 tensors. That needs a CPU with AVX512-VNNI and AVX
 import re
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from bench import harness, layers
 from bench.results import ROOT, Row
@@ -36,14 +37,19 @@ def rows_of(output: str, shape: str) -> Iterator[Row]:
         yield Row("AMX, estimated", shape, name, values=values)
 
 
+def build() -> Path:
+    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-DMIXPREC_STUBBED_AMX=ON"], check=True)
+    subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
+    return BUILD / "bench/stubbed_amx/stubbed_amx"
+
+
 def measure(options: harness.Options) -> Iterator[Row]:
     if options.threads != [1]:
         raise SystemExit("error: the estimate is for one core, so leave out --threads")
     if missing := FEATURES - _C.cpu()[1]:
         raise SystemExit(f"error: this CPU lacks {' and '.join(sorted(missing))}")
-    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-DMIXPREC_STUBBED_AMX=ON"], check=True)
-    subprocess.run(["cmake", "--build", BUILD, "--parallel", "2"], check=True)
+    program = build()
     for sizes in layers.shapes(options):
-        command = [BUILD / "bench/stubbed_amx/stubbed_amx", *map(str, (*sizes, options.repeats))]
+        command = [program, *map(str, (*sizes, options.repeats))]
         output = subprocess.check_output(command, text=True)
         yield from rows_of(output, " x ".join(map(str, sizes)))

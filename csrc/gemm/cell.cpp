@@ -65,7 +65,8 @@ Multiplier::Multiplier(const Backend& backend, const Plan& plan, const Product& 
       run_cols_(fuses_ ? plan.cols.piece : even_piece(plan.cols.piece, kRunCols, route_.nr)),
       run_rows_(route_.mr * max(1, kRunCols / max(run_cols_, 32))),
       run_stride_(round_up(run_cols_, 32) + 16),
-      run_sums_(scratch.take<float>(run_rows_ * run_stride_)),
+      run_sums_(route_.unit == Unit::kInt8 ? nullptr
+                                           : scratch.take<float>(run_rows_ * run_stride_)),
       unit_(backend, route_.kernel) {}
 
 void Multiplier::multiply(Cell& cell, const Panels& a, const Panels& b, const Step& step) {

@@ -14,6 +14,7 @@ struct Coding {
     kDynamic,  // `round_i16`
     kPerRow,   // `round_i8`, with a scale for each row
     kGiven,    // `round_i8`, with `scale` and `zero`
+    kImage,    // they are patches of codes, from `round_image`
   };
 
   Rule rule;

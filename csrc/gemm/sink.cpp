@@ -72,7 +72,7 @@ Bytes TransposingSink::memory(const Tile& tile) const {
 void TransposingSink::store(const Backend& backend, const Tile& tile, const float* sums,
                             int64_t stride) const {
   mp_sink_args place;
-  if (target_.describe(transposed(tile), place) && only_copies(place)) {
+  if (may_copy_ && target_.describe(transposed(tile), place) && only_copies(place)) {
     const mp_transpose_args args{sums,   place.dst,        tile.rows, tile.cols,
                                  stride, place.dst_stride, 4};
     return backend.transpose(&args);

@@ -60,7 +60,9 @@ class MatrixSink : public Sink {
 // Swaps rows and columns on the way to another sink.
 class TransposingSink : public Sink {
  public:
-  explicit TransposingSink(const Sink& target) : Sink(target.rescales, true), target_(target) {}
+  // `may_copy`: no sum is -0, so a target that would only add a bias of +0 can be left out.
+  explicit TransposingSink(const Sink& target, bool may_copy = false)
+      : Sink(target.rescales, true), target_(target), may_copy_(may_copy) {}
 
   void store(const Backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
@@ -68,6 +70,7 @@ class TransposingSink : public Sink {
 
  private:
   const Sink& target_;
+  const bool may_copy_;
 };
 
 }  // namespace mp

@@ -7,15 +7,17 @@
 namespace mp {
 namespace {
 
-bool int8_uses(Entry entry, const Backend& backend, const Coding& coding) {
+bool int8_uses(Entry entry, const Backend& backend, const Product& product) {
   if (entry == Entry::gemm_codes) return backend.gemm_i8 == nullptr;
-  return entry == (coding.rule == Coding::Rule::kDynamic ? Entry::round_i16 : Entry::round_i8);
+  if (product.coding->rule == Coding::Rule::kImage) return entry == Entry::round_image;
+  return entry ==
+         (product.coding->rule == Coding::Rule::kDynamic ? Entry::round_i16 : Entry::round_i8);
 }
 
 bool uses(Entry entry, const Backend& backend, const Product& product, const Plan& plan,
           bool redid) {
   const Unit unit = plan.route.unit;
-  if (unit == Unit::kInt8) return int8_uses(entry, backend, *product.coding);
+  if (unit == Unit::kInt8) return int8_uses(entry, backend, product);
   const bool is_gemv = unit == Unit::kGemv;
   const bool integers = unit == Unit::kBlockInteger;
   const bool any_transposed = product.a.transposed || product.b.transposed;

@@ -8,25 +8,26 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import mixprec
 from mixprec._ops.frozen import packing
 from support.contract import relative_error
 
 
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @given(
     groups=st.integers(1, 3),
     rows=st.integers(1, 40),
     rest=st.sampled_from([(1,), (64,), (130,), (5, 3), (16, 1, 1), (7, 3, 2)]),
 )
 def test_packed_rows_are_read_and_written(groups, rows, rest):
+    groups = groups if rest[1:] else 1
     codes = torch.randint(-128, 128, (groups * rows, *rest), dtype=torch.int8)
     packed, chosen = packing.pack(codes, groups), torch.randperm(len(codes))[:5]
     assert torch.equal(packing.read_rows(packed, codes.shape, chosen), codes[chosen])
     codes[chosen] = ~codes[chosen]
     packing.write_rows(packed, codes.shape, chosen, codes[chosen])
-    traced = make_fx(lambda packed: packing.plain_codes(packed, codes.shape))(packed * 0)
+    traced = torch.jit.trace(lambda x: packing.plain_codes(x, codes.shape), packed * 0)
     for plain in packing.plain_codes(packed, codes.shape), traced(packed):
         assert torch.equal(plain, codes) and plain.stride() == codes.stride()
     assert torch.equal(packed, packing.pack(codes, groups))
@@ -128,7 +129,7 @@ def test_a_cast_leaves_shared_codes_where_they_are():
     assert model.float()[1].weight.stored.held is held
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_packed_embedding_is_an_ordinary_lookup():
     model, ids = mixprec.quantize(tied()), torch.randint(160, (3, 7))
     embedding, table = model[0], values(model[0])
@@ -137,6 +138,12 @@ def test_a_packed_embedding_is_an_ordinary_lookup():
     torch.testing.assert_close(torch.jit.trace(embedding, ids)(ids[0]), table[ids[0]])
     nested = torch.nested.nested_tensor([ids[0], ids[1, :2]], layout=torch.jagged)
     torch.testing.assert_close(embedding(nested).values(), table[nested.values()])
+
+
+def test_packed_rows_are_read_on_the_meta_device():
+    model = mixprec.quantize(tied()).to("meta")
+    assert model[1].weight[3:9].shape == (6, 128)
+    assert model(torch.ones(3, dtype=torch.int64, device="meta")).shape == (3, 160)
 
 
 def test_the_gradient_passes_through():

@@ -24,13 +24,19 @@ float expected_scale(const Grid& src, int64_t first, const mp_block_cast_args& a
   return std::frexp(scale, &exponent) == 0.5F ? scale : std::ldexp(1.0F, exponent);
 }
 
+// From here on all values are finite, which lets a kernel keep to its quickest way.
+constexpr int64_t kFiniteCols = 602;
+
 // Some values are subnormal in fp8, and some blocks have one that is not finite.
 void fill_blocks(Trial& trial, Grid& src) {
   src.each([&](int64_t row, int64_t col) {
     const int exponent =
         col % 7 == 3 ? -static_cast<int>(col % 23) : static_cast<int>(col % 61 / 6);
     const double value = trial.real() * reference::power_of_two(exponent);
-    src.set(row, col, col == 5 && src.rows != 1 ? INFINITY : reference::round(src.type, value));
+    src.set(row, col,
+            col == 5 && src.rows != 1 && src.cols < kFiniteCols
+                ? INFINITY
+                : reference::round(src.type, value));
   });
 }
 
@@ -130,7 +136,10 @@ void check_block_cast(Trial& trial, const mp_backend& table) {
         for (const int64_t cols : trial.sizes(35, {45})) {
           check_case(trial, table, src_type, format, block_cols, cols);
         }
-        if (trial.thorough()) check_case(trial, table, src_type, format, block_cols, 601);
+        if (!trial.thorough()) continue;
+        for (const int64_t cols : {kFiniteCols - 1, kFiniteCols, kFiniteCols + 3}) {
+          check_case(trial, table, src_type, format, block_cols, cols);
+        }
       }
     }
   }

@@ -392,6 +392,13 @@ typedef struct mp_round_i16_args {
 
 #define MP_IMAGE_VALUES 32768
 
+typedef struct mp_code_counts {
+  int64_t values; /* that are not zero */
+  int64_t codes;  /* that are not `zero` */
+  int64_t energy; /* the sum of (code - zero)^2 */
+  int64_t faults; /* not 0 if a value is not finite; the other three then mean nothing */
+} mp_code_counts;
+
 /* As `round_i8` with MP_GIVEN_SCALE and a `least` of -128, on up to MP_IMAGE_VALUES of an image.
  * Rows are positions, and the depth is channels. Code (row, k) goes to row * dst_stride + k, with
  * no padding. A value that is not finite gets any code. */
@@ -400,16 +407,11 @@ typedef struct mp_round_image_args {
   int8_t* dst;
   int64_t dst_stride;
   float scale;
-  int32_t zero;
-  struct mp_code_counts* counts; /* added to */
+  int32_t zero; /* -128 to 127 */
+  /* Added to: one for each `group_depth` channels, which divides the depth. */
+  mp_code_counts* counts;
+  int64_t group_depth;
 } mp_round_image_args;
-
-typedef struct mp_code_counts {
-  int64_t values; /* that are not zero */
-  int64_t codes;  /* that are not `zero` */
-  int64_t energy; /* the sum of (code - zero)^2 */
-  int64_t faults; /* not 0 if a value is not finite; the other three then mean nothing */
-} mp_code_counts;
 
 /* Packed int8 weights lie in panels of MP_PANEL_COLS channels, padded with weights of zero to a
  * depth that is a multiple of 64. Weight (n, k) of a panel, plus 128, is its unsigned byte

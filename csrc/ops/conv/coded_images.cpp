@@ -28,23 +28,29 @@ Verdict judge(const mp_code_counts& counts) {
   return is_fine ? Verdict::kFine : Verdict::kCoarse;
 }
 
-// `args` are those of a stretch with all its channels, which fall into `groups`.
-Verdict round_stretch(const Backend& backend, const mp_round_image_args& args, int64_t groups) {
+// `args` are those of a stretch with all its channels.
+Verdict round_stretch(const Backend& backend, const mp_round_image_args& args) {
   constexpr int64_t kPiece = MP_IMAGE_VALUES / kStretch;
-  const int64_t per_group = args.src.depth / groups;
+  const int64_t per_group = args.group_depth;
   const int64_t step = (args.src.transposed != 0 ? args.src.stride : 1) * size_of(args.src.type);
+  // A call takes several whole groups, or else a piece of one.
+  const int64_t span = max(1, kPiece / per_group) * per_group;
   Verdict worst = Verdict::kFine;
-  for (int64_t end = per_group; end <= args.src.depth; end += per_group) {
-    mp_code_counts counts{};
-    for (int64_t channel = end - per_group; channel < end; channel += kPiece) {
+  for (int64_t first = 0; first < args.src.depth; first += span) {
+    const int64_t end = min(first + span, args.src.depth);
+    mp_code_counts counts[kPiece];
+    const int64_t groups = (end - first) / per_group;
+    std::fill_n(counts, groups, mp_code_counts{});
+    for (int64_t channel = first; channel < end; channel += kPiece) {
       mp_round_image_args piece = args;
       piece.src.data = advance(args.src.data, channel * step);
       piece.src.depth = min(kPiece, end - channel);
       piece.dst += channel;
-      piece.counts = &counts;
+      piece.counts = counts;
+      piece.group_depth = min(per_group, piece.src.depth);
       backend.round_image(&piece);
     }
-    worst = std::max(worst, judge(counts));
+    for (int64_t group = 0; group < groups; ++group) worst = std::max(worst, judge(counts[group]));
   }
   return worst;
 }
@@ -81,7 +87,7 @@ CodedImages::CodedImages(const Context& context, const ConvShape& shape, const A
   const int64_t plane = input_walks(shape).positions();
   const int64_t length = even_piece(plane, max(1, kTaskValues / channels), kStretch);
   const int64_t pieces = ceil_div(plane, length);
-  const bool is_first = !shape.channels_last && channels > 1;
+  const bool is_first = !shape.channels_last && channels > 1 && plane > 1;
   auto* const verdicts = scratch.take_zeroed<Verdict>(shape.batch * pieces);
   parallel_for(shape.batch * pieces, context.threads, [&](int64_t task) {
     const int64_t image = task / pieces;
@@ -95,9 +101,9 @@ CodedImages::CodedImages(const Context& context, const ConvShape& shape, const A
                              is_first ? plane : channels,
                              values.type,
                              is_first ? 1 : 0};
-      const Verdict verdict = round_stretch(
-          context.backend, {stretch, codes + at, channels, scales[image], coding.zero, nullptr},
-          chooses ? shape.groups : 1);
+      const Verdict verdict =
+          round_stretch(context.backend, {stretch, codes + at, channels, scales[image], coding.zero,
+                                          nullptr, chooses ? channels / shape.groups : channels});
       verdicts[task] = std::max(verdicts[task], verdict);
     }
   });

@@ -1,6 +1,7 @@
 #include "ops/conv/int8.h"
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 
 #include "base/arithmetic.h"
@@ -42,7 +43,7 @@ void multiply_patches(const Context& context, const ConvShape& shape, const Sour
                       const Coding& coding, const Weight& weight, const Output& out) {
   const Walks walks = forward_walks(shape);
   const ImageSink images(out, output_channels(shape), walks);
-  const TransposingSink planes(images);
+  const TransposingSink planes(images, true);
   multiply(context,
            {patches, IntegerSource(weight, shape.groups),
             shape.channels_last ? static_cast<const Sink&>(images) : planes, shape.groups,
@@ -72,6 +73,32 @@ const void* channels_last(const Context& context, const ConvShape& shape, const 
   return copy;
 }
 
+// Groups that are narrower than a panel are joined, with zeros between their weights. The unit has
+// no more to do than with padding, and the sums are the same, but there are fewer products.
+struct JoinedGroups {
+  JoinedGroups(const ConvShape& shape, const Weight& given, Scratch& scratch)
+      : groups(shape.groups), weight(given) {
+    const int64_t filters = given.rows / groups;
+    int64_t count = given.packed_groups > 0 ? 1 : max(1, MP_PANEL_COLS / filters);
+    while (groups % count != 0) --count;
+    if (count == 1) return;
+    const int64_t channels = shape.in_channels / groups;
+    auto* const codes = scratch.take_zeroed<int8_t>(given.rows * given.cols * count);
+    for (int64_t line = 0; line < given.rows * shape.taps(); ++line) {
+      const int64_t place = line / shape.taps() / filters % count;
+      std::memcpy(codes + (line * count + place) * channels, advance(given.codes, line * channels),
+                  channels);
+    }
+    groups /= count;
+    weight.codes = codes;
+    weight.cols *= count;
+    weight.scales.cols = weight.cols;
+  }
+
+  int64_t groups;
+  Weight weight;
+};
+
 // Some images of a batch, which follow each other.
 struct Images {
   ConvShape shape;
@@ -95,6 +122,7 @@ void convolve_images(const Context& context, const Images& all, const Coding& co
   Scratch scratch;
   const int64_t count = all.shape.batch;
   const CodedImages coded(context, all.shape, all.input, coding, scratch);
+  const JoinedGroups joined(all.shape, weight, scratch);
   // Neighbours that are rounded the same way share a product.
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && coded.is_coarse[end] == coded.is_coarse[begin]) ++end;
@@ -105,9 +133,11 @@ void convolve_images(const Context& context, const Images& all, const Coding& co
     }
     Values codes{coded.codes + begin * (all.input.count / count), MP_I8, MP_I8};
     codes.zero_byte = static_cast<uint8_t>(coding.zero);
-    multiply_patches(context, shape,
-                     CodedPatches(codes, coded.scales + begin, shape, forward_walks(shape)),
-                     {Coding::Rule::kGiven, 1.0F, coding.zero}, weight, out);
+    ConvShape wider = shape;
+    wider.groups = joined.groups;
+    multiply_patches(context, wider,
+                     CodedPatches(codes, coded.scales + begin, wider, forward_walks(shape)),
+                     {Coding::Rule::kImage, 1.0F, coding.zero}, joined.weight, out);
   }
 }
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.checks import is_plain
+from mixprec._ops.library import define_kernel
+from mixprec._torch.tracing import is_recorded
 
 PANEL_ROWS = 16
 _WORD = 4
@@ -36,21 +37,34 @@ def pack(codes: Tensor, groups: int) -> Tensor:
     return packed
 
 
+def _with_channels_first(rows: Tensor, shape: Sequence[int]) -> Tensor:
+    # `contiguous` would leave a 1 x 1 filter with strides that stock takes for channels last.
+    return rows.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1).flatten().view(shape)
+
+
+def _unpack(packed: Tensor, shape: Sequence[int]) -> Tensor:
+    rows = packed.new_empty((shape[0], math.prod(shape[1:])))
+    _C.unpack_codes(packed.contiguous(), rows, torch.get_num_threads())
+    return _with_channels_first(rows, shape)
+
+
+_unpack_operator = define_kernel(
+    "_unpack_codes(Tensor packed, int[] shape) -> Tensor",
+    _unpack,
+    lambda packed, shape: packed.new_empty(shape),
+)
+
+
 def plain_codes(codes: Tensor, shape: Sequence[int]) -> Tensor:
     """A copy if they are packed."""
     if not shape:
         return codes
-    sizes = shape[0], *shape[2:], shape[1]
-    if is_plain(codes, codes, None):
-        rows = codes.new_empty(sizes)
-        _C.unpack_codes(codes.contiguous(), rows, torch.get_num_threads())
-    else:  # Stock operators are slower, but every tracer and exporter knows them.
-        lines = codes.transpose(2, 3).flatten(3).flatten(1, 2)
-        rows = (lines[:, : shape[0] // len(codes), : math.prod(shape[1:])] ^ _SIGN_BIT).reshape(
-            sizes
-        )
-    # `contiguous` would leave a 1 x 1 filter with strides that stock takes for channels last.
-    return rows.movedim(-1, 1).flatten().view(shape)
+    if not is_recorded():
+        return _unpack_operator(codes, shape)
+    # Stock operators are slower, but ONNX knows them.
+    lines = codes.transpose(2, 3).flatten(3).flatten(1, 2)
+    rows = lines[:, : shape[0] // codes.shape[0], : math.prod(shape[1:])] ^ _SIGN_BIT
+    return _with_channels_first(rows, shape)
 
 
 def stand_in(codes: Tensor, shape: Sequence[int]) -> Tensor:
@@ -62,11 +76,11 @@ def _word_places(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
     """The indices of each row's words, along a new last dimension."""
     groups, panels, words = packed.shape[:3]
     rows = rows.long().unsqueeze(-1)
-    if groups > 1:
+    if len(shape) > 2:  # A convolution's groups are padded one by one.
         group_rows = shape[0] // groups
         rows = rows + rows // group_rows * (panels * PANEL_ROWS - group_rows)
     within = rows % PANEL_ROWS
-    return (rows - within) * words + within + PANEL_ROWS * torch.arange(words, device="cpu")
+    return (rows - within) * words + within + PANEL_ROWS * torch.arange(words, device=packed.device)
 
 
 def read_rows(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
