@@ -32,7 +32,7 @@ function(mixprec_add_folders target)
 endfunction()
 
 add_library(mixprec_core STATIC $<TARGET_OBJECTS:mixprec_kernels>)
-mixprec_add_folders(mixprec_core base backends backends/verify gemm ops ops/conv)
+mixprec_add_folders(mixprec_core base backends backends/verify gemm ops ops/conv program)
 target_include_directories(mixprec_core PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(mixprec_core PUBLIC pthread ${CMAKE_DL_LIBS})
 

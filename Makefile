@@ -33,10 +33,12 @@ SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/tes
 	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
 	tests/structure/test_missing_names.py tests/pretrained/test_other_loaders.py \
 	tests/docs/test_samples.py tests/test_demo.py tests/test_fashion_mnist.py \
-	tests/bench/test_benchmarks.py
+	tests/bench/test_benchmarks.py tests/compile/test_architectures.py \
+	tests/compile/test_generate.py
 
 # These lean hardest on torch's internals, so they also run on other versions of it.
-TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim
+TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim \
+	tests/compile/test_ordinary.py
 OLDEST_TORCH ?= torch==2.9.0
 NEWEST_TORCH ?= torch
 

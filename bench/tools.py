@@ -72,6 +72,10 @@ def _quantized(precision: str, activations: str | None) -> Tool:
     return Tool(prepare, frozen=True)
 
 
+def _compiled(tool: Tool) -> Tool:
+    return tool._replace(prepare=lambda *given: mixprec.compile(tool.prepare(*given)))
+
+
 def _accelerated() -> contextlib.AbstractContextManager:
     return mixprec.accelerate(force=True)
 
@@ -147,3 +151,4 @@ TOOLS = {
     "onnxruntime": Tool(_onnxruntime, frozen=True, around=_in_own_threads),
 }
 TRAINABLE = [name for name, tool in TOOLS.items() if not tool.frozen]
+TOOLS |= {f"{name}-compiled": _compiled(TOOLS[name]) for name in ("bf16-tensors", "int8")}

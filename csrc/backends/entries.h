@@ -32,7 +32,10 @@
   X(round_i16)           \
   X(gemm_codes)          \
   X(block_encode)        \
-  X(round_image)
+  X(round_image)         \
+  X(pointwise)           \
+  X(normalize)           \
+  X(softmax)
 
 namespace mp {
 

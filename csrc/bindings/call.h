@@ -56,6 +56,9 @@ class Settings {
 
 mp_dtype parse_format(int code);
 
+// Also an integer type.
+mp_dtype parse_type(int code);
+
 AmaxHistory history_row(const Tensor& history, int64_t row);
 
 std::optional<Array> read_bias(py::handle bias, int64_t count);
@@ -100,5 +103,7 @@ void bind_conv(py::module_& module);
 void bind_weight(py::module_& module);
 void bind_frozen(py::module_& module);
 void bind_optim(py::module_& module);
+void bind_instructions(py::module_& module);
+void bind_program(py::module_& module);
 
 }  // namespace mp

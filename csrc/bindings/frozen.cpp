@@ -1,45 +1,23 @@
 #include "ops/frozen.h"
 
-#include <cmath>
-
 #include "base/formats.h"
 #include "bindings/conv_shape.h"
-#include "bindings/weight.h"
+#include "bindings/scheme.h"
 
 namespace mp {
 namespace {
 
-// Python's `Scheme`: how the input is rounded, its scale and its zero point, and the sides of the
-// weight's blocks.
-using Scheme = std::tuple<int, float, int32_t, int64_t, int64_t>;
-enum Activations : uint8_t { kUnrounded, kPerRow, kDynamic, kStatic };
-constexpr int32_t kSignedCodes = -1;  // in place of a zero point
-
-BlockSides block_of(const Scheme& scheme) { return {std::get<3>(scheme), std::get<4>(scheme)}; }
-
 // `is_integer`: Python has chosen the integer product.
 FrozenInput input_of(const Array& values, int64_t samples, const Weight& weight,
                      const Scheme& scheme, bool is_integer) {
-  const auto [activations, scale, zero_point, block_rows, block_cols] = scheme;
   if (is_fp8(values.type)) throw py::type_error("input must not be fp8");
-  if (activations < kUnrounded || activations > kStatic)
-    throw py::value_error("unknown kind of activations");
-  if (is_integer ? weight.type != MP_I8 || activations == kUnrounded || block_rows != 0 ||
+  const std::optional<Coding> coding = coding_of(scheme, weight.type, is_integer);
+  if (is_integer ? weight.type != MP_I8 || !coding || block_of(scheme).first != 0 ||
                        weight.rows * weight.cols == 0
                  : weight.packed_groups > 0) {
     throw py::value_error("the weight does not suit this kind of product");
   }
-  FrozenInput input{values, samples, std::nullopt};
-  if (activations == kUnrounded || (weight.type == MP_I8 && !is_integer)) return input;
-  input.coding = {activations == kDynamic ? Coding::Rule::kDynamic : Coding::Rule::kPerRow};
-  if (activations != kStatic) return input;
-  if (!std::isfinite(scale) || scale <= 0.0F)
-    throw py::value_error("input_scale must be finite and positive in float32");
-  if (is_integer && (zero_point < kSignedCodes || zero_point > 255))
-    throw py::value_error("the input's zero point must be from 0 to 255");
-  input.coding = {Coding::Rule::kGiven, scale,
-                  is_integer && zero_point != kSignedCodes ? zero_point - 128 : 0};
-  return input;
+  return {values, samples, coding};
 }
 
 int64_t count_rows(const Tensor& tensor) {

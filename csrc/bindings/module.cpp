@@ -11,4 +11,6 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_weight(module);
   mp::bind_frozen(module);
   mp::bind_optim(module);
+  mp::bind_instructions(module);
+  mp::bind_program(module);
 }

@@ -12,10 +12,11 @@ namespace {
 
 // Borrowed for the life of the process.
 struct Torch {
-  py::handle tensor, int8;
+  py::handle tensor, int8, boolean, int32, int64;
   std::array<py::handle, 5> dtypes;  // in the order of mp_dtype
   // Tensor's own descriptors. Looking them up for each tensor would slow a small layer.
-  py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, storage_offset;
+  py::handle is_cpu, dtype, shape, stride, data_ptr, is_neg, untyped_storage, storage_offset,
+      own_bytes;
   py::handle nbytes, new_empty, dtype_keyword;  // names
 } torch;
 
@@ -80,6 +81,9 @@ void bind_torch() {
   const auto word = [](const char* text) { return py::handle(PyUnicode_InternFromString(text)); };
   torch = {keep("Tensor"),
            keep("int8"),
+           keep("bool"),
+           keep("int32"),
+           keep("int64"),
            {keep("float32"), keep("bfloat16"), keep("float16"), keep("float8_e4m3fn"),
             keep("float8_e5m2")},
            member("is_cpu"),
@@ -90,6 +94,7 @@ void bind_torch() {
            member("is_neg"),
            member("untyped_storage"),
            member("storage_offset"),
+           member("nbytes"),
            word("nbytes"),
            word("new_empty"),
            py::make_tuple(word("dtype")).release()};
@@ -113,6 +118,13 @@ Witness::Witness(py::handle tensor)
 
 bool Witness::vouches_for(py::handle tensor) const {
   return tensor.is(tensor_) && address_of(tensor) == data_ && bytes_of(storage_) == stored_bytes_;
+}
+
+std::pair<void*, int64_t> footprint_of(py::handle tensor) {
+  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor.ptr())) == 0) {
+    throw py::type_error("a program takes only tensors");
+  }
+  return {address_of(tensor), integer(attribute(tensor, torch.own_bytes))};
 }
 
 NewTensor::NewTensor(py::handle like, const std::vector<int64_t>& shape, mp_dtype type)
@@ -143,12 +155,21 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
   }
   require(attribute(object, torch.is_cpu).ptr() == Py_True, "be on the CPU");
   const py::object dtype = attribute(object, torch.dtype);
-  type = kind == Kind::kCodes && dtype.is(torch.int8) ? MP_I8 : parse_dtype(dtype, name);
-  require(kind == Kind::kFloat || size_of(type) == 1, "be int8 or fp8");
+  const bool takes_all = kind == Kind::kWords;
+  const bool is_wide = takes_all && dtype.is(torch.int64);
+  if (is_wide || (takes_all && dtype.is(torch.int32))) {
+    type = MP_I32;
+  } else {
+    const bool is_byte =
+        (kind != Kind::kFloat && dtype.is(torch.int8)) || (takes_all && dtype.is(torch.boolean));
+    type = is_byte ? MP_I8 : parse_dtype(dtype, name);
+  }
+  require(kind != Kind::kCodes || size_of(type) == 1, "be int8 or fp8");
 
   const py::tuple sizes = attribute(object, torch.shape);
   const py::tuple strides = call(object, torch.stride);
-  require(sizes.size() <= kMaxDims && sizes.size() == strides.size(), "have at most 64 dimensions");
+  require(sizes.size() + (is_wide ? 1 : 0) <= kMaxDims && sizes.size() == strides.size(),
+          "have at most 64 dimensions");
   dims = static_cast<int>(sizes.size());
   int64_t last = 0;
   for (int dim = 0; dim < dims; ++dim) {
@@ -157,12 +178,20 @@ Tensor::Tensor(py::handle object, const char* name, Kind kind) : name_(name) {
     count *= sizes_[dim];
     last += (sizes_[dim] - 1) * strides_[dim];
   }
+  const int64_t element_bytes = is_wide ? 8 : size_of(type);
+  if (is_wide) {
+    std::for_each(strides_.begin(), strides_.begin() + dims, [](int64_t& stride) { stride *= 2; });
+    sizes_[dims] = 2;
+    strides_[dims++] = 1;
+    count *= 2;
+  }
   data = address_of(object);
   if (count == 0) return;
   // Sharding frees storage under live tensors, and wrapper subclasses have none.
   const int64_t stored = bytes_of(call(object, torch.untyped_storage));
-  const int64_t needed = (integer(call(object, torch.storage_offset)) + last + 1) * size_of(type);
-  require(data != nullptr && needed <= stored, "have storage for all its elements");
+  stored_bytes = stored - integer(call(object, torch.storage_offset)) * element_bytes;
+  require(data != nullptr && (last + 1) * element_bytes <= stored_bytes,
+          "have storage for all its elements");
   require(call(object, torch.is_neg).ptr() == Py_False, "not be a lazily negated view");
 }
 

@@ -20,8 +20,9 @@ class Tensor {
  public:
   static constexpr int kMaxDims = 64;
 
-  // Which dtypes are taken: the float ones, or else int8 and fp8.
-  enum class Kind : uint8_t { kFloat, kCodes };
+  // Which dtypes are taken: the float ones, or int8 and fp8, or all of those and bool, int32 and
+  // int64. A bool is then an int8, and an int64 a last dimension of two int32.
+  enum class Kind : uint8_t { kFloat, kCodes, kWords };
 
   // Throws, naming the argument, unless the object is such a tensor.
   Tensor(py::handle object, const char* name, Kind kind = Kind::kFloat);
@@ -50,6 +51,7 @@ class Tensor {
   mp_dtype type;
   int dims;
   int64_t count = 1;
+  int64_t stored_bytes = 0;  // from `data` on
 
  private:
   [[noreturn]] void refuse(const char* rule) const;
@@ -72,6 +74,9 @@ class Witness {
   void* data_ = nullptr;
   int64_t stored_bytes_ = 0;
 };
+
+// A tensor's address, and the bytes of its elements. It asks torch for nothing else.
+std::pair<void*, int64_t> footprint_of(py::handle tensor);
 
 // A new contiguous tensor, which is cheaper to describe than a given one.
 struct NewTensor {

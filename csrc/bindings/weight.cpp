@@ -72,17 +72,15 @@ Weight read_weight(const Tensor& codes, py::handle scales_object, const BlockSid
   const auto* data = static_cast<const float*>(scales.contiguous().data);
   const auto [block_rows, block_cols] = block;
   if (block_rows == 0 && block_cols == 0) {
-    scales.require(scales.count == weight.rows,
+    scales.require(scales.count == weight.set_scales(data, 0, 0),
                    "hold one value for each index of the weight's dimension 0");
-    weight.scales = {data, 1, max(weight.cols, 1), 1};
     return weight;
   }
   codes.require(
       codes.dims == 2 && block_rows > 0 && block_cols > 0,
       "be a matrix, with blocks whose sides are positive, to have a scale for each block");
-  BlockScales& blocks = weight.scales;
-  blocks = {data, min(block_rows, max(weight.rows, 1)), min(block_cols, max(weight.cols, 1))};
-  blocks.stride = ceil_div(weight.cols, blocks.cols);
+  weight.set_scales(data, block_rows, block_cols);
+  const BlockScales& blocks = weight.scales;
   scales.require(scales.dims == 2 && scales.size(0) == ceil_div(weight.rows, blocks.rows) &&
                      scales.size(1) == blocks.stride,
                  "hold one value for each block of the weight");

@@ -23,13 +23,6 @@ mp_sink_args into(float* sums, int64_t stride, const Tile& tile) {
   return args;
 }
 
-void skip_rows(mp_sink_args& args, int64_t rows) {
-  args.dst = advance(args.dst, rows * args.dst_stride * size_of(args.dst_type));
-  if (args.row_scales != nullptr) args.row_scales += rows;
-  if (args.row_bias != nullptr) args.row_bias += rows;
-  if (args.addend != nullptr) args.addend += rows * args.addend_stride;
-}
-
 // Has a multiply prefetch the start of some memory, and drops the `bytes` that it will get through.
 void hand_over(Bytes& memory, int64_t bytes, mp_multiply_args& args) {
   args.upcoming = memory.begin;

@@ -51,7 +51,7 @@ Costs::Costs(const Rates& rates, const Route& route, const Problem& problem)
       fetch(0.04 * static_cast<double>(route.bytes())),
       depth(block_depth(route, problem)) {
   if (route.unit == Unit::kInt8) {
-    pack_a = problem.a.format == MP_I8 ? 0.25 : 0.9;
+    pack_a = problem.a.is_packed ? 0 : problem.a.format == MP_I8 ? 0.25 : 0.9;
     pack_b = 0.15;
   } else {
     pack_a = pack_cost(route, problem.a, problem.a.transposed, depth);

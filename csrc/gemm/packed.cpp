@@ -38,7 +38,7 @@ Packed::Packed(const Plan& plan, Side side, int64_t pieces, Scratch& scratch)
   const int64_t rows = side == Side::kA ? plan.rows.piece : plan.cols.piece;
   const int64_t depth = plan.depth.piece;
   const int64_t each = panel_bytes(plan.route, side, depth);
-  const bool is_held = side == Side::kB && plan.b == Feed::kHeld;
+  const bool is_held = (side == Side::kA ? plan.a : plan.b) == Feed::kHeld;
   const int64_t bytes = is_held ? 0 : rows / width_of(plan.route, side) * each;
   const bool has_stats = plan.route.unit == Unit::kBlockInteger;
   const int64_t floats = round_up(has_stats ? 3 * rows + 2 * depth : rows, 16);
@@ -54,15 +54,15 @@ Packed::Packed(const Plan& plan, Side side, int64_t pieces, Scratch& scratch)
   }
 }
 
-Packer::Packer(const Backend& backend, const Plan& plan, const Product& product, Side side,
-               Scratch& scratch)
+Packer::Packer(const Backend& backend, const Plan& plan, const Source& source, const Coding* coding,
+               int64_t k, Side side, Scratch& scratch)
     : backend_(backend),
       plan_(plan),
-      source_(side == Side::kA ? product.a : product.b),
-      coding_(product.coding),
+      source_(source),
+      coding_(coding),
       side_(side),
       width_(width_of(plan.route, side)),
-      k_(product.k) {
+      k_(k) {
   if (source_.is_packed) return;
   // A piece follows the source's lines, and is small enough to stay near the L1 cache.
   const int64_t depth = plan.depth.piece;
@@ -94,7 +94,7 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
   }
   if (source_.is_packed) {
     panels.data = source_.panels(window);
-    panels.panel_bytes = weight_panel_bytes(k_);
+    if (side_ == Side::kB) panels.panel_bytes = weight_panel_bytes(k_);
     return;
   }
   if (may_stay && leave_in_place(window, panels)) return;

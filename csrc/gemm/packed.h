@@ -48,7 +48,11 @@ class Packed {
 class Packer {
  public:
   Packer(const Backend& backend, const Plan& plan, const Product& product, Side side,
-         Scratch& scratch);
+         Scratch& scratch)
+      : Packer(backend, plan, side == Side::kA ? product.a : product.b, product.coding, product.k,
+               side, scratch) {}
+  Packer(const Backend& backend, const Plan& plan, const Source& source, const Coding* coding,
+         int64_t k, Side side, Scratch& scratch);
 
   // With `may_stay`, bf16 rows are left in place if the unit reads them as fast there.
   void pack(const Window& window, Panels& panels, bool may_stay = false) const;

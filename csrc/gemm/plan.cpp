@@ -72,6 +72,7 @@ class Planner {
       const int64_t max_down = ceil_div(workers_, parts);
       for (int64_t down = 1; down <= max_down; down = next(down, max_down)) {
         for (int sharing = 0; sharing < (problem_.b.is_packed ? 2 : 4); ++sharing) {
+          if (problem_.a.is_packed && (sharing & 1) != 0) continue;
           const auto plan = arrange({down, parts, (sharing & 1) != 0, (sharing & 2) != 0});
           if (plan && plan->cycles < best.cycles) best = *plan;
         }
@@ -163,9 +164,12 @@ class Planner {
     if (layout.parts > 1 && sums_bytes(plan) > kSumsBytes + kSumsBytes / 8) return std::nullopt;
     choose_tasks(layout, plan);
     const bool reuses_a = plan.cols.task_pieces() > 1;
-    plan.a = layout.shares_a ? Feed::kShared : reuses_a ? Feed::kKept : Feed::kStreamed;
+    plan.a = problem_.a.is_packed ? Feed::kHeld
+             : layout.shares_a    ? Feed::kShared
+             : reuses_a           ? Feed::kKept
+                                  : Feed::kStreamed;
     plan.b = problem_.b.is_packed ? Feed::kHeld : layout.shares_b ? Feed::kShared : Feed::kStreamed;
-    const int64_t a_uses = layout.shares_a ? 1 : plan.cols.tasks();
+    const int64_t a_uses = plan.a == Feed::kHeld ? 0 : layout.shares_a ? 1 : plan.cols.tasks();
     const int64_t b_uses = plan.b == Feed::kStreamed ? plan.rows.tasks()
                            : plan.b == Feed::kShared ? 1
                                                      : 0;
@@ -190,7 +194,7 @@ class Planner {
     const double blocks = real(plan.cols.task_pieces());
     const bool a_is_near =
         plan.rows.task * plan.depth.task * route_.bytes() <= problem_.l2_bytes / 2;
-    const double a_fetches = a_is_near                   ? (plan.a == Feed::kShared ? 1 : 0)
+    const double a_fetches = a_is_near ? (plan.a == Feed::kShared || plan.a == Feed::kHeld ? 1 : 0)
                              : plan.a == Feed::kStreamed ? 0
                                                          : blocks;
     const double task =

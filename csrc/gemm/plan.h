@@ -49,7 +49,7 @@ enum class Feed : uint8_t {
   kStreamed,  // piece by piece, by each task, just before its only use there
   kKept,      // by each task, which uses it for several blocks of columns
   kShared,    // once in a round, for all its tasks
-  kHeld,      // never: it is a frozen weight in the kernel's layout
+  kHeld,      // never: it is in the kernel's layout already, as a frozen weight is
 };
 
 struct Plan {

@@ -199,7 +199,7 @@ class Round {
       const int64_t slab_group = place.down * plan_.rows.task_pieces() + group;
       Panels& a = !own.a_packer ? shared(Side::kA, place.entry, slab_block, slab_group)
                                 : own.a[plan_.a == Feed::kKept ? block * groups + group : 0];
-      const bool packs_a = own.a_packer && strip == 0;
+      const bool packs_a = own.a_packer && (strip == 0 || plan_.a == Feed::kHeld);
       if (packs_a)
         own.a_packer->pack(window(place.entry, rows, depth), a, plan_.a == Feed::kStreamed);
       // After A, which may be large enough to evict it.

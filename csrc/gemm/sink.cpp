@@ -19,6 +19,13 @@ bool only_copies(const mp_sink_args& args) {
 
 }  // namespace
 
+void skip_rows(mp_sink_args& args, int64_t rows) {
+  args.dst = advance(args.dst, rows * args.dst_stride * size_of(args.dst_type));
+  if (args.row_scales != nullptr) args.row_scales += rows;
+  if (args.row_bias != nullptr) args.row_bias += rows;
+  if (args.addend != nullptr) args.addend += rows * args.addend_stride;
+}
+
 mp_sink_args Output::arguments() const {
   mp_sink_args args{};
   args.dst_type = type;
@@ -31,8 +38,13 @@ mp_sink_args Output::arguments() const {
   return args;
 }
 
+void Output::store(const Backend& backend, const mp_sink_args& args) const {
+  epilogue != nullptr ? epilogue->store(backend, args) : run_sink(backend, args);
+}
+
 MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride)
     : Sink(output.sample_factors != nullptr),
+      output_(output),
       whole_(output.arguments()),
       batch_stride_(batch_stride) {
   whole_.dst = output.data;
@@ -41,24 +53,28 @@ MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_s
   whole_.col_bias = output.bias;
 }
 
-bool MatrixSink::describe(const Tile& tile, mp_sink_args& args) const {
-  args = whole_;
+mp_sink_args MatrixSink::place_of(const Tile& tile) const {
+  mp_sink_args args = whole_;
   const int64_t offset = tile.batch * batch_stride_ + tile.row * args.dst_stride + tile.col;
   args.dst = advance(args.dst, offset * size_of(args.dst_type));
   args.rows = tile.rows;
   args.cols = tile.cols;
   if (args.row_scales != nullptr) args.row_scales += tile.row;
   if (args.col_bias != nullptr) args.col_bias += tile.col;
-  return true;
+  return args;
+}
+
+bool MatrixSink::describe(const Tile& tile, mp_sink_args& args) const {
+  args = place_of(tile);
+  return output_.epilogue == nullptr;
 }
 
 void MatrixSink::store(const Backend& backend, const Tile& tile, const float* sums,
                        int64_t stride) const {
-  mp_sink_args args;
-  describe(tile, args);
+  mp_sink_args args = place_of(tile);
   args.sums = sums;
   args.sums_stride = stride;
-  run_sink(backend, args);
+  output_.store(backend, args);
 }
 
 Bytes TransposingSink::memory(const Tile& tile) const {

@@ -31,6 +31,17 @@ class Sink {
   const bool transposes;  // so it wants many rows at once
 };
 
+// Further work on the values that the `sink` entry gives, before they are rounded and stored.
+class Epilogue {
+ public:
+  virtual ~Epilogue() = default;
+
+  virtual void store(const Backend& backend, const mp_sink_args& args) const = 0;
+};
+
+// Moves all but the sums and the number of rows on.
+void skip_rows(mp_sink_args& args, int64_t rows);
+
 // What is applied to finished sums, and the type that they are rounded to.
 struct Output {
   void* data;
@@ -38,9 +49,12 @@ struct Output {
   double scale = 1.0;
   const float* bias = nullptr;            // for each channel
   const float* sample_factors = nullptr;  // for each row or image, in place of `scale`
+  const Epilogue* epilogue = nullptr;
 
   // Short of the sums, the destination, and all that depends on the layout.
   [[nodiscard]] mp_sink_args arguments() const;
+  // Does what `args` say, through the epilogue if there is one.
+  void store(const Backend& backend, const mp_sink_args& args) const;
 };
 
 // Rows are samples, and columns are channels.
@@ -53,6 +67,9 @@ class MatrixSink : public Sink {
   bool describe(const Tile& tile, mp_sink_args& args) const override;
 
  private:
+  [[nodiscard]] mp_sink_args place_of(const Tile& tile) const;
+
+  Output output_;
   mp_sink_args whole_;
   int64_t batch_stride_;
 };

@@ -48,7 +48,7 @@ class Source : public Traits {
   // With `has_codes`: the weights and scales of the window, for `few_rows_scaled`.
   [[nodiscard]] virtual mp_few_rows_scaled_args codes(const Window& /*window*/) const { return {}; }
 
-  // With `is_packed`: where the window starts in panels of int8 weights, which hold all of K.
+  // With `is_packed`: where the window starts in panels of the integer kernel, which hold all of K.
   [[nodiscard]] virtual const char* panels(const Window& /*window*/) const { return nullptr; }
 
   // With a `factor_depth`: the factor of each row, in place or in `room`. The window lies within

@@ -24,6 +24,16 @@ void for_each_panel(const Context& context, const Weight& weight, int64_t groups
 
 }  // namespace
 
+int64_t Weight::set_scales(const float* data, int64_t block_rows, int64_t block_cols) {
+  if (block_rows == 0) {
+    scales = {data, 1, max(cols, 1), 1};
+    return rows;
+  }
+  scales = {data, min(block_rows, max(rows, 1)), min(block_cols, max(cols, 1))};
+  scales.stride = ceil_div(cols, scales.cols);
+  return ceil_div(rows, scales.rows) * scales.stride;
+}
+
 Values Weight::values(mp_dtype format) const {
   BlockScales blocks = scales;
   if (format == MP_BF16) {

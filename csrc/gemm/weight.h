@@ -15,6 +15,9 @@ struct Weight {
   // see MP_PANEL_COLS. Only the integer product reads those.
   int64_t packed_groups = 0;
 
+  // Sides of 0 mean one scale for each row. Returns how many scales there must be.
+  int64_t set_scales(const float* data, int64_t block_rows, int64_t block_cols);
+
   // For the float routes, with K along the rows. bf16 is for a product with another bf16 operand.
   [[nodiscard]] Values values(mp_dtype format) const;
 };

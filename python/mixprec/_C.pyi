@@ -195,5 +195,61 @@ _Update = tuple[
     Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, int, Sequence[float]
 ]
 
+class Instruction: ...
+
+# A view is given by its index.
+_Formula = tuple[int, Sequence[int], Sequence[tuple[int, int, float]]]
+
+def pointwise_instruction(formula: _Formula, /) -> Instruction: ...
+def layer_instruction(
+    input: int,
+    weight: int,
+    bias: int | None,
+    conv: tuple[object, ...] | None,
+    frozen: tuple[object, ...] | None,
+    format: int,
+    exact: bool,
+    key: int | None,
+    formula: _Formula,
+    /,
+) -> Instruction: ...
+def norm_instruction(
+    input: int, centres: bool, eps: float, codes: tuple[int, object] | None, formula: _Formula, /
+) -> Instruction: ...
+def lookup_instruction(indices: int, table: int, result: int, /) -> Instruction: ...
+def attention_instruction(
+    query: int,
+    key: int,
+    value: int,
+    result: int,
+    mask: int | None,
+    scale: float | None,
+    cap: float,
+    causal: bool,
+    format: int,
+    may_round: bool,
+    /,
+) -> Instruction: ...
+
+class Program:
+    def __init__(
+        self,
+        tensors: int,
+        guarded: int,
+        views: Sequence[tuple[object, ...]],
+        instructions: Sequence[Instruction],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        parameters: Sequence[int],
+        tensors: tuple[Tensor, ...],
+        like: Tensor,
+        exact: bool,
+        threads: int,
+        seconds: list[float] | None,
+        /,
+    ) -> int | None: ...
+
 def prefer_huge_pages(untouched: Tensor, /) -> None: ...
 def update(rule: int, updates: Sequence[_Update], threads: int, /) -> None: ...

@@ -7,6 +7,7 @@ from mixprec._torch import version as _torch_version  # noqa: F401
 from mixprec import distributed, nn
 from mixprec._accelerate import accelerate
 from mixprec._autocast import autocast, exact
+from mixprec._compile import compile
 from mixprec._core import aliases as _aliases
 from mixprec._core.backends import backends, set_backend
 from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
@@ -37,6 +38,7 @@ __all__ = [
     "autocast",
     "backends",
     "calibrate",
+    "compile",
     "convert",
     "distributed",
     "exact",

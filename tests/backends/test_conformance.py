@@ -43,6 +43,9 @@ FAULTS = {
     "gemm_codes": ["ignores_zero", "keeps_12_bits", "pads_with_0", "ignores_addend"],
     "block_encode": ["ignores_power_of_two", "merges_blocks"],
     "round_image": ["ignores_zero", "overwrites", "hides_non_finite"],
+    "pointwise": ["confuses_gelus", "never_steps"],
+    "normalize": ["always_centres", "ignores_epsilon"],
+    "softmax": ["ignores_cap", "keeps_sums", "ignores_mask", "forgets_total"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

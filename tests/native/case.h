@@ -110,5 +110,7 @@ void try_cast(Case& test);
 void try_block_cast(Case& test);
 void try_reductions(Case& test);
 void try_update(Case& test);
+void try_attention(Case& test);
+void try_program(Case& test);
 
 }  // namespace mp

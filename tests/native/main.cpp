@@ -36,7 +36,9 @@ constexpr Kind kKinds[] = {{"gemm", try_gemm},
                            {"cast", try_cast},
                            {"block cast", try_block_cast},
                            {"reductions", try_reductions},
-                           {"update", try_update}};
+                           {"update", try_update},
+                           {"attention", try_attention},
+                           {"program", try_program}};
 constexpr uint64_t kKindCount = std::size(kKinds);
 // So many seeds in a row give each kind every thread count.
 constexpr uint64_t kRound = kKindCount * kMaxThreads;

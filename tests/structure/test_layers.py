@@ -11,7 +11,7 @@ LEVELS = [
     ["_torch"],
     ["_core"],
     ["_ops"],
-    ["nn", "_autocast", "_accelerate", "_quantization", "_optim", "distributed"],
+    ["nn", "_autocast", "_accelerate", "_compile", "_quantization", "_optim", "distributed"],
     ["_hf"],
     ["_tools"],
     [""],  # The package itself. Adapters build on its public names.

@@ -451,6 +451,66 @@ typedef struct mp_codes_kernel {
   void (*leave)(void* state);
 } mp_codes_kernel;
 
+typedef enum mp_function {
+  MP_ADD,
+  MP_SUBTRACT,
+  MP_MULTIPLY,
+  MP_DIVIDE,
+  MP_MAXIMUM, /* these two keep a NaN of `a` */
+  MP_MINIMUM,
+  MP_RSQRT, /* from here on, `b` is ignored */
+  MP_SIGMOID,
+  MP_TANH,
+  MP_SILU,
+  MP_GELU,
+  MP_GELU_TANH
+} mp_function;
+
+/* dst = function(a, b), in fp32. Up to MP_MINIMUM the result is correctly rounded. The others may
+ * be off by 1e-6 of the result and, from MP_SIGMOID on, by 2e-7 more, or 2e-7 of `a` for the last
+ * three. `dst` may be `a` or `b`, with the same strides. */
+typedef struct mp_pointwise_args {
+  const float* a;
+  const float* b;
+  float* dst;
+  int64_t rows, cols, a_stride, b_stride, dst_stride; /* those of `a` and `b` may be 0 */
+  int64_t b_step;                                     /* from column to column: 1 or 0 */
+  mp_function function;
+} mp_pointwise_args;
+
+/* For each row, dst = x / sqrt(mean of x^2 + epsilon), where x is `src`, less its mean if
+ * `centres`. `dst` may be `src`, with the same stride. */
+typedef struct mp_normalize_args {
+  const float* src;
+  float* dst;
+  int64_t rows, cols, src_stride, dst_stride;
+  float epsilon;
+  int centres;
+} mp_normalize_args;
+
+/* One query of an online softmax. It starts with a `peak` of minus infinity and a `total` of 0. */
+typedef struct mp_softmax_row {
+  const void* mask; /* NULL, or a value for each key before `end` */
+  int64_t end;      /* the keys from here on are hidden. It is from 0 to `cols`. */
+  float peak, total;
+} mp_softmax_row;
+
+/* Takes a block of keys into an online softmax. A key's logit is s = score * scale, or
+ * cap * tanh(s / cap) if `cap` is not 0, plus its mask. A mask of MP_I8 hides the keys at its
+ * zeros. `peak` is raised to the largest logit, and each score becomes exp(logit - peak), or 0 if
+ * that is under 2^-100 or the key is hidden. `total` and the row of `sums` are multiplied by
+ * exp(old peak - peak), and then the new scores are added to `total`.
+ * Rows of `scores` and `sums` are padded to a multiple of 32. The former's padding becomes zeros.
+ */
+typedef struct mp_softmax_args {
+  float* scores;
+  float* sums;
+  mp_softmax_row* queries;
+  int64_t rows, cols, stride, sums_cols, sums_stride;
+  float scale, cap;
+  mp_dtype mask_type; /* fp32, bf16, fp16 or MP_I8 */
+} mp_softmax_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -489,6 +549,9 @@ typedef struct mp_backend {
   /* As `block_cast` from float to fp8, where `block_cols` is a multiple of 32. */
   void (*block_encode)(const mp_block_cast_args*);
   void (*round_image)(const mp_round_image_args*);
+  void (*pointwise)(const mp_pointwise_args*);
+  void (*normalize)(const mp_normalize_args*);
+  void (*softmax)(const mp_softmax_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

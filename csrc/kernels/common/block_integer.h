@@ -243,9 +243,7 @@ inline void quantize_transposed(const mp_quantize_args* args) { TransposedQuanti
 
 template <int Rows>
 MP_INLINE void measure_rows(const mp_measure_args args, int64_t first) {
-  I32 lane{};
-  MP_UNROLL
-  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  const I32 lane = lane_numbers();
   F32 row_energy[Rows] = {};
   const auto take = [&](int64_t col, I32 keep) __attribute__((always_inline)) {
     F32 col_energy = load<F32>(args.col_energy + col);

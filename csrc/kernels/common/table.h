@@ -7,11 +7,14 @@
 #include "kernels/common/depthwise.h"
 #include "kernels/common/gemv.h"
 #include "kernels/common/microkernel.h"
+#include "kernels/common/normalize.h"
+#include "kernels/common/pointwise.h"
 #include "kernels/common/rescale.h"
 #include "kernels/common/round_i16.h"
 #include "kernels/common/round_i8.h"
 #include "kernels/common/round_image.h"
 #include "kernels/common/sink.h"
+#include "kernels/common/softmax.h"
 #include "kernels/common/update.h"
 #include "kernels/tables.h"
 
@@ -42,6 +45,9 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.round_i16 = round_i16;
   table.round_image = round_image;
   table.gemm_codes = gemm_codes;
+  table.pointwise = pointwise;
+  table.normalize = normalize;
+  table.softmax = softmax;
   return table;
 }
 

@@ -88,6 +88,13 @@ MP_INLINE Vector lane_min(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
+MP_INLINE I32 lane_numbers() {
+  I32 lane{};
+  MP_UNROLL
+  for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  return lane;
+}
+
 // bf16 values at even and at odd places, which widen with no shuffle.
 MP_INLINE Pair split_bf16(U32 words) { return {as<F32>(words << 16), as<F32>(words & 0xFFFF0000)}; }
 

@@ -52,7 +52,7 @@ mp_sink_args ImageSink::run_from(const Tile& tile, int64_t first) const {
 }
 
 bool ImageSink::describe(const Tile& tile, mp_sink_args& args) const {
-  if (!dense_) return false;
+  if (!dense_ || output_.epilogue != nullptr) return false;
   args = run_from(tile, 0);
   return args.rows == tile.rows && args.cols == tile.cols;
 }
@@ -64,7 +64,7 @@ void ImageSink::store(const Backend& backend, const Tile& tile, const float* sum
     mp_sink_args args = run_from(tile, done);
     args.sums = sums + done * (last ? stride : 1);
     args.sums_stride = stride;
-    last || step_ == 1 ? run_sink(backend, args) : store_scattered(backend, args);
+    last || step_ == 1 ? output_.store(backend, args) : store_scattered(backend, args);
     done += last ? args.rows : args.cols;
   }
 }

@@ -1,6 +1,7 @@
 """The one way in which the lower levels reach code that knows other libraries."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,11 @@ class Integration(NamedTuple):
     after_quantize: Callable[[Module], None]
     after_revert: Callable[[Module], None]
     after_master_weights: Callable[[Module], None]
+
+    # The parts of a model that are called without it, and so are compiled too.
+    called_alone: Callable[[Module], list[Module]]
+    # Surrounds a captured call with these arguments.
+    growing_cache: Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[None]]
 
     # It runs before each frozen weight is made, also when one is unpickled.
     before_freezing: Callable[[], None]

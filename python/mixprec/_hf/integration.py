@@ -3,7 +3,7 @@
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._hf import adapters, master_weights, models, offloading
+from mixprec._hf import adapters, compiling, master_weights, models, offloading
 from mixprec._hf.quantization_config import update_configs
 
 
@@ -20,6 +20,8 @@ def install() -> None:
         after_quantize=_after_quantize,
         after_revert=update_configs,
         after_master_weights=master_weights.save_as_fp32,
+        called_alone=compiling.called_alone,
+        growing_cache=compiling.growing_cache,
         before_freezing=adapters.watch_new_adapters,
         offload=offloading.offload,
     )

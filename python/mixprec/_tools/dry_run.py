@@ -21,8 +21,8 @@ _one_at_a_time = threading.RLock()
 
 
 @contextlib.contextmanager
-def dry_run(model: nn.Module) -> Iterator[None]:
-    """Inside, calls run eagerly without gradients, on copies of what a forward may change."""
+def dry_run(model: nn.Module, eager: bool = True) -> Iterator[None]:
+    """Inside, calls run without gradients, on copies of what a forward may change."""
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("model has lazy layers that a run would initialise; call it once first")
     stack = contextlib.ExitStack()
@@ -34,7 +34,8 @@ def dry_run(model: nn.Module) -> Iterator[None]:
         stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.enter_context(parametrize.cached())
         # Even if nothing was compiled so far: `torch.cond`, for one, compiles when it is called.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if eager:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(afterwards(restorer(vars(module))))

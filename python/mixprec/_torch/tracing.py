@@ -49,6 +49,11 @@ def is_functionalizing() -> bool:
     return _find_dispatch_mode(_FUNCTIONAL) is not None  # AOTAutograd can run without Dynamo.
 
 
+def is_intercepted() -> bool:
+    """Whether a mode, a transform or a tracer has to see each operator. The profiler need not."""
+    return _dispatch_mode_count() > 0 or in_func_transform() or is_jit_tracing() or in_forward_ad()
+
+
 def needs_dispatcher() -> bool:
     """Whether anything would miss a call that went straight to its kernel."""
     return (

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES
@@ -121,6 +122,7 @@ def _run(call: _FrozenCall) -> Tensor:
 def _unfilled(call: _FrozenCall) -> Tensor:
     input, weight = call.input, stand_in(call.codes, call.shape)
     if not call.options:
+        _check_linear(call)
         return input.new_empty((*input.shape[:-1], weight.shape[0]), dtype=call.dtype)
     return CONV.new_output(input, weight, CONV.geometry(input, weight, call.options), call.dtype)
 
@@ -254,7 +256,8 @@ def frozen_linear(
     trains = is_grad_enabled() and _needs_gradient(input, bias)
     if trains or not is_plain(input, codes, bias) or input.is_neg():
         call = _FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
-        _check_linear(call)
+        if not is_dynamo_compiling():  # Tracing the checks is slow, so `_unfilled` runs them.
+            _check_linear(call)
         return _call(call)
     try:
         return _run_linear(input, codes, scales, bias, scheme, dtype, shape, checked)

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from mixprec._autocast.calls import function_setting
+from mixprec._compile import CompiledForward
+from mixprec._compile.timing import timed_parts
 from mixprec._core.checks import check_model
 from mixprec._core.precedence import resolve
 from mixprec._core.recipes import DelayedScaling
@@ -14,7 +16,7 @@ from mixprec._tools.dry_run import dry_run
 from mixprec._tools.report.meter import FUSED_PARENT, Meter, note_products, note_setting
 from mixprec._tools.report.op_log import CURRENT_SCALING, NonFinite, OpCall, OpLog
 from mixprec._tools.report.quantized import describe
-from mixprec._tools.report.rows import STOCK, Left, Op, Ops, Report, Row, distinct
+from mixprec._tools.report.rows import STOCK, Left, Op, Ops, Report, Row, Share, distinct
 from mixprec._torch.modules import AnyConvolution
 from mixprec.nn._conversion.bypasses import behind_open_fast_path, never_called
 from mixprec.nn._conversion.classes import class_after_convert
@@ -36,7 +38,8 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     """Describe each layer: its precision, kernel, bytes and error, or why it was skipped.
 
     Given inputs, it calls ``model(*example_inputs, **kwargs)`` once to measure. That changes
-    no state. Without inputs there are no kernels, errors, ``ops`` or ``first_non_finite``.
+    no state. Without inputs there are no kernels, errors, ``ops`` or ``first_non_finite``. A
+    compiled model is called a second time, for the ``shares`` of its time.
     """
     check_model(model)
     bypassed, fused = never_called(model), behind_open_fast_path(model)
@@ -69,8 +72,21 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
         calls, result.first_non_finite = _measure(model, converted, example_inputs, kwargs)
         result.ops = _count_ops(calls)
         _note_unconverted([row for row in result if row.skipped is not None], calls)
+        if any(isinstance(vars(part).get("forward"), CompiledForward) for part in model.modules()):
+            result.shares = _time_compiled(model, example_inputs, kwargs)
     _note_coverage(result, model)
     return result
+
+
+def _time_compiled(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Share]:
+    with dry_run(model, eager=False), timed_parts() as parts:
+        model(*args, **kwargs)
+    groups: dict[tuple[str, str | None], list[float]] = {}
+    for part in parts:
+        groups.setdefault((part.name, part.reason), []).append(part.seconds)
+    total = sum(part.seconds for part in parts)
+    shares = [Share(name, len(x), sum(x) / total, reason) for (name, reason), x in groups.items()]
+    return sorted(shares, key=lambda share: -share.share)
 
 
 def _note_coverage(result: Report, model: nn.Module) -> None:

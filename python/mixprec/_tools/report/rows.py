@@ -59,6 +59,16 @@ class Op:
     note: str | None
 
 
+@dataclass
+class Share:
+    """The steps of a compiled model that have one name, and their share of its graphs' time."""
+
+    name: str
+    calls: int
+    share: float
+    reason: str | None  # why they run in stock, or None if they are fused
+
+
 class Ops(list[Op]):
     """Operators in the order of their first call. They print as a table."""
 
@@ -81,9 +91,11 @@ class Report:
     # The share of the bytes of all matrix weights that is in low precision, and the other ones.
     coverage: float = 0.0
     left: list[Left] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"coverage": math.nan, "left": []} | state)  # Version 1 had neither.
+        # Version 1 had none of these.
+        vars(self).update({"coverage": math.nan, "left": [], "shares": []} | state)
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -96,7 +108,12 @@ class Report:
 
     def __repr__(self) -> str:
         notes = Notes()
-        sections = [self._layers(notes), self._weights_left(notes), notes.lines()]
+        sections = [
+            self._layers(notes),
+            self._weights_left(notes),
+            self._shares(notes),
+            notes.lines(),
+        ]
         sections += [self._summary(), self._worst()]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
@@ -112,6 +129,18 @@ class Report:
             for name, same in _grouped(left, lambda x: x.reason)
         ]
         return table(("weight left as it is", "count", "size", "notes"), rows)
+
+    def _shares(self, notes: Notes) -> list[str]:
+        rows = [
+            (
+                x.name,
+                str(x.calls),
+                f"{x.share:.1%}",
+                notes.cite(x.reason and f"in stock: {x.reason}"),
+            )
+            for x in self.shares
+        ]
+        return table(("compiled step", "calls", "time", "notes"), rows)
 
     def _summary(self) -> list[str]:
         low = sum(row.precision != STOCK for row in self.rows)

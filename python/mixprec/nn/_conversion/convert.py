@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
+from mixprec._compile import uncompile
 from mixprec._core import integration
 from mixprec._core.checks import check_model
 from mixprec._core.numerics import Precision, parse_numerics
@@ -80,12 +81,14 @@ def convert(
 def revert(model: _Model) -> _Model:
     """Make the model's layers stock again, in place, dropping any amax history.
 
-    Quantized layers get float parameters with the values of their 8-bit weights.
+    Quantized layers get float parameters with the values of their 8-bit weights. It undoes
+    `compile` too.
     """
     check_model(model)
 
     def change() -> None:
         make_stock(model.modules())
+        uncompile(model.modules())
         update_fast_paths(model)
         unguard_loading(model)
         integration.active.after_revert(model)

@@ -1,0 +1,62 @@
+// The `pointwise` entry: arithmetic and activations, on a few rows that lie in the L1 cache.
+#pragma once
+
+#include "kernels/common/exponential.h"
+
+namespace mp {
+namespace {
+
+template <mp_function Function>
+MP_INLINE F32 evaluate(F32 a, F32 b) {
+  if constexpr (Function == MP_ADD) return a + b;
+  if constexpr (Function == MP_SUBTRACT) return a - b;
+  if constexpr (Function == MP_MULTIPLY) return a * b;
+  if constexpr (Function == MP_DIVIDE) return a / b;
+  if constexpr (Function == MP_MAXIMUM) return lane_max(b, a);
+  if constexpr (Function == MP_MINIMUM) return lane_min(b, a);
+  if constexpr (Function == MP_RSQRT) return 1.0F / square_root(a);
+  if constexpr (Function == MP_SIGMOID) return sigmoid(a);
+  if constexpr (Function == MP_TANH) return hyperbolic_tangent(a);
+  if constexpr (Function == MP_SILU) return a * sigmoid(a);
+  if constexpr (Function == MP_GELU) return a * normal_cdf(a);
+  // 1 + tanh(u) is 2 sigmoid(2u).
+  if constexpr (Function == MP_GELU_TANH)
+    return a * sigmoid(a * polynomial(a * a, 0.0713548163F, 1.59576912F));
+}
+
+template <mp_function Function, bool Steps>
+void map_rows(const mp_pointwise_args args) {
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const float* const a = args.a + row * args.a_stride;
+    const float* const b = Function < MP_RSQRT ? args.b + row * args.b_stride : a;
+    float* const to = args.dst + row * args.dst_stride;
+    const F32 same = splat<F32>(*b);
+    int64_t col = 0;
+    _Pragma("GCC unroll 2") for (; col + kLanes <= args.cols; col += kLanes) {
+      store(to + col, evaluate<Function>(load<F32>(a + col), Steps ? load<F32>(b + col) : same));
+    }
+    if (const int64_t bytes = 4 * (args.cols - col); bytes > 0) {
+      const F32 other = Steps ? as<F32>(load_partial(b + col, bytes)) : same;
+      store_partial(to + col,
+                    as<U32>(evaluate<Function>(as<F32>(load_partial(a + col, bytes)), other)),
+                    bytes);
+    }
+  }
+}
+
+template <int Index = 0>
+MP_INLINE void map_function(const mp_pointwise_args& args) {
+  constexpr auto kFunction = static_cast<mp_function>(Index);
+  if constexpr (kFunction < MP_GELU_TANH) {
+    if (args.function != kFunction) return map_function<Index + 1>(args);
+  }
+  if constexpr (kFunction < MP_RSQRT) {
+    if (args.b_step != 0) return map_rows<kFunction, true>(args);
+  }
+  map_rows<kFunction, false>(args);
+}
+
+inline void pointwise(const mp_pointwise_args* args) { map_function(*args); }
+
+}  // namespace
+}  // namespace mp

@@ -1,0 +1,28 @@
+// softmax(Q K^T) V, block by block, so that the scores are never held.
+#pragma once
+
+#include <optional>
+
+#include "backends/context.h"
+#include "ops/view.h"
+
+namespace mp {
+
+// The views are [batch, heads, length, features], with adjacent features. Keys and values may have
+// fewer heads, each of which serves a run of the query's. A query that sees no key gets zeros.
+struct Attention {
+  View query, key, value, result;
+  // [batch, heads, queries, keys], with adjacent keys. It is added or, if bool, true where visible.
+  std::optional<View> mask;
+  std::optional<float> scale;  // 1 / sqrt(features) if it is not given
+  float cap;                   // logits are cap * tanh(score / cap), unless it is 0
+  bool causal;                 // query i sees the keys up to i
+  // What queries, keys and values are rounded to. With bf16, a bf16 unit rounds the weights too.
+  mp_dtype format;
+  bool may_round;  // to bf16 in place of `format`, where a bf16 unit is then used
+};
+
+// Throws std::invalid_argument if the views do not fit each other.
+void attend(const Context& context, const Attention& call);
+
+}  // namespace mp

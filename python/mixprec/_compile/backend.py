@@ -1,0 +1,47 @@
+"""The backend of ``torch.compile``: passes, and then programs for all that needs no gradient."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+
+from mixprec._compile import passes, timing
+from mixprec._compile.assembly import assemble
+from mixprec._compile.calls import name_of, note_aliasing
+from mixprec._compile.roles import assign_roles
+from mixprec._compile.schedule import schedule
+
+# They change the layout of an earlier value, of which the graph then has no record.
+_RESHAPES_IN_PLACE = frozenset(
+    (
+        "t_",
+        "transpose_",
+        "squeeze_",
+        "unsqueeze_",
+        "resize_",
+        "resize_as_",
+        "set_",
+        "as_strided_",
+        "swapdims_",
+        "swapaxes_",
+    )
+)
+
+
+def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    for node in module.graph.nodes:
+        if name_of(node) in _RESHAPES_IN_PLACE:
+            warnings.warn(f"mixprec fuses nothing in a graph that calls {node.name}", stacklevel=1)
+            return module.forward
+        note_aliasing(node)
+    passes.run_all(module.graph)
+    roles = assign_roles(module.graph)
+    fused = GraphModule(module, assemble(schedule(module.graph, roles), roles))
+    forward = fused.forward
+
+    def run(*inputs: Any) -> Any:
+        parts = timing.current.parts
+        return forward(*inputs) if parts is None else timing.TimedRun(fused, parts).run(*inputs)
+
+    return run

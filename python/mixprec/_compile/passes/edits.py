@@ -1,0 +1,77 @@
+"""What the passes share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from mixprec._compile.calls import (
+    CASTS,
+    example_dtype,
+    has_memory,
+    is_idle_dropout,
+    is_view,
+    may_write,
+    name_of,
+    note_aliasing,
+    tensor_of,
+)
+from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._torch.capture import example_of, set_example
+
+
+def is_plain_float(node: Any) -> bool:
+    """Whether it is a float tensor that needs no gradient."""
+    tensor = tensor_of(node)
+    return (
+        tensor is not None
+        and has_memory(tensor)
+        and tensor.dtype in FLOAT_DTYPES
+        and not tensor.requires_grad
+    )
+
+
+def uncast(node: Any) -> Any:
+    """The value before any casts between floats, and before dropouts that do nothing."""
+    while (
+        (name_of(node) in CASTS or (isinstance(node, Node) and is_idle_dropout(node)))
+        and example_dtype(node.args[0]) in FLOAT_DTYPES
+        and example_dtype(node) in FLOAT_DTYPES
+    ):
+        node = node.args[0]
+    return node
+
+
+def operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
+    """The arguments of such a call, or else that many None."""
+    fits = name_of(node) == name and len(node.args) == count and not node.kwargs
+    return node.args if fits else (None,) * count
+
+
+def has_write_between(first: Node, last: Node) -> bool:
+    """A rewrite reads its operands later than the calls that it replaces did."""
+    node = last.prev
+    while node is not first and node.op != "root":
+        if not is_view(node) and may_write(node):
+            return True
+        node = node.prev
+    return False
+
+
+def replace(node: Node, function: Callable[..., Any], *arguments: Any, **options: Any) -> Node:
+    """With a call that gives the same result."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(function, arguments, options)
+    set_example(new, example_of(node))
+    node.replace_all_uses_with(new)
+    node.graph.erase_node(node)
+    return new
+
+
+def insert_before(user: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+    with user.graph.inserting_before(user):
+        node = user.graph.call_function(function, arguments)
+    set_example(node, function(*map_arg(arguments, example_of)))
+    note_aliasing(node)
+    return node

@@ -1,0 +1,103 @@
+"""Attention, as torch's function or as the one that stands for its spelled-out form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from mixprec import _C
+from mixprec._compile.calls import is_number
+from mixprec._compile.layouts import Layout, Size
+from mixprec._compile.rules.site import Site, require
+from mixprec._compile.work import Direct, Step, Writer
+from mixprec._core.numerics import DTYPES, FLOAT_DTYPES
+
+
+def _as_heads(layout: Layout) -> Layout:
+    return layout.expanded((1,) * (4 - len(layout.sizes)) + layout.sizes)
+
+
+def _may_match(a: Size, b: Size) -> bool:
+    """Only a size of 1 is known to be broadcast. The kernel compares the others when it runs."""
+    return bool(a == b) or not (a == 1 or b == 1 or (isinstance(a, int) and isinstance(b, int)))
+
+
+def _attention(
+    site: Site, operands: tuple[Node, ...], mask: Any, causal: Any, scale: Any, cap: float
+) -> Direct:
+    dims = len(site.result.sizes)
+    require(
+        2 <= dims <= 4 and all(len(site.layout(x).sizes) == dims for x in operands),
+        "its operands' dimensions differ",
+    )
+    query, key, value = heads = [_as_heads(site.layout(x)) for x in operands]
+    result = _as_heads(site.result)
+    # Stock takes fewer heads only where they are grouped or broadcast, which is the same.
+    pairs = (
+        *zip(result.sizes[:3], query.sizes[:3], strict=True),
+        *zip(key.sizes[:3], value.sizes[:3], strict=True),
+        (key.sizes[0], query.sizes[0]),
+    )
+    require(
+        all(_may_match(*pair) for pair in pairs) and result.has_adjacent_rows(),
+        "an operand is broadcast",
+    )
+    require(
+        (scale is None or is_number(scale))
+        and type(causal) is bool
+        and not (causal and mask is not None),
+        "its options vary",
+    )
+    if mask is not None:
+        mask = site.layout(mask, (*FLOAT_DTYPES, torch.bool))
+        require(
+            0 < len(mask.sizes) <= 4 and _may_match(mask.sizes[-1], key.sizes[2]),
+            "its mask is the same for all keys",
+        )
+        require(mask.has_adjacent_rows() or mask.dtype is not torch.bool, "its mask is transposed")
+
+    def prepare(writer: Writer) -> Step:
+        def adjacent(layout: Layout) -> Layout:
+            return layout if layout.has_adjacent_rows() else writer.copy(layout)
+
+        terms = mask and _as_heads(adjacent(mask))
+        if terms is not None:
+            both = zip(terms.sizes, (*query.sizes[:3], key.sizes[2]), strict=True)
+            terms = terms.expanded([whole if own == 1 else own for own, whole in both])
+        rounding = DTYPES.index(result.dtype), writer.is_low_precision
+        return Step(
+            "attention",
+            _C.attention_instruction,
+            (*map(adjacent, heads), result, terms, scale, cap, causal, *rounding),
+            result,
+        )
+
+    return Direct(prepare)
+
+
+def _scaled_dot_product(
+    site: Site,
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> Direct:
+    require(dropout_p == 0, "it has dropout")
+    return _attention(site, (query, key, value), attn_mask, is_causal, scale, 0.0)
+
+
+def _spelled_out(
+    site: Site, query: Node, key: Node, value: Node, mask: Any, scale: float, cap: float
+) -> Direct:
+    return _attention(site, (query, key, value), mask, False, scale, cap)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _scaled_dot_product,
+    "mp.attend": _spelled_out,
+}

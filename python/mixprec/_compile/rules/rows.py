@@ -1,0 +1,113 @@
+"""Norms and embeddings, which work row by row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from mixprec import _C
+from mixprec._compile.calls import is_number
+from mixprec._compile.layouts import Layout
+from mixprec._compile.rules.pointwise import combined
+from mixprec._compile.rules.site import Site, require
+from mixprec._compile.work import Direct, Formula, Function, Producer, Step, Writer
+from mixprec._core.numerics import DTYPES
+
+
+def _norm(
+    site: Site, input: Node, dims: int, centres: bool, eps: Any, weight: Any, bias: Any
+) -> Formula:
+    values, result = site.layout(input), site.result
+    inner = list(range(len(result.sizes) - dims, len(result.sizes)))
+    outer = [dim for dim in result.dense_order() or () if dim not in inner]
+    require(
+        is_number(eps)
+        and dims > 0
+        and len(outer) + dims == len(result.sizes)
+        and result.is_dense(outer + inner),
+        "its rows are not adjacent, or its epsilon varies",
+    )
+
+    def prepare(writer: Writer, node: Node, final: Layout) -> Any:
+        rows = values.merged(outer, inner)
+        if rows is None or not rows.has_adjacent_rows():
+            rows = writer.copy(values, outer + inner).merged(outer, inner)
+        codes = writer.shared_codes(node) if dims == 1 and final.is_dense() else None
+        return _C.norm_instruction, (rows, centres, eps, codes)
+
+    formula: Formula = Producer(
+        "layer_norm" if centres else "rms_norm", result, (outer, inner, []), prepare
+    )
+    for function, operand in (Function.MULTIPLY, weight), (Function.ADD, bias):
+        if operand is not None:
+            formula = combined(function, formula, site.layout(operand).expanded(result.sizes))
+    return formula
+
+
+def _layer_norm(
+    site: Site,
+    input: Node,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+) -> Formula:
+    require(isinstance(normalized_shape, (list, tuple)), "its shape varies")
+    return _norm(site, input, len(normalized_shape), True, eps, weight, bias)
+
+
+def _rms_norm(
+    site: Site, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Formula:
+    require(isinstance(normalized_shape, (list, tuple)), "its shape varies")
+    # Stock's default is that of the type which it computes in.
+    return _norm(
+        site,
+        input,
+        len(normalized_shape),
+        False,
+        torch.finfo(torch.float32).eps if eps is None else eps,
+        weight,
+        None,
+    )
+
+
+def _embedding(
+    site: Site,
+    input: Node,
+    weight: Node,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    *rest: Any,
+    **options: Any,
+) -> Direct:
+    require(site.node.target is F.embedding and max_norm is None, "it may change its weight")
+    indices = site.layout(input, (torch.int32, torch.int64))
+    table = site.layout(weight, (*DTYPES, torch.int8))
+    require(
+        not isinstance(table.sizes[1], int) or table.sizes[1] > 4,
+        "its rows are too short to be worth a program",
+    )
+    dims = len(site.result.sizes)
+    rows = site.result.merged(range(dims - 1), [dims - 1])
+    require(
+        table.has_adjacent_rows() and site.result.is_dense() and table.dtype is site.result.dtype,
+        "its rows are not contiguous",
+    )
+    if indices.dtype is torch.int32:  # An int64 gets that dimension for its two words.
+        indices = indices._replace(sizes=(*indices.sizes, 1), strides=(*indices.strides, 1))
+    return Direct(
+        lambda _: Step("embedding", _C.lookup_instruction, (indices, table, rows), site.result)
+    )
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "mp.normalize_rms": lambda site, input, eps, dtype: _norm(
+        site, input, 1, False, eps, None, None
+    ),
+    "embedding": _embedding,
+}

@@ -1,0 +1,131 @@
+"""Lets a compiled model append to a ``DynamicCache`` in place, rather than copy it for each token.
+
+The cache stays transformers' own. Its keys and values become views of one tensor with room to
+spare, and only during a call are its layers swapped for ones that write into that room.
+"""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+from mixprec._core.commits import finish
+from mixprec._ops.recycling import recycled
+
+_ROOM_UNIT = 256  # positions
+
+
+class _Store:
+    """[keys and values of each layer, batch, heads, positions, features], filled to ``length``."""
+
+    def __init__(self, held: list[Tensor], needed: int) -> None:
+        batch, heads, self.length, features = held[0].shape
+        # Never full, since a compiler treats a full tensor as another case.
+        room = (needed + needed // 2) // _ROOM_UNIT * _ROOM_UNIT + _ROOM_UNIT
+        self.tensor = recycled(held[0].new_empty(len(held), batch, heads, room, features))
+        torch.stack(held, out=self.tensor[:, :, :, : self.length])
+        self.views: list[Tensor] = []  # what the cache's layers were given last
+        self.layers = [_AppendingLayer(self, index) for index in range(len(held) // 2)]
+
+    def serves(self, held: list[Tensor], needed: int) -> bool:
+        """Cropping or reordering a cache replaces its tensors, and it then gets a new store."""
+        is_same = len(held) == len(self.views) and all(map(operator.is_, held, self.views))
+        return (
+            is_same
+            and needed < self.tensor.shape[3]
+            and self.tensor.is_inference() == torch.is_inference_mode_enabled()
+        )
+
+
+class _AppendingLayer(DynamicLayer):
+    def __init__(self, store: _Store, index: int) -> None:
+        self.store, self.is_initialized = store, True
+        self.dtype, self.device = store.tensor.dtype, store.tensor.device
+        self.index = str(index)  # Dynamo would make a symbol of an integer.
+        self.added: int | None = None
+
+    def get_seq_length(self) -> int:
+        return self.store.length + (0 if self.added is None else self.added)
+
+    @property
+    def keys(self) -> Tensor:
+        return self.store.tensor[2 * int(self.index)].narrow(2, 0, self.get_seq_length())
+
+    @property
+    def values(self) -> Tensor:
+        return self.store.tensor[2 * int(self.index) + 1].narrow(2, 0, self.get_seq_length())
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        start, count = self.get_seq_length(), key_states.shape[2]
+        self.added = count if self.added is None else self.added + count
+        keys, values = self.keys, self.values
+        for whole, new in (keys, key_states), (values, value_states):
+            place = whole.narrow(2, start, count)
+            if place.shape != new.shape or place.dtype != new.dtype:
+                raise RuntimeError("the new keys or values do not match the cache")
+            place.copy_(new)
+        return keys, values
+
+
+_stores: weakref.WeakKeyDictionary[Any, _Store] = weakref.WeakKeyDictionary()
+
+
+def _alike_layers(cache: Any) -> dict[int, Any]:
+    """The ordinary layers that hold tensors like the first one's, by their index."""
+    filled = {
+        at: x
+        for at, x in enumerate(cache.layers)
+        if type(x) is DynamicLayer and x.is_initialized and x.keys.dim() == 4
+    }
+    forms = [
+        (x.shape, x.dtype, x.is_cpu and type(x) is Tensor and not x.requires_grad)
+        for each in filled.values()
+        for x in (each.keys, each.values)
+    ]
+    return {
+        at: x
+        for (at, x), keys, values in zip(filled.items(), forms[::2], forms[1::2], strict=True)
+        if keys == values == forms[0] and keys[2]
+    }
+
+
+@contextlib.contextmanager
+def appending(cache: Any, new_positions: int) -> Iterator[None]:
+    layers = _alike_layers(cache)
+    if not layers:
+        yield
+        return
+    held = [x for layer in layers.values() for x in (layer.keys, layer.values)]
+    needed, store = held[0].shape[2] + new_positions, _stores.pop(cache, None)
+    if store is None or not store.serves(held, needed):
+        store = _Store(held, needed)
+    own = cache.layers
+    swapped = dict(zip(layers, store.layers, strict=True))
+    try:
+        cache.layers = [swapped.get(at, layer) for at, layer in enumerate(own)]
+        yield
+    finally:
+        cache.layers = own
+    lengths = [layer.get_seq_length() for layer in store.layers]
+    views = list(store.tensor[:, :, :, : max(lengths)].unbind())
+    if is_even := len(set(lengths)) == 1:
+        store.length, store.views = lengths[0], views
+    else:  # Some layers borrow the keys of others.
+        views = [x[:, :, : lengths[at // 2]] for at, x in enumerate(views)]
+
+    def commit() -> None:
+        for layer, stand_in, keys, values in zip(
+            layers.values(), store.layers, views[::2], views[1::2], strict=True
+        ):
+            layer.keys, layer.values, stand_in.added = keys, values, None
+
+    finish(commit)
+    if is_even:
+        _stores[cache] = store

@@ -1,0 +1,38 @@
+"""What compiling needs to know of transformers' models."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from mixprec._hf.models import pretrained_models
+from mixprec._torch.lookup import imported_class
+
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
+
+
+def called_alone(model: Module) -> list[Module]:
+    """``generate`` calls an encoder by itself, and peft's wrappers call the model inside."""
+    inner = list(pretrained_models(model))[:1]
+    return inner + [
+        x.get_encoder() for x in inner if getattr(x.config, "is_encoder_decoder", False)
+    ]
+
+
+def growing_cache(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    dynamic = imported_class("transformers.cache_utils", "DynamicCache")
+    both = imported_class("transformers.cache_utils", "EncoderDecoderCache")
+    # The argument's name differs between versions.
+    caches = (x.self_attention_cache if type(x) is both else x for x in kwargs.values())
+    cache: Any = next((x for x in caches if type(x) is dynamic), None)
+    if cache is None or cache.offloading:
+        return contextlib.nullcontext()
+    from mixprec._hf.caches import appending
+
+    tokens = *args[:1], *map(kwargs.get, _TOKEN_INPUTS)
+    return appending(
+        cache, max((x.shape[1] for x in tokens if isinstance(x, Tensor) and x.dim() > 1), default=1)
+    )

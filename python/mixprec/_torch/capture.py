@@ -1,0 +1,53 @@
+"""Dynamo's settings and errors, and what its graphs know of each value. It imports Dynamo."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from mixprec._torch.lookup import private
+
+_FEATURE = "mixprec.compile"
+_patch_dynamo = private("torch._dynamo.config:patch", _FEATURE)
+_patch_shapes = private("torch.fx.experimental._config:patch", _FEATURE)
+
+CAPTURE_ERRORS = (
+    private("torch._dynamo.exc:TorchDynamoException", _FEATURE),
+    private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE),
+)
+MAX_GRAPHS = 32  # of one model
+
+
+@contextlib.contextmanager
+def capture_settings(suppress_errors: bool) -> Iterator[None]:
+    """Floats are constants, sizes that happen to be equal may part, and new hooks are noticed."""
+    with (
+        _patch_dynamo(
+            specialize_float=True,
+            automatic_dynamic_shapes=False,  # It would carry over from other models.
+            skip_nnmodule_hook_guards=False,
+            recompile_limit=MAX_GRAPHS,
+            suppress_errors=suppress_errors,
+        ),
+        _patch_shapes(use_duck_shape=False),
+    ):
+        yield
+
+
+def example_of(node: Node) -> Any:
+    """A fake tensor, a symbolic number or a container of those. None if it is not known."""
+    return node.meta.get("example_value")
+
+
+def set_example(node: Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def expression_of(number: int | torch.SymInt) -> Any:
+    """An int or a SymPy expression. Unlike a SymInt, comparing it adds no guard."""
+    if isinstance(number, int):
+        return number
+    expression = number.node.expr
+    return int(expression) if expression.is_Integer else expression

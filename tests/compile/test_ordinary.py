@@ -1,0 +1,225 @@
+"""A compiled model is still an ordinary model."""
+
+import copy
+import inspect
+import io
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import mixprec
+from support.compiled import Wrapped, run_fused
+
+
+def small():
+    return nn.Sequential(
+        nn.Embedding(50, 64), nn.LayerNorm(64), nn.Linear(64, 64), nn.Dropout(0.5), nn.GELU()
+    ).eval()
+
+
+IDS = torch.arange(12).view(2, 6)
+
+
+def pair(change=mixprec.quantize):
+    eager = change(small())
+    return mixprec.compile(copy.deepcopy(eager)), eager
+
+
+@torch.no_grad()
+def assert_agrees(model, eager, ids=IDS):
+    result, fused, _ = run_fused(model, ids)
+    assert fused
+    torch.testing.assert_close(result, eager(ids), rtol=0, atol=0.02)
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_is_compiled_and_has_its_own_weights(duplicate):
+    model, eager = pair()
+    assert_agrees(model, eager)
+    other = duplicate(model)
+    model[2].bias.data += 1
+    assert_agrees(other, eager)
+
+
+def test_it_keeps_its_class_state_and_signature():
+    model, eager = pair()
+    assert mixprec.compile(model) is model and type(model) is nn.Sequential
+    assert list(model.state_dict()) == list(eager.state_dict())
+    assert inspect.signature(model.forward) == inspect.signature(eager.forward)
+
+
+def test_revert_undoes_it():
+    model = mixprec.revert(mixprec.compile(mixprec.compile(small())))
+    assert "forward" not in vars(model)
+
+
+@pytest.mark.filterwarnings("ignore:values that are written")
+@pytest.mark.parametrize("change", [mixprec.quantize, mixprec.convert])
+@torch.no_grad()
+def test_new_weights_take_effect(change):
+    model, eager = pair(change)
+    state = change(small()).state_dict()
+    for edit in (
+        lambda each: None,
+        lambda each: each[2].weight.mul_(-2),
+        lambda each: each.load_state_dict(state),
+        lambda each: setattr(each[1].weight, "data", torch.full((64,), 0.5)),
+        lambda each: setattr(each[2], "bias", nn.Parameter(torch.ones(64))),
+    ):
+        edit(model), edit(eager)
+        assert_agrees(model, eager)
+
+
+def test_quantizing_may_come_second():
+    eager = small()
+    model = mixprec.compile(copy.deepcopy(eager))
+    assert_agrees(model, eager)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            mixprec.quantize(model)(IDS), mixprec.quantize(eager)(IDS), rtol=0, atol=2e-3
+        )
+
+
+def test_hooks_are_called_from_when_they_are_added():
+    model, eager = pair()
+    assert_agrees(model, eager)
+    handles = [each[2].register_forward_hook(lambda *call: call[2] + 3) for each in (model, eager)]
+    assert_agrees(model, eager)
+    handles[0].remove(), handles[1].remove()
+    assert_agrees(model, eager)
+
+
+def test_train_and_eval():
+    model, eager = pair(mixprec.convert)
+    assert_agrees(model, eager)
+    for grad in False, True:
+        results = []
+        for each in model.train(), eager.train():
+            torch.manual_seed(1)
+            with torch.set_grad_enabled(grad):
+                results.append(each(IDS))
+        assert results[0].requires_grad == grad
+        torch.testing.assert_close(*results, rtol=0, atol=0.02)
+    assert_agrees(model.eval(), eager.eval())
+
+
+def test_inference_with_gradients_on_warns_once():
+    model, eager = pair()
+    with pytest.warns(UserWarning, match="no_grad") as warned:
+        assert all(torch.equal(model(IDS), eager(IDS)) for _ in range(2))
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("change", [mixprec.quantize, mixprec.convert])
+@pytest.mark.parametrize("ids", [IDS + 40, IDS - 1, IDS << 40, IDS.float(), "words"])
+@torch.no_grad()
+def test_a_wrong_input_raises_eagers_error(change, ids):
+    model, eager = pair(change)
+    with pytest.raises(Exception) as expected:
+        eager(ids)
+    with pytest.raises(expected.type) as raised:
+        model(ids)
+    assert str(raised.value) == str(expected.value)
+    assert_agrees(model, eager)
+
+
+@torch.no_grad()
+def test_a_wrong_width_raises_eagers_error():
+    model = mixprec.compile(mixprec.quantize(nn.Linear(64, 8)))
+    with pytest.raises(RuntimeError, match=r"^input of shape .* does not match the weight"):
+        model(torch.ones(3, 5))
+
+
+@torch.no_grad()
+def test_a_weight_without_storage_is_refused():
+    model = mixprec.compile(nn.Linear(64, 8).eval())
+    model(torch.ones(3, 64))
+    model.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        model(torch.ones(3, 64))
+
+
+@torch.no_grad()
+def test_what_cannot_be_captured_runs_eagerly_with_one_warning():
+    layer, calls = nn.Linear(8, 8), []
+
+    def function(x):
+        calls.append(None)
+        y = layer(x)
+        return y.relu() if y.sum() > 0 else -y
+
+    model, x = mixprec.compile(Wrapped(function, layer).eval()), torch.randn(3, 8)
+    with pytest.warns(UserWarning, match="cannot be captured as one graph") as warned:
+        results = [model(x) for _ in range(3)]
+    assert len(warned) == 1 and len(calls) == 3
+    torch.testing.assert_close(results, [function(x)] * 3)
+    assert run_fused(model, x)[1][0] == "linear"
+
+
+def test_outputs_are_never_overwritten_and_threads_share_a_model():
+    model, eager = pair()
+    inputs, results = [torch.randint(50, (20, 30 + at)) for at in range(4)], {}
+    assert_agrees(model, eager)
+
+    def work(at):
+        with torch.no_grad():
+            results[at] = [model(inputs[at]) for _ in range(20)]
+
+    threads = [threading.Thread(target=work, args=(at,)) for at in range(4)]
+    for action in threading.Thread.start, threading.Thread.join:
+        for thread in threads:
+            action(thread)
+    for at, ids in enumerate(inputs):
+        assert all(torch.equal(each, run_fused(model, ids)[0]) for each in results[at])
+
+
+def test_sizes_are_parameters(captures):
+    model, eager = pair()
+    for batch in 3, 1, 2, 7, 64:
+        for length in 3, *range(1, 130, 7):
+            assert_agrees(model, eager, torch.randint(50, (batch, length)))
+    assert len(captures) == 4
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda model: torch.jit.trace(model, IDS),
+        lambda model: torch.export.export(model, (IDS,)).module(),
+        lambda model: torch.compile(model, backend="eager", fullgraph=True),
+        lambda model: torch.vmap(model),
+        lambda model: torch.inference_mode()(model),
+    ],
+    ids=["trace", "export", "compile", "vmap", "inference mode"],
+)
+@torch.no_grad()
+def test_torchs_tools_take_it(tool):
+    model, eager = pair()
+    torch.testing.assert_close(tool(model)(IDS), eager(IDS), rtol=0, atol=0.02)
+
+
+def test_the_report_says_what_was_fused_and_what_was_not():
+    model = mixprec.compile(mixprec.quantize(small().append(nn.Softmax(-1))))
+    result = mixprec.report(model, IDS)
+    reasons = {share.name: share.reason for share in result.shares}
+    assert reasons["linear + gelu"] is None and reasons["softmax"] == "it has no rule"
+    assert sum(share.share for share in result.shares) == pytest.approx(1)
+    assert (
+        result["2"].error > 0
+        and "linear + gelu" in str(result)
+        and "in stock: it has no rule" in str(result)
+    )
+
+
+def test_only_a_module_is_taken():
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
+        mixprec.compile(lambda x: x)
