@@ -56,7 +56,7 @@ class BoundProgram {
     const NewTensor arena(like, {ceil_div(rounded_arena(run.arena_bytes()), 4)}, MP_F32);
     std::vector<Memory> tensors(objects.size());
     for (size_t i = 0; i < tensors.size(); ++i) {
-      if (!find_memory(i, PyTuple_GET_ITEM(objects.ptr(), i), run.view(i), tensors[i])) return i;
+      if (!find_memory(i, PyTuple_GET_ITEM(objects.ptr(), i), run, tensors[i])) return i;
     }
     const bool is_timed = py::isinstance<py::list>(seconds);
     std::vector<double> times;
@@ -79,18 +79,18 @@ class BoundProgram {
   }
 
  private:
-  bool find_memory(size_t index, py::handle object, const View& layout, Memory& memory) {
+  bool find_memory(size_t index, py::handle object, const Run& run, Memory& memory) {
     if (index < known_.size() && known_[index].data != nullptr) {
       memory = known_[index];
       if (footprint_of(object) == std::pair<void*, int64_t>{memory.data, memory.bytes} &&
-          layout.count() * size_of(layout.type) == memory.bytes)
+          run.extent(index) <= memory.bytes)
         return true;
     }
     const Tensor tensor(object, "a program's tensor", Tensor::Kind::kWords);
     memory = {static_cast<char*>(tensor.data), tensor.stored_bytes};
     if (index < known_.size() && tensor.is_dense())
       known_[index] = {memory.data, tensor.count * size_of(tensor.type)};
-    return has_layout(tensor, layout);
+    return has_layout(tensor, run.view(index));
   }
 
   Program program_;

@@ -218,14 +218,16 @@ class Tasks {
     store(head, 0, queries_, states, sums, features_);
   }
 
-  void store(int64_t head, int64_t first, int64_t count, const mp_softmax_row* states,
-             const float* sums, int64_t stride) const {
+  void store(int64_t head, int64_t first, int64_t count, const mp_softmax_row* states, float* sums,
+             int64_t stride) const {
     Scratch scratch;
     auto* const factors = scratch.take<float>(count);
     for (int64_t member = 0; member < group_; ++member) {
       for (int64_t query = 0; query < count; ++query) {
         const float total = states[query * group_ + member].total;
         factors[query] = total == 0.0F ? 0.0F : 1.0F / total;
+        // It saw no key, but its weights of zero may have met a value that is not finite.
+        if (total == 0.0F) std::fill_n(sums + (query * group_ + member) * stride, features_, 0.0F);
       }
       mp_sink_args args = Output{nullptr, call_.result.type}.arguments();
       args.sums = sums + member * stride;

@@ -31,7 +31,9 @@ AttentionBlock::AttentionBlock(const Backend& backend, const mp_gemm_kernel* ker
       queries_(queries),
       keys_(keys),
       values_(values),
-      staging_(scratch.take<char>(staging_bytes(length, max(keys.features, values.features)))) {
+      // Values that are one element apart are read as lines along the keys.
+      staging_(scratch.take<char>(max(staging_bytes(length, max(keys.features, values.features)),
+                                      staging_bytes(values.features, length)))) {
   if (kernel == nullptr) return;
   unit_.emplace(backend, kernel);
   const int64_t each = panel_bytes(height, keys.features);

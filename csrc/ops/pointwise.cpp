@@ -46,7 +46,7 @@ class Evaluation {
     // A single row that all rows read is worked on once.
     const bool is_one_row = target == nullptr && a.stride == 0 && b.stride == 0;
     Lines to = target != nullptr ? *target : room(pending_ - 1);
-    if (a.data == to.data && a.stride == 0 && !is_one_row) to = swap_room();
+    if (target == nullptr && a.data == to.data && a.stride == 0 && !is_one_row) to = swap_room();
     const mp_pointwise_args args{floats(a), floats(b), floats(to), is_one_row ? 1 : rows_,
                                  cols_,     a.stride,  b.stride,   to.stride,
                                  b.step,    function};
@@ -160,8 +160,9 @@ void check_terms(const std::vector<Term>& terms, size_t operands, bool has_produ
     }
     expect(term.kind != Term::Kind::kOperand || index < operands, "a formula lacks an operand");
     expect(term.kind != Term::Kind::kProduced || has_producer, "a formula lacks its producer");
-    expect(pending >= 0 && pending++ < kMaxPending,
+    expect(pending >= 0 && pending < kMaxPending,
            "a formula has too few or too many values pending");
+    ++pending;
   }
   expect(pending == 1, "a formula must leave one value");
 }

@@ -48,7 +48,9 @@ class Pointwise : public Epilogue {
   void finish(const Backend& backend, const Lines& produced, const Lines& place, int64_t rows,
               int64_t cols) const;
 
-  [[nodiscard]] bool only_stores() const { return terms_.size() == 1; }
+  [[nodiscard]] bool only_stores() const {
+    return terms_.size() == 1 && terms_[0].kind == Term::Kind::kProduced;
+  }
 
   const View& result;
 

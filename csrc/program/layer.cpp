@@ -129,7 +129,8 @@ class LayerInstruction : public Instruction {
     expect(images.count() == result.count() && result.sizes[1] == shape.out_channels &&
                (conv.channels_last ? result.sizes[2] == 1 : result.sizes[0] == shape.batch),
            "a convolution's result must match its images");
-    // Its tiles may then span several dimensions, so the formula has a pass of its own.
+    // Its tiles may then span several dimensions, so the formula has a pass of its own. It reads
+    // the convolution's values in the result's type.
     const bool waits = out.epilogue != nullptr && is_depthwise(shape) && !shape.channels_last;
     if (waits) out.epilogue = nullptr;
     int64_t depth = 0;

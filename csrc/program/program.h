@@ -63,6 +63,8 @@ class Run {
   Run(const Program& program, const Context& context, const std::vector<int64_t>& parameters);
 
   [[nodiscard]] const View& view(size_t index) const { return frame_[index]; }
+  // The bytes of a tensor that its views reach.
+  [[nodiscard]] int64_t extent(size_t tensor) const { return extents_.at(tensor); }
   [[nodiscard]] int64_t arena_bytes() const { return arena_bytes_; }
 
   // Calls `after` when each instruction is done. Throws std::invalid_argument if a view would leave

@@ -74,6 +74,35 @@ def test_hidden_keys_at_the_ends_are_not_read(backend, queries):
     assert relative_error(attend(query, key, value, mask, 1.0, 0.0, False, 2), expected) < 1e-5
 
 
+@pytest.mark.parametrize("features", [32, 64, 96])
+def test_values_that_overlap(backend, features):
+    query, key = torch.randn(2, 1, 1, 256, features).bfloat16()
+    value = torch.randn(1, 1, 255 + features).bfloat16().unfold(2, features, 1)
+    options = None, 0.1, 0.0, False
+    assert (
+        relative_error(
+            attend(query, key, value, *options, 1), exact_attention(query, key, value, *options)
+        )
+        < 0.01
+    )
+
+
+def test_a_query_that_sees_nothing_gets_zeros_beside_an_infinite_value(backend):
+    query, key, value = torch.randn(3, 1, 1, 20, 8)
+    value[..., 3, :] = math.inf
+    mask = (torch.arange(20) != 1)[:, None].repeat(1, 1, 1, 20)
+    assert not attend(query, key, value, mask, 1.0, 0.0, False, 1)[..., 1, :].any()
+
+
+def test_slices_of_one_tensor_in_turn():
+    model, whole = (
+        compiled(lambda x: F.scaled_dot_product_attention(x, x, x)),
+        torch.randn(4, 3, 10, 16),
+    )
+    for x in whole[:, :, :7], whole[:2], whole[:, :, :5]:
+        torch.testing.assert_close(run_fused(model, x)[0], F.scaled_dot_product_attention(x, x, x))
+
+
 def repeated(x):
     batch, heads, length, features = x.shape
     return (

@@ -124,6 +124,14 @@ def test_a_convolution_takes_its_norm_and_residual(name, groups, layout):
     assert fused[-1] == "convolution + multiply + add + add + maximum"
 
 
+def test_a_depthwise_result_is_narrowed_only_after_its_formula():
+    def function(x, w):
+        return (F.conv2d(x, w, groups=8) * 1e-3).half()
+
+    x, w = torch.randn(2, 8, 9, 9) * 1e5, torch.randn(8, 1, 3, 3)
+    torch.testing.assert_close(run_fused(compiled(function), x, w)[0], function(x, w))
+
+
 def test_autocast_rounds_stock_products():
     x, w = torch.randn(9, 16), torch.randn(20, 16)
     with torch.autocast("cpu"):

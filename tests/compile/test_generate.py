@@ -1,6 +1,7 @@
 """``generate`` on a compiled model, with transformers' own cache."""
 
 import copy
+import weakref
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import mixprec
+from mixprec._hf import caches
 from support.architectures import VOCABULARY, build
 from support.compiled import run_fused
 
@@ -90,6 +92,17 @@ def test_a_cache_of_the_users_is_appended_to_in_place(llama):
     torch.testing.assert_close(
         eager(ids[:, 8:], **{NAME: branch}).logits, expected[:, 8:], rtol=1e-3, atol=1e-4
     )
+
+
+@torch.no_grad()
+def test_a_reordered_cache_frees_its_old_memory_at_once(llama):
+    model, cache, old = llama[0], transformers.DynamicCache(), []
+    model(prompts(2, 5), **{NAME: cache})
+    for _ in range(4):
+        cache.reorder_cache(torch.tensor([1, 0]))
+        model(prompts(2, 1), **{NAME: cache})
+        old.append(weakref.ref(caches._stores[cache].memory))
+    assert [each() is None for each in old[1:]] == [True, True, False]
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ void check_block(Trial& trial, const mp_backend& table, const SoftmaxCase& test)
     const int64_t end = row % 3 == 2 ? trial.bits() % test.cols : test.cols;
     queries.push_back({row > 0 ? mask.at(row) : nullptr, end,
                        is_first ? -INFINITY : 4 * trial.real(), is_first ? 0.0F : 3.0F});
-    logits[row].resize(scores.cols, -INFINITY);
+    logits[row].resize(scores.cols, -HUGE_VAL);
     for (int64_t col = 0; col < end; ++col) {
       scores.set(row, col, 8 * trial.real());
       const bool hides = row > 0 && (row == 3 || trial.bits() % 4 == 0);

@@ -3,7 +3,7 @@
  * Kernels run on the calling thread, may be called from many threads at once, never allocate,
  * and touch no memory beyond what their arguments describe. Strides count elements unless
  * their name says bytes. Pointers have only their element's alignment unless more is stated.
- * Sizes are at least 1. */
+ * Sizes are at least 1. Lines that a kernel only reads may overlap, or have a stride of 0. */
 #ifndef MIXPREC_KERNELS_H_
 #define MIXPREC_KERNELS_H_
 

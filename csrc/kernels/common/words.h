@@ -146,7 +146,7 @@ void transpose_elements(const mp_transpose_args& args) {
         char* to = advance(dst, col * dst_bytes + word * 4);
         if (reader.covers(col + kLanes, word + kLanes)) {
           MP_UNROLL
-          for (int64_t i = 0; i < kLanes; ++i) store(step_past(to, dst_bytes), square[i]);
+          for (const U32 words : square) store(step_past(to, dst_bytes), words);
         } else {
           MP_UNROLL
           for (int64_t i = 0; i < kLanes; ++i) {

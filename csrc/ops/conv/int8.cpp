@@ -80,6 +80,7 @@ struct JoinedGroups {
       : groups(shape.groups), weight(given) {
     const int64_t filters = given.rows / groups;
     int64_t count = given.packed_groups > 0 ? 1 : max(1, MP_PANEL_COLS / filters);
+    count = min(count, max(1, MP_INT8_DEPTH / given.cols));  // for one exact sum
     while (groups % count != 0) --count;
     if (count == 1) return;
     const int64_t channels = shape.in_channels / groups;

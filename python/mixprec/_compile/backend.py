@@ -34,6 +34,9 @@ def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any
         if name_of(node) in _RESHAPES_IN_PLACE:
             warnings.warn(f"mixprec fuses nothing in a graph that calls {node.name}", stacklevel=1)
             return module.forward
+        if node.op == "call_function" and not node.args and "input" in node.kwargs:
+            options = dict(node.kwargs)  # All else looks for it in the first place.
+            node.args, node.kwargs = (options.pop("input"),), options
         note_aliasing(node)
     passes.run_all(module.graph)
     roles = assign_roles(module.graph)

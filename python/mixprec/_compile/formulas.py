@@ -58,6 +58,8 @@ def fits(formula: Formula, result: Layout) -> bool:
         if (producer := producer_in(piece)) is not None:
             if piece is not formula or not have_equal_strides(result, producer.layout):
                 return False
+            if producer.keeps_dtype and result.dtype is not producer.layout.dtype:
+                return False
             if any(x.merged(*producer.groups) is None for x in operands):
                 return False
     return True

@@ -39,9 +39,14 @@ class Layout(NamedTuple):
 
     def expanded(self, sizes: Sequence[Size]) -> "Layout":
         new = len(sizes) - len(self.sizes)
+        # A size such as n // 7 may turn out to be 1, and is then broadcast too.
         kept = (
-            0 if size == 1 else stride
-            for size, stride in zip(self.sizes, self.strides, strict=True)
+            0
+            if own == 1
+            else stride
+            if are_equal(own, size)
+            else stride * sympy.Min(1, sympy.Max(0, own - 1))
+            for own, stride, size in zip(self.sizes, self.strides, sizes[new:], strict=True)
         )
         return self._replace(sizes=tuple(sizes), strides=(0,) * new + tuple(kept))
 
@@ -114,14 +119,15 @@ def have_equal_strides(a: Layout, b: Layout) -> bool:
 
 
 @functools.lru_cache(4096)
-def _without_floors(stride: Size) -> Size:
-    """torch counts a size of 0 as 1 in strides, but the strides of nothing do not matter."""
+def _without_floors(stride: Size, sizes: tuple[Size, ...]) -> Size:
+    """torch counts a size of 0 as 1 in strides, but an empty tensor's strides do not matter."""
     if isinstance(stride, int):
         return stride
-    return stride.replace(
-        lambda x: type(x).__name__ == "Max" and len(x.args) == 2 and 1 in x.args,
-        lambda x: x.args[0] * x.args[1],
-    )
+
+    def is_floor(x: Size) -> bool:
+        return type(x).__name__ == "Max" and any(set(x.args) == {1, size} for size in sizes)
+
+    return stride.replace(is_floor, lambda x: math.prod(x.args))
 
 
 @functools.lru_cache(4096)
@@ -139,7 +145,7 @@ def layout_of(
 ) -> Layout | None:
     """None if a size cannot be had from the graph's ``symbols``."""
     sizes = tuple(map(expression_of, tensor.shape))
-    strides = tuple(_without_floors(expression_of(stride)) for stride in tensor.stride())
+    strides = tuple(_without_floors(expression_of(stride), sizes) for stride in tensor.stride())
     if len(sizes) >= MAX_DIMS or not all(
         _can_evaluate(x, symbols) for x in (*sizes, *strides, offset)
     ):

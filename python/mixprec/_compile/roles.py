@@ -79,7 +79,13 @@ def assign_roles(graph: Graph) -> Roles:
 def _drop_if_identity(node: Node, roles: Roles) -> None:
     """It would part two formulas."""
     base, layout = first_of(node), roles.layouts.get(node)
-    if base in roles.work and layout is not None and not example_of(node).requires_grad:
+    is_returned = any(user.op == "output" for user in node.users)  # as an object of its own
+    if (
+        base in roles.work
+        and layout is not None
+        and not is_returned
+        and not example_of(node).requires_grad
+    ):
         own = roles.layouts[base]
         if have_equal_sizes(layout, own) and have_equal_strides(layout, own) and layout.offset == 0:
             node.replace_all_uses_with(base)

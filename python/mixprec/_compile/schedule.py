@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from mixprec import _C
 from mixprec._compile import formulas
-from mixprec._compile.calls import may_write, name_of, tensor_of, transform_change
+from mixprec._compile.calls import CASTS, may_write, name_of, tensor_of, transform_change
 from mixprec._compile.layouts import Buffer, Layout, Size, dense_layout, have_equal_sizes
 from mixprec._compile.roles import Roles
 from mixprec._compile.work import (
@@ -41,7 +41,7 @@ class _Scheduler:
         self.is_low_precision = any(name_of(node).startswith("mp._") for node in graph.nodes)
         self._roles = roles
         self._open = Segment()
-        self._views: list[Node] = []  # of the open program's results
+        self._views: dict[Node, None] = {}  # that have to come after it
         self._lazy: dict[Node, Formula] = {}  # formulas that may become part of their user's
         self._keys: dict[tuple[Any, ...], int] = {}
         self._normed: set[Node] = set()
@@ -51,27 +51,36 @@ class _Scheduler:
         roles = self._roles
         if node in roles.work:
             self._add_work(node, roles.work[node])
-        elif roles.views.get(node) in self._open.results:
-            self._views.append(node)
+        elif node in roles.views and self._reads_open(node):
+            self._views[node] = None
         elif node not in roles.absorbed:
             if node not in roles.views and self._must_wait(node):
                 self._close()
             self.order.append(node)
 
     def _must_wait(self, node: Node) -> bool:
-        if node.op == "output" or may_write(node) or transform_change(node):
+        # A program's results are made in the mode in which it runs.
+        is_switch = transform_change(node) or "inference_mode" in getattr(
+            node.target, "__name__", ""
+        )
+        if node.op == "output" or may_write(node) or is_switch:
             self._store_lazy()
             return True
-        roots = [
-            self._roles.views.get(x, x) for x in node.all_input_nodes if tensor_of(x) is not None
-        ]
         # Any tensor could share the memory of one that the program writes to.
-        return any(root in self._open.results or self._open.written for root in roots)
+        has_tensor = any(tensor_of(x) is not None for x in node.all_input_nodes)
+        return self._reads_open(node) or (has_tensor and bool(self._open.written))
+
+    def _reads_open(self, node: Node) -> bool:
+        return any(x in self._open.results or x in self._views for x in node.all_input_nodes)
 
     def _close(self) -> None:
+        for node, formula in list(self._lazy.items()):  # A buffer ends with its program.
+            reads = self._reads(formula, self.layout(node))
+            if any(isinstance(x, Layout) and isinstance(x.root, Buffer) for x in reads):
+                self._store(node)
         if self._open.steps:
             self.order += [self._open, *self._views]
-        self._open, self._views = Segment(), []
+        self._open, self._views = Segment(), {}
         self._normed.clear()
 
     def _store_lazy(self) -> None:
@@ -107,20 +116,25 @@ class _Scheduler:
         if not self._joins_its_user(node):
             self._store(node)
 
+    def _reads(self, formula: Formula, result: Layout) -> list[Formula]:
+        found = (x for piece, _ in formulas.pieces(formula, result) for x in leaves(piece))
+        return [x for x in found if not isinstance(x, float)]
+
     def _can_write(self, formula: Formula, result: Layout, is_given: bool) -> bool:
+        """A tensor that is given could share the memory of any that the graph did not make."""
         if not formulas.fits(formula, result):
             return False
-        reads = (x for piece, _ in formulas.pieces(formula, result) for x in leaves(piece))
-        return not (
-            is_given
-            and any(
-                isinstance(x, Producer) or (isinstance(x, Layout) and x.root is result.root)
-                for x in reads
-            )
-        )
+        reads = self._reads(formula, result) if is_given else []
+        return all(isinstance(x, Layout) and x.root in self._roles.work for x in reads)
 
     def _joins_its_user(self, node: Node) -> bool:
         if len(node.users) != 1 or (user := next(iter(node.users))) not in self._roles.work:
+            return False
+        # Such as x.bfloat16().float(), which is there to round.
+        if (
+            name_of(node) in CASTS
+            and self.layout(node).dtype.itemsize < self.layout(user).dtype.itemsize
+        ):
             return False
         work = self._roles.work[user]
         if isinstance(work, Joined):

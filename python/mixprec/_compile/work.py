@@ -84,6 +84,7 @@ class Producer:
     # (writer, the final result's node, its layout) -> the maker, and its arguments but the formula
     prepare: Callable[[Writer, Node, Layout], tuple[Callable[..., Any], tuple[Any, ...]]]
     integer_input: tuple[Node, Any] | None = None  # an integer Linear's input, and its scheme
+    keeps_dtype: bool = False  # whether its values may pass through the result's memory
 
 
 class Direct(NamedTuple):

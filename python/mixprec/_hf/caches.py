@@ -8,6 +8,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,45 +21,54 @@ from mixprec._ops.recycling import recycled
 _ROOM_UNIT = 256  # positions
 
 
-class _Store:
+@dataclass
+class _Memory:
     """[keys and values of each layer, batch, heads, positions, features], filled to ``length``."""
 
+    tensor: Tensor
+    length: int
+
+
+class _Store:
+    """The layers do not refer to it, so that no cycle keeps its memory."""
+
     def __init__(self, held: list[Tensor], needed: int) -> None:
-        batch, heads, self.length, features = held[0].shape
+        batch, heads, length, features = held[0].shape
         # Never full, since a compiler treats a full tensor as another case.
         room = (needed + needed // 2) // _ROOM_UNIT * _ROOM_UNIT + _ROOM_UNIT
-        self.tensor = recycled(held[0].new_empty(len(held), batch, heads, room, features))
-        torch.stack(held, out=self.tensor[:, :, :, : self.length])
+        tensor = recycled(held[0].new_empty(len(held), batch, heads, room, features))
+        torch.stack(held, out=tensor[:, :, :, :length])
+        self.memory = _Memory(tensor, length)
         self.views: list[Tensor] = []  # what the cache's layers were given last
-        self.layers = [_AppendingLayer(self, index) for index in range(len(held) // 2)]
+        self.layers = [_AppendingLayer(self.memory, index) for index in range(len(held) // 2)]
 
     def serves(self, held: list[Tensor], needed: int) -> bool:
         """Cropping or reordering a cache replaces its tensors, and it then gets a new store."""
         is_same = len(held) == len(self.views) and all(map(operator.is_, held, self.views))
         return (
             is_same
-            and needed < self.tensor.shape[3]
-            and self.tensor.is_inference() == torch.is_inference_mode_enabled()
+            and needed < self.memory.tensor.shape[3]
+            and self.memory.tensor.is_inference() == torch.is_inference_mode_enabled()
         )
 
 
 class _AppendingLayer(DynamicLayer):
-    def __init__(self, store: _Store, index: int) -> None:
-        self.store, self.is_initialized = store, True
-        self.dtype, self.device = store.tensor.dtype, store.tensor.device
+    def __init__(self, memory: _Memory, index: int) -> None:
+        self.memory, self.is_initialized = memory, True
+        self.dtype, self.device = memory.tensor.dtype, memory.tensor.device
         self.index = str(index)  # Dynamo would make a symbol of an integer.
         self.added: int | None = None
 
     def get_seq_length(self) -> int:
-        return self.store.length + (0 if self.added is None else self.added)
+        return self.memory.length + (0 if self.added is None else self.added)
 
     @property
     def keys(self) -> Tensor:
-        return self.store.tensor[2 * int(self.index)].narrow(2, 0, self.get_seq_length())
+        return self.memory.tensor[2 * int(self.index)].narrow(2, 0, self.get_seq_length())
 
     @property
     def values(self) -> Tensor:
-        return self.store.tensor[2 * int(self.index) + 1].narrow(2, 0, self.get_seq_length())
+        return self.memory.tensor[2 * int(self.index) + 1].narrow(2, 0, self.get_seq_length())
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -114,9 +124,9 @@ def appending(cache: Any, new_positions: int) -> Iterator[None]:
     finally:
         cache.layers = own
     lengths = [layer.get_seq_length() for layer in store.layers]
-    views = list(store.tensor[:, :, :, : max(lengths)].unbind())
+    views = list(store.memory.tensor[:, :, :, : max(lengths)].unbind())
     if is_even := len(set(lengths)) == 1:
-        store.length, store.views = lengths[0], views
+        store.memory.length, store.views = lengths[0], views
     else:  # Some layers borrow the keys of others.
         views = [x[:, :, : lengths[at // 2]] for at, x in enumerate(views)]
 

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
 from mixprec._hf.models import pretrained_models
@@ -28,7 +28,8 @@ def growing_cache(
     # The argument's name differs between versions.
     caches = (x.self_attention_cache if type(x) is both else x for x in kwargs.values())
     cache: Any = next((x for x in caches if type(x) is dynamic), None)
-    if cache is None or cache.offloading:
+    # A backward pass would find its keys changed.
+    if cache is None or cache.offloading or is_grad_enabled():
         return contextlib.nullcontext()
     from mixprec._hf.caches import appending
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mixprec._compile.calls import example_dtype, is_number, may_write, name_of
+from mixprec._compile.calls import example_dtype, is_number, is_view, may_write, name_of
 from mixprec._compile.passes.edits import is_plain_float, replace
 
 _SMOOTH: dict[str, Callable[..., Tensor]] = {
@@ -37,9 +37,9 @@ def run(graph: Graph) -> None:
     # For each node that is a function of one other: that node, and its values at the points.
     curves: dict[Node, tuple[Node, Tensor]] = {}
     for node in list(graph.nodes):
-        if name_of(node) not in _SMOOTH:
-            if may_write(node):
-                curves.clear()
+        if not is_view(node) and may_write(node):
+            curves.clear()
+        if name_of(node) not in _SMOOTH or not node.all_input_nodes:
             continue
         if (
             node.kwargs

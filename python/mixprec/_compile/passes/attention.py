@@ -20,11 +20,17 @@ from mixprec._torch.capture import example_of, expression_of
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    cap: float,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    if query.dim() == 4 and 1 < key.shape[1] < query.shape[1]:
+    if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT * scale
+    scores = query @ key.mT.to(query.dtype) * scale
     scores = cap * torch.tanh(scores / cap) if cap else scores
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
@@ -92,6 +98,8 @@ def _find_spelled_out(node: Node) -> Node:
             continue
         product, scale, cap = found
         query, key = product.args[0], _untransposed(product.args[1])
+        if key is not None and has_write_between(uncast(product.args[1]), node):
+            continue
         # Were the weights kept, there would be nothing to save.
         if (
             not all(map(is_plain_float, (node, query, key, value)))
@@ -125,14 +133,16 @@ def _unrepeated(node: Any) -> tuple[Node, Any] | None:
 def _group_heads(node: Node) -> None:
     if len(node.args) < 3 or not is_plain_float(node) or example_of(node).dim() != 4:
         return
+    heads = [[*map(expression_of, example_of(x).shape[-4:-2])] for x in node.args[:3]]  # type: ignore[arg-type]
+    if not heads[0] == heads[1] == heads[2] or len(heads[0]) != 2:
+        return
     repeated: Any = node.args[1:3]
     key, value = map(_unrepeated, repeated)
     if key is None or value is None or key[1] != value[1] or has_write_between(min(repeated), node):
         return
     for index, (source, _) in (1, key), (2, value):
         node.update_arg(index, insert_before(node, torch.select, source, 2, 0))
-    if node.target is not attend:
-        node.update_kwarg("enable_gqa", True)
+    node.update_kwarg("enable_gqa", True)
 
 
 def run(graph: Graph) -> None:

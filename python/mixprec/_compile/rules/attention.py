@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 
 from mixprec import _C
 from mixprec._compile.calls import is_number
-from mixprec._compile.layouts import Layout, Size
+from mixprec._compile.layouts import Layout, Size, are_equal
 from mixprec._compile.rules.site import Site, require
 from mixprec._compile.work import Direct, Step, Writer
 from mixprec._core.numerics import DTYPES, FLOAT_DTYPES
@@ -19,8 +20,13 @@ def _as_heads(layout: Layout) -> Layout:
 
 
 def _may_match(a: Size, b: Size) -> bool:
-    """Only a size of 1 is known to be broadcast. The kernel compares the others when it runs."""
-    return bool(a == b) or not (a == 1 or b == 1 or (isinstance(a, int) and isinstance(b, int)))
+    """Whether neither is broadcast to the other. The kernel compares them when it runs."""
+
+    def is_over_one(size: Size) -> bool:
+        number, rest = sympy.sympify(size).as_coeff_Add()
+        return bool(rest.is_Symbol and number >= 0) or bool(rest == 0 and number > 1)
+
+    return are_equal(a, b) or (is_over_one(a) and is_over_one(b))
 
 
 def _attention(
@@ -54,6 +60,11 @@ def _attention(
         require(
             0 < len(mask.sizes) <= 4 and _may_match(mask.sizes[-1], key.sizes[2]),
             "its mask is the same for all keys",
+        )
+        outer = zip(_as_heads(mask).sizes[:3], query.sizes[:3], strict=True)
+        require(
+            all(own == 1 or _may_match(own, size) for own, size in outer),
+            "its mask may be broadcast",
         )
         require(mask.has_adjacent_rows() or mask.dtype is not torch.bool, "its mask is transposed")
 
@@ -92,7 +103,14 @@ def _scaled_dot_product(
 
 
 def _spelled_out(
-    site: Site, query: Node, key: Node, value: Node, mask: Any, scale: float, cap: float
+    site: Site,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Any,
+    scale: float,
+    cap: float,
+    enable_gqa: bool = False,
 ) -> Direct:
     return _attention(site, (query, key, value), mask, False, scale, cap)
 

@@ -146,7 +146,7 @@ def _convolution(
         )
 
     parts: Groups = (order[:-1], [1], []) if last else ([0], [1], order[2:])
-    return Producer("convolution", result, parts, prepare)
+    return Producer("convolution", result, parts, prepare, keeps_dtype=groups > 1 and not last)
 
 
 def _stock_convolution(
