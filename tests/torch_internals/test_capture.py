@@ -1,5 +1,8 @@
 """What ``mixprec.compile`` takes from Dynamo."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -34,6 +37,19 @@ def test_nodes_know_their_sizes_and_equal_ones_are_not_tied():
     assert len(expression_of(example_of(product).shape[0]).free_symbols) == 2
     set_example(product, 7)
     assert expression_of(example_of(product)) == 7
+
+
+def test_threads_leave_the_settings_as_they_were():
+    """Whatever _settings_are_shared finds."""
+
+    def work(seconds):
+        with capture_settings(suppress_errors=False):
+            time.sleep(seconds)
+
+    before = torch._dynamo.config.recompile_limit
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, [0.05, 0.1]))
+    assert torch._dynamo.config.recompile_limit == before != MAX_GRAPHS
 
 
 def test_capture_errors():

@@ -1,7 +1,10 @@
 """Dynamo's settings and errors, and what its graphs know of each value. It imports Dynamo."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -20,10 +23,21 @@ CAPTURE_ERRORS = (
 MAX_GRAPHS = 32  # of one model
 
 
+_one_at_a_time = threading.RLock()
+
+
+@functools.cache
+def _settings_are_shared() -> bool:
+    """In older versions of torch, threads that patch them at once would leave them changed."""
+    with _one_at_a_time, _patch_dynamo(recompile_limit=-1), ThreadPoolExecutor(1) as other:
+        return bool(other.submit(lambda: torch._dynamo.config.recompile_limit).result() == -1)
+
+
 @contextlib.contextmanager
 def capture_settings(suppress_errors: bool) -> Iterator[None]:
     """Floats are constants, sizes that happen to be equal may part, and new hooks are noticed."""
     with (
+        _one_at_a_time if _settings_are_shared() else contextlib.nullcontext(),
         _patch_dynamo(
             specialize_float=True,
             automatic_dynamic_shapes=False,  # It would carry over from other models.

@@ -17,7 +17,7 @@ def with_channels_last(codes: Tensor) -> Tensor:
 
 def run(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if name_of(node) != "mp._frozen_forward":
+        if name_of(node) not in ("mp._frozen", "mp._frozen_forward"):
             continue
         arguments: Any = node.args
         _, codes, _, _, *scheme, options, _ = arguments

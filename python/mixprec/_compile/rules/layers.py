@@ -260,6 +260,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _stock_convolution),
     "getitem": _converted,
-    "mp._frozen_forward": _quantized,
-    "mp._frozen_packed_forward": _quantized,
+    # Dynamo in torch 2.9 records the operators that an export has.
+    **{
+        f"mp._frozen{codes}{end}": _quantized
+        for codes in ("", "_packed")
+        for end in ("", "_forward")
+    },
 }
