@@ -36,6 +36,7 @@ void drop_mismatched(Backend& backend) {
     backend.quantize_transposed = nullptr;
   }
   if (owns(Entry::gemm_bf16) != owns(Entry::direct_bf16)) backend.direct_bf16 = nullptr;
+  if (owns(Entry::gemm_f32) != owns(Entry::direct_f32)) backend.direct_f32 = nullptr;
 }
 
 mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candidate) {

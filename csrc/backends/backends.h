@@ -13,7 +13,7 @@
 namespace mp {
 
 // A table with its gaps filled. These may still be null: gemm_i16, gemm_bf16, the entries that go
-// with a plug-in's own (direct_bf16, quantize_transposed), and those that only plug-ins have.
+// with a plug-in's own (direct_*, quantize_transposed), and those that only plug-ins have.
 struct Backend : mp_backend {
   // What a plug-in took from a built-in backend. A built-in one counts every entry as its own.
   std::bitset<kEntryCount> borrowed;

@@ -35,7 +35,8 @@
   X(round_image)         \
   X(pointwise)           \
   X(normalize)           \
-  X(softmax)
+  X(softmax)             \
+  X(direct_f32)
 
 namespace mp {
 

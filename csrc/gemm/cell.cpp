@@ -138,8 +138,9 @@ void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
   args.depth = step.depth;
   args.c_stride = folds ? run_stride_ : stride;
   args.accumulate = step.first || folds ? 0 : 1;
-  for (int64_t first = 0; first < run.rows; first += route_.mr) {
-    args.rows = sink.rows = min(route_.mr, run.rows - first);
+  const int64_t height = is_unpacked_f32(a) ? run.rows : route_.mr;
+  for (int64_t first = 0; first < run.rows; first += height) {
+    args.rows = sink.rows = min(height, run.rows - first);
     args.c = folds ? run_sums_ : sums + first * stride;
     if (has_place) {
       args.hint_col_bytes = size_of(place.dst_type);
@@ -162,8 +163,15 @@ void Multiplier::multiply_panel(const Panels& a, int64_t row, mp_multiply_args& 
   if (a.stats.step != nullptr) args.a_scale = a.stats.step + row;
   args.upcoming = advance(args.a, a.panel_bytes);
   args.upcoming_line_bytes = 0;
-  if (upcoming.lines > 0)
-    hand_over(upcoming, ceil_div(args.cols, route_.nr) * 4 * args.depth * route_.bytes(), args);
+  if (upcoming.lines > 0) {
+    const int64_t tiles = ceil_div(args.rows, route_.mr) * ceil_div(args.cols, route_.nr);
+    hand_over(upcoming, tiles * 4 * args.depth * route_.bytes(), args);
+  }
+  if (is_unpacked_f32(a)) {
+    args.a = a.data + 4 * row * (a.transposed ? 1 : a.stride);
+    const mp_direct_f32_args direct{args, a.stride, a.transposed ? 1 : 0};
+    return backend_.direct_f32(&direct);
+  }
   if (stays || (fuses_ && sink != nullptr)) {
     const mp_direct_args direct{args, stays ? a.stride : 0, fuses_ ? sink : nullptr};
     backend_.direct_bf16->multiply(&direct);

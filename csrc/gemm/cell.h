@@ -57,6 +57,10 @@ class Multiplier {
     bool stores;  // the sums go straight to the sink, and the cell is never finished
   };
 
+  [[nodiscard]] bool is_unpacked_f32(const Panels& a) const {
+    return route_.unit == Unit::kFma && a.stride != 0;
+  }
+
   // In these, `row` and `col` count from the cell's first.
   void multiply_integers(const Work& work);
   void multiply_run(const Work& work, int64_t row, int64_t col);

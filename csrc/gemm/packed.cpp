@@ -31,6 +31,11 @@ int64_t panel_bytes(const Route& route, Side side, int64_t depth) {
   return side == Side::kA ? MP_CODE_PANEL_BYTES(route.mr, depth) : weight_panel_bytes(depth);
 }
 
+// Whether A is used too few times to repay packing it for FMA.
+bool is_narrow(const Plan& plan) {
+  return plan.a == Feed::kStreamed && plan.cols.piece <= plan.route.direct_cols;
+}
+
 }  // namespace
 
 Packed::Packed(const Plan& plan, Side side, int64_t pieces, Scratch& scratch)
@@ -39,7 +44,10 @@ Packed::Packed(const Plan& plan, Side side, int64_t pieces, Scratch& scratch)
   const int64_t depth = plan.depth.piece;
   const int64_t each = panel_bytes(plan.route, side, depth);
   const bool is_held = (side == Side::kA ? plan.a : plan.b) == Feed::kHeld;
-  const int64_t bytes = is_held ? 0 : rows / width_of(plan.route, side) * each;
+  int64_t bytes = is_held ? 0 : rows / width_of(plan.route, side) * each;
+  if (side == Side::kA && is_narrow(plan)) {
+    bytes = max(staging_bytes(rows, depth), staging_bytes(depth, rows)) + 4 * 64;
+  }
   const bool has_stats = plan.route.unit == Unit::kBlockInteger;
   const int64_t floats = round_up(has_stats ? 3 * rows + 2 * depth : rows, 16);
   char* const values = scratch.take<char>(pieces * bytes);
@@ -97,7 +105,7 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
     if (side_ == Side::kB) panels.panel_bytes = weight_panel_bytes(k_);
     return;
   }
-  if (may_stay && leave_in_place(window, panels)) return;
+  if (may_stay && (leave_in_place(window, panels) || leave_staged(window, panels))) return;
   if (unit == Unit::kBlockInteger) {
     std::fill(panels.stats.step + window.rows, panels.stats.step + round_up(window.rows, width_),
               0.0F);
@@ -117,6 +125,15 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
     }
   }
   if (unit == Unit::kBlockInteger) total_up(panels.stats, window.rows);
+}
+
+bool Packer::leave_staged(const Window& window, Panels& panels) const {
+  if (!is_narrow(plan_)) return false;
+  const mp_block rows = source_.read(backend_, window, MP_F32, panels.room);
+  if (rows.data != panels.room) return false;  // the source's own memory lacks the padding
+  panels.stride = rows.stride;
+  panels.transposed = rows.transposed != 0;
+  return true;
 }
 
 bool Packer::leave_in_place(const Window& window, Panels& panels) const {

@@ -23,6 +23,7 @@ struct Panels {
   const char* data = nullptr;
   int64_t panel_bytes = 0;
   int64_t stride = 0;  // if not 0, the whole panels are not packed: they are rows this far apart
+  bool transposed = false;         // of fp32 rows that are not packed
   const char* last = nullptr;      // beside those, the panel for the remaining rows
   const float* factors = nullptr;  // for each row's sums, if any
   float largest_factor = 1.0F;
@@ -54,10 +55,11 @@ class Packer {
   Packer(const Backend& backend, const Plan& plan, const Source& source, const Coding* coding,
          int64_t k, Side side, Scratch& scratch);
 
-  // With `may_stay`, bf16 rows are left in place if the unit reads them as fast there.
+  // With `may_stay`, rows are not packed if the unit reads them about as fast without.
   void pack(const Window& window, Panels& panels, bool may_stay = false) const;
 
  private:
+  bool leave_staged(const Window& window, Panels& panels) const;
   bool leave_in_place(const Window& window, Panels& panels) const;
   void pack_floats(const Window& window, Panels& panels, char* to) const;
   void pack_integers(const Window& window, Panels& panels, int64_t first_row, char* to) const;

@@ -28,6 +28,7 @@ struct Route {
   const mp_gemm_kernel* kernel;  // null for GEMV and int8
   int64_t mr, nr;
   const char* reason;
+  int64_t direct_cols = 0;  // with up to this many columns, `direct_f32` reads A unpacked
 
   // Of a packed value. A panel of codes reserves twice as many.
   [[nodiscard]] int64_t bytes() const {

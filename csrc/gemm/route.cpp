@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kMaxGemvRows = 32;
 constexpr int64_t kTinySide = 16;
+constexpr int64_t kDirectCols = 128;
 constexpr double kTransposeCycles = 0.8;  // for each output of a product that swaps sides
 
 Route route_of(Unit unit, const mp_gemm_kernel* kernel, const char* reason) {
@@ -33,7 +34,9 @@ Option on_best_side(const Backend& backend, const Route& route, const Problem& p
 
 Option fastest_packed(const Backend& backend, const Problem& problem, bool fits_bf16) {
   const auto fma = [&](const char* reason) {
-    return on_best_side(backend, route_of(Unit::kFma, backend.gemm_f32, reason), problem);
+    Route route = route_of(Unit::kFma, backend.gemm_f32, reason);
+    if (backend.direct_f32 != nullptr) route.direct_cols = kDirectCols;
+    return on_best_side(backend, route, problem);
   };
   if (!fits_bf16) return fma("the operands have too many bits for the faster routes");
   if (backend.gemm_bf16 != nullptr) {

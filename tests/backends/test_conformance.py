@@ -39,6 +39,7 @@ FAULTS = {
         "hides_extremes",
     ],
     "direct_bf16": ["scans_nothing", "assumes_dense_rows", "ignores_sink"],
+    "direct_f32": ["assumes_dense_rows", "never_accumulates"],
     "round_i16": ["hides_non_finite", "clamps_outliers"],
     "gemm_codes": ["ignores_zero", "keeps_12_bits", "pads_with_0", "ignores_addend"],
     "block_encode": ["ignores_power_of_two", "merges_blocks"],

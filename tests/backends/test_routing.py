@@ -25,7 +25,7 @@ BEST = mixprec.backends()[0]
 def routes(variants):
     entries = ["gemm_f32", "gemm_i16", "gemm_bf16", "few_rows", "table"]
     # These lack the entry that they go with, so they must not be used.
-    alone = "quantize_transposed.alone", "direct_bf16.alone"
+    alone = "quantize_transposed.alone", "direct_bf16.alone", "direct_f32.alone"
     return evaluate(PROGRAM, variants(*(f"{entry}.none" for entry in entries), *alone))
 
 

@@ -2,9 +2,12 @@
 
 import errno
 import re
+from types import SimpleNamespace
 
 import pytest
 
+from bench import results
+from bench.__main__ import main
 from bench.benchmarks import amx
 from isa import machines
 from isa.machines import on_bochs
@@ -53,13 +56,26 @@ def test_a_refused_amx_request_falls_back_and_says_why(answer, reason):
     assert reason in line
 
 
-def test_the_amx_estimate_runs_and_uses_no_tile():
+def test_the_amx_estimate_uses_no_tile():
     code = machines.run("objdump", "-d", machines.X86 / "bench/stubbed_amx").output
     assert "vpdpbusd" in code and not re.search(r"%tmm|\t(ldtilecfg|sttilecfg|tilerelease)", code)
-    run = on_bochs("sapphire_rapids", "bench/stubbed_amx", "64", "256", "128", "3")
-    assert run.status == 0, run.output
-    rows = list(amx.rows_of(run.output, ""))
-    assert [row.ours for row in rows] == ["bf16", "int8"]
+
+
+def test_the_amx_estimate_runs_as_its_command_does(monkeypatch, tmp_path):
+    def run_on_bochs(command, text):
+        run = on_bochs("sapphire_rapids", *command)
+        assert run.status == 0, run.output
+        return run.output
+
+    monkeypatch.setattr(amx, "FEATURES", set())
+    monkeypatch.setattr(amx, "build", lambda: "bench/stubbed_amx")
+    monkeypatch.setattr(amx, "subprocess", SimpleNamespace(check_output=run_on_bochs))
+    main(["amx", "--shapes=64x256x128", "--repeats=3", "--cpu=Toy", f"--results={tmp_path}"])
+    (run,) = results.load(tmp_path / "toy/amx.json")
+    rows = run.rows
+    assert [(row.ours, row.shape) for row in rows] == [
+        (name, "64 x 256 x 128") for name in ("bf16", "int8")
+    ]
     for row in rows:
         in_kernel, packing, least_busy, most_busy = row.values.values()
         assert in_kernel > 0 and packing > 0 and 0 < least_busy <= most_busy < 100

@@ -265,6 +265,15 @@ void check_kernel(Trial& trial, const Kernel& kernel) {
   check(rows, cols, 32, 0, Data::kReals);
 }
 
+double exact_sum(const GemmCase& test, const std::vector<float>& a, const std::vector<float>& b,
+                 int64_t row, int64_t col) {
+  double sum = test.accumulates() ? initial_sum(row, col) : 0.0;
+  for (int64_t k = 0; k < test.depth; ++k) {
+    sum += double{a[row * test.depth + k]} * b[col * test.depth + k];
+  }
+  return sum;
+}
+
 // One panel of A, which stays in place if it is whole and the depth allows.
 void check_direct(Trial& trial, const mp_backend& table, const GemmCase& test, bool has_sink) {
   const Kernel kernel{*table.gemm_bf16, Operands::kBf16};
@@ -308,15 +317,67 @@ void check_direct(Trial& trial, const mp_backend& table, const GemmCase& test, b
   trial.expect("smallest", 0, 0, smallest, 5);
   for (int64_t row = 0; row < test.rows; ++row) {
     for (int64_t col = 0; col < test.cols; ++col) {
-      double sum = test.accumulates() ? initial_sum(row, col) : 0.0;
-      for (int64_t k = 0; k < test.depth; ++k)
-        sum += double{a[row * test.depth + k]} * b[col * test.depth + k];
+      const double sum = exact_sum(test, a, b, row, col);
       has_sink ? sink.expect(row, col, sum) : trial.expect("c", row, col, c.get(row, col), sum);
     }
   }
 }
 
+void check_unpacked(Trial& trial, const mp_backend& table, const GemmCase& test) {
+  const Kernel kernel{*table.gemm_f32, Operands::kF32};
+  const mp_gemm_kernel& code = kernel.code;
+  const bool transposed = test.transposed(true);
+  trial.begin(printed("%" PRId64 " x %" PRId64 " x %" PRId64 " (M, N, K)%s%s", test.rows, test.cols,
+                      test.depth, transposed ? ", A transposed" : "",
+                      test.accumulates() ? ", accumulating" : ""));
+  const std::vector<float> a = draw_operand(trial, kernel, test, true);
+  const std::vector<float> b = draw_operand(trial, kernel, test, false);
+  const int64_t padded = round_up(test.rows, code.mr);
+  Grid rows(trial, MP_F32, transposed ? test.depth : padded, transposed ? padded : test.depth, 3,
+            Fill::kNan);
+  rows.each([&](int64_t line, int64_t i) {
+    const int64_t row = transposed ? i : line;
+    rows.set(line, i, row < test.rows ? a[row * test.depth + (transposed ? line : i)] : NAN);
+  });
+  const Grid b_panels(trial, MP_F32, ceil_div(test.cols, code.nr),
+                      code.nr * round_up(test.depth, 32), 32, Fill::kNan);
+  Grid c(trial, MP_F32, padded, round_up(test.cols, code.nr), 3, Fill::kLarge);
+  c.each([&](int64_t row, int64_t col) {
+    c.set(row, col, test.accumulates() ? initial_sum(row, col) : NAN);
+  });
+  const Grid state(trial, MP_E4M3, 1, MP_UNIT_STATE_BYTES, 0, Fill::kMark);
+
+  if (code.enter != nullptr) code.enter(state.at());
+  pack(trial, kernel, test, false, b, b_panels);
+  const mp_direct_f32_args args{
+      {rows.at(), b_panels.at(), c.at<float>(), test.rows, test.cols, test.depth,
+       4 * b_panels.stride, c.stride, nullptr, nullptr, test.accumulates() ? 1 : 0, nullptr, 0, 0,
+       b_panels.at<char>(), 0, 0},
+      rows.stride,
+      transposed ? 1 : 0};
+  table.direct_f32(&args);
+  if (code.leave != nullptr) code.leave(state.at());
+
+  for (int64_t row = 0; row < test.rows; ++row) {
+    for (int64_t col = 0; col < test.cols; ++col) {
+      trial.expect("c", row, col, c.get(row, col), exact_sum(test, a, b, row, col));
+    }
+  }
+}
+
 }  // namespace
+
+void check_direct_f32(Trial& trial, const mp_backend& table) {
+  const mp_gemm_kernel& code = *table.gemm_f32;
+  for (const uint32_t transposed : {0, 1}) {
+    for (const int64_t rows : trial.sizes(2 * code.mr + 1, {code.mr - 1})) {
+      check_unpacked(trial, table, {rows, code.nr + 1, 1 + rows % 9, transposed | 8});
+    }
+    for (const int64_t cols : trial.sizes(3 * code.nr + 1, {code.nr - 1})) {
+      check_unpacked(trial, table, {code.mr + 1, cols, 6, transposed});
+    }
+  }
+}
 
 void check_direct_bf16(Trial& trial, const mp_backend& table) {
   const mp_gemm_kernel& code = *table.gemm_bf16;

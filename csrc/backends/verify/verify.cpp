@@ -93,6 +93,9 @@ std::vector<std::string> malformed_fields(const mp_backend& table) {
   if (table.direct_bf16 != nullptr && table.gemm_bf16 == nullptr) {
     problems.emplace_back("direct_bf16: the same table must have gemm_bf16");
   }
+  if (table.direct_f32 != nullptr && table.gemm_f32 == nullptr) {
+    problems.emplace_back("direct_f32: the same table must have gemm_f32");
+  }
   return problems;
 }
 

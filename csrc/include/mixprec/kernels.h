@@ -511,6 +511,14 @@ typedef struct mp_softmax_args {
   mp_dtype mask_type; /* fp32, bf16, fp16 or MP_I8 */
 } mp_softmax_args;
 
+/* As the same table's gemm_f32 `multiply`, for any number of rows of A that are not packed. They
+ * lie as in an mp_block, and are padded to a multiple of `mr` with any values. */
+typedef struct mp_direct_f32_args {
+  mp_multiply_args product;
+  int64_t a_stride;
+  int a_transposed;
+} mp_direct_f32_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -552,6 +560,7 @@ typedef struct mp_backend {
   void (*pointwise)(const mp_pointwise_args*);
   void (*normalize)(const mp_normalize_args*);
   void (*softmax)(const mp_softmax_args*);
+  void (*direct_f32)(const mp_direct_f32_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

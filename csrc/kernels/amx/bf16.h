@@ -1,29 +1,57 @@
 // The bf16 kernel on tiles. Each block is finished while the next one multiplies.
 #pragma once
 
-#include "kernels/amx/block_sink.h"
+#include "kernels/amx/block.h"
+#include "kernels/common/sink.h"
 #include "kernels/common/upcoming.h"
 
 namespace mp {
 namespace {
 
-// The vector units' work during one block: fetching the next one's sums, and finishing the last.
+// The vector units' work on some rows while the block at `col` multiplies: fetching the next one's
+// sums, and finishing the last.
+__attribute__((noinline)) void tend_rows(const mp_direct_args& args, int64_t col, int64_t first,
+                                         int64_t count) {
+  const mp_multiply_args& product = args.product;
+  const int64_t stride = product.c_stride;
+  const float* sums = product.c + first * stride + col;
+  for (int64_t row = 0; product.accumulate != 0 && row < count; ++row) {
+    __builtin_prefetch(sums + row * stride + kBlockSide);
+    __builtin_prefetch(sums + row * stride + kBlockSide + kTileSide);
+  }
+  if (args.sink == nullptr) {
+    for (int64_t row = first; product.hint != nullptr && row < first + count; ++row) {
+      const char* hint = product.hint + row * product.hint_row_bytes + col * product.hint_col_bytes;
+      __builtin_prefetch(hint, 1, 2);
+      __builtin_prefetch(hint + kTileSide * product.hint_col_bytes, 1, 2);
+    }
+    return;
+  }
+  if (col == 0) return;
+  const mp_sink_args sink = *args.sink;
+  with_type(sink.dst_type, [&](auto dst) MP_INLINE_LAMBDA {
+    if constexpr (constexpr mp_dtype kDst = decltype(dst)::kType; !is_fp8(kDst)) {
+      const SinkPart part{first, count, col - kBlockSide, kBlockSide};
+      const char* place = advance(sink.dst, (first * sink.dst_stride + part.col) * size_of(kDst));
+      sink_strip<kDst, false, true>(sink, part, [&](auto read) MP_INLINE_LAMBDA {
+        prefetch_place(step_past(place, sink.dst_stride * size_of(kDst)), kDst);
+        return read(step_past(sums, stride) - kBlockSide);
+      });
+    }
+  });
+}
+
 class Bf16Chores {
  public:
   MP_INLINE Bf16Chores(const mp_direct_args& args, int64_t steps)
-      : product_(args.product),
-        sink_(args.sink != nullptr ? *args.sink : mp_sink_args{}),
-        has_sink_(args.sink != nullptr),
-        rows_each_step_(ceil_div(product_.rows, steps)),
-        upcoming_(product_) {}
+      : args_(args),
+        rows_(args.product.rows),
+        rows_each_step_(round_up(ceil_div(rows_, steps), kChoreRows<false>)),
+        upcoming_(args.product) {}
 
   MP_INLINE void begin(int64_t col) {
-    sums_ = product_.c + col;
-    hint_ = has_sink_ || product_.hint == nullptr ? nullptr
-                                                  : product_.hint + col * product_.hint_col_bytes;
-    finishes_ = has_sink_ && col > 0;
-    if (finishes_) sink_.begin(col - kBlockSide);
-    row_ = finishes_ || hint_ != nullptr || product_.accumulate != 0 ? 0 : product_.rows;
+    col_ = col;
+    row_ = 0;
   }
 
   // 16 bytes for each word of a step.
@@ -33,32 +61,16 @@ class Bf16Chores {
   }
 
   MP_INLINE void finish_rows() {
-    for (const int64_t end = min(row_ + rows_each_step_, product_.rows); row_ < end; ++row_) {
-      const float* const sums = step_past(sums_, product_.c_stride);
-      if (product_.accumulate != 0) {
-        __builtin_prefetch(sums + kBlockSide);
-        __builtin_prefetch(sums + kBlockSide + kTileSide);
-      }
-      if (finishes_) {
-        sink_.finish(load_values<MP_F32>(sums - kBlockSide), row_);
-      } else if (hint_ != nullptr) {
-        const char* const hint = step_past(hint_, product_.hint_row_bytes);
-        __builtin_prefetch(hint, 1, 2);
-        __builtin_prefetch(hint + kTileSide * product_.hint_col_bytes, 1, 2);
-      }
-    }
+    if (row_ >= rows_) return;
+    tend_rows(args_, col_, row_, min(rows_each_step_, rows_ - row_));
+    row_ += rows_each_step_;
   }
 
  private:
-  const mp_multiply_args product_;
-  BlockSink sink_;
-  const bool has_sink_;
-  const int64_t rows_each_step_;
+  const mp_direct_args& args_;
+  const int64_t rows_, rows_each_step_;
   Upcoming upcoming_;
-  const float* sums_ = nullptr;
-  const char* hint_ = nullptr;
-  bool finishes_ = false;
-  int64_t row_ = 0;
+  int64_t col_ = 0, row_ = 0;
 };
 
 inline void multiply_bf16(const mp_direct_args* args) {

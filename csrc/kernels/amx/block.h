@@ -11,6 +11,19 @@ constexpr int64_t kTileSide = 16;  // in rows, and in words
 constexpr int64_t kBlockSide = 2 * kTileSide;
 constexpr int64_t kTileBytes = kTileSide * kChunkBytes;
 
+static_assert(kBlockSide == kPair);
+
+// Rows are finished this many at a time, or a multiple, which share the cost of a call. More would
+// not fit the window in which the core looks ahead for the next tile instruction.
+template <bool IsInt8>
+constexpr int64_t kChoreRows = IsInt8 ? 4 : 8;
+
+// Asks for the place of the block after the next, since the tiles leave no time to wait for it.
+MP_INLINE void prefetch_place(const char* row, mp_dtype type) {
+  __builtin_prefetch(row + 4 * kBlockSide, 1, 2);
+  if (type == MP_F32) __builtin_prefetch(row + 6 * kBlockSide, 1, 2);
+}
+
 enum TileRegister { kTopLeft, kTopRight, kBottomLeft, kBottomRight, kTop, kBottom, kLeft, kRight };
 
 // Where the two tiles of an operand lie.

@@ -2,7 +2,7 @@
 // block's outliers and finish it while the next one multiplies.
 #pragma once
 
-#include "kernels/amx/block_sink.h"
+#include "kernels/amx/block.h"
 #include "kernels/x86/integer_units.h"
 
 namespace mp {
@@ -12,6 +12,7 @@ struct TileCodesUnit : VnniUnit {
   // An outlier takes about 1.2 cycles for 16 channels, in which the tiles do 77 values of K. Those
   // that fit beside the first product are free.
   static constexpr int64_t kValuesPerOutlier = 40;
+  static constexpr bool kClamps = true;
 };
 
 using BlockSums = int32_t[2][kBlockSide][kBlockSide];  // of the first plane, and of the second
@@ -34,47 +35,137 @@ class Prefetcher {
   const int64_t lines_;
 };
 
-// The whole sums of one row of a block.
-MP_INLINE void complete_row(U32 (&sums)[2], const BlockSums& block, int64_t row,
-                            const TileCodes<kBlockSide>& codes, const TileWeights& weights) {
-  MP_UNROLL
-  for (int64_t v = 0; v < 2; ++v) {
-    sums[v] = load<U32>(block[0][row] + v * kLanes);
-    if (codes.header.is_wide) sums[v] += load<U32>(block[1][row] + v * kLanes) << 8;
+// A block of sums that the tiles have stored.
+struct StoredBlock {
+  const mp_multiply_codes_args& args;
+  const TileCodes<kBlockSide> codes;
+  const BlockSums* sums;
+  const char* weights;
+  int64_t col;
+};
+
+enum class Codes : uint8_t { kSmallOutliers, kAnyOutliers, kWide };
+
+// Gives the whole sums of each row in turn.
+template <Codes Kind>
+class BlockRows {
+ public:
+  MP_INLINE BlockRows(const StoredBlock& block, int64_t first, int64_t to_right)
+      : sums_((*block.sums)[0][first]),
+        start_(block.codes.header.start + first),
+        end_(block.codes.header.ends + first),
+        outliers_(reinterpret_cast<const Outlier*>(block.codes.second)),
+        next_(outliers_ + (first == 0 ? 0 : block.codes.header.ends[first - 1])),
+        left_(block.weights),
+        right_(block.weights + to_right) {}
+
+  MP_INLINE void read(U32& left, U32& right) {
+    left = load<U32>(sums_) + *start_;
+    right = load<U32>(sums_ + kLanes) + *start_;
+    if constexpr (Kind == Codes::kWide) {
+      left += load<U32>(sums_ + kBlockSide * kBlockSide) << 8;
+      right += load<U32>(sums_ + kBlockSide * kBlockSide + kLanes) << 8;
+    } else {
+      for (const Outlier* end = outliers_ + *end_; next_ != end; ++next_) {
+        left = add(left, load<U32>(left_ + next_->offset));
+        right = add(right, load<U32>(right_ + next_->offset));
+      }
+    }
+    sums_ += kBlockSide;
+    ++start_;
+    ++end_;
   }
-  codes.add_rest<VnniUnit>(sums, row, weights);
+
+ private:
+  [[nodiscard]] MP_INLINE U32 add(U32 sum, U32 weights) const {
+    return Kind == Codes::kSmallOutliers
+               ? VnniUnit::add_quads(sum, weights, splat<U32>(next_->selector))
+               : VnniUnit::add_outlier(sum, weights, *next_);
+  }
+
+  const int32_t* sums_;
+  const uint32_t* start_;
+  const uint32_t* end_;
+  const Outlier* const outliers_;
+  const Outlier* next_;
+  const char* const left_;
+  const char* const right_;
+};
+
+// The tiles leave the vector units only 24 cycles for a row at a depth of 768, so each common case
+// has a loop with no choice left in it.
+template <Codes Kind, mp_dtype Dst>
+void finish_block_rows(const StoredBlock& block, int64_t first, int64_t count) {
+  mp_sink_args sink = block.args.sink;
+  sink.addend = sink.row_bias = nullptr;
+  if (sink.row_scales == nullptr) __builtin_unreachable();
+  BlockRows<Kind> rows(block, first, block.args.b_panel_bytes);
+  const char* place = advance(sink.dst, (first * sink.dst_stride + block.col) * size_of(Dst));
+  sink_strip<Dst, false, true>(
+      sink, {first, count, block.col, kBlockSide}, [&](auto) MP_INLINE_LAMBDA {
+        prefetch_place(step_past(place, sink.dst_stride * size_of(Dst)), Dst);
+        U32 left;
+        U32 right;
+        rows.read(left, right);
+        return integers_to_floats(left, right);
+      });
 }
 
-// For a block that BlockSink does not take: a narrow one, or one that stays integer.
-__attribute__((noinline)) void finish_at_once(const mp_multiply_codes_args& args, BlockSums& block,
+using RowFinisher = void (*)(const StoredBlock&, int64_t, int64_t);
+
+// Null for the rare cases.
+inline RowFinisher finisher_for(const mp_sink_args& sink, const CodeHeader& header) {
+  RowFinisher found = nullptr;
+  if (sink.addend != nullptr || sink.row_bias != nullptr || sink.row_scales == nullptr)
+    return found;
+  with_type(sink.dst_type, [&](auto dst) {
+    if constexpr (constexpr mp_dtype kDst = decltype(dst)::kType; !is_fp8(kDst)) {
+      found = header.is_wide     ? finish_block_rows<Codes::kWide, kDst>
+              : header.has_large ? finish_block_rows<Codes::kAnyOutliers, kDst>
+                                 : finish_block_rows<Codes::kSmallOutliers, kDst>;
+    }
+  });
+  return found;
+}
+
+// For those, and for a narrow block.
+__attribute__((noinline)) void finish_at_once(const mp_multiply_codes_args& args, BlockSums& sums,
                                               const char* weights, int64_t col) {
   const int64_t cols = min(kBlockSide, args.sink.cols - col);
-  for (int64_t row = 0; row < args.sink.rows; ++row) {
-    U32 sums[2];
-    // A block of one panel has no right half to read.
-    complete_row(sums, block, row, TileCodes<kBlockSide>(args),
-                 {weights, cols > kTileSide ? args.b_panel_bytes : 0});
-    store(block[0][row], sums[0]);
-    store(block[0][row] + kLanes, sums[1]);
-  }
-  sink_sums(&args.sink, block[0][0], kBlockSide, {0, args.sink.rows, col, cols});
+  const StoredBlock block{args, TileCodes<kBlockSide>(args), &sums, weights, col};
+  const auto complete = [&](auto rows) {
+    for (int64_t row = 0; row < args.sink.rows; ++row) {
+      U32 left;
+      U32 right;
+      rows.read(left, right);
+      store(sums[0][row], left);
+      store(sums[0][row] + kLanes, right);
+    }
+  };
+  // A block of one panel has no right half to read.
+  const int64_t to_right = cols > kTileSide ? args.b_panel_bytes : 0;
+  block.codes.header.is_wide ? complete(BlockRows<Codes::kWide>(block, 0, to_right))
+                             : complete(BlockRows<Codes::kAnyOutliers>(block, 0, to_right));
+  sink_sums(&args.sink, sums[0][0], kBlockSide, {0, args.sink.rows, col, cols});
 }
 
 // The vector units' work during one block: finishing the block before it.
 class Int8Chores {
  public:
   MP_INLINE Int8Chores(const mp_multiply_codes_args& args, int64_t steps)
-      : codes_(args),
-        sink_(args.sink),
+      : block_{args, TileCodes<kBlockSide>(args), nullptr, nullptr, 0},
+        finish_(finisher_for(args.sink, block_.codes.header)),
         rows_(args.sink.rows),
-        rows_each_step_(ceil_div(rows_, steps)),
+        rows_each_step_(round_up(ceil_div(rows_, steps), kChoreRows<true>)),
         upcoming_(args.upcoming, args.upcoming_bytes, steps * ceil_div(args.sink.cols, kBlockSide)),
         row_(rows_) {}
 
-  MP_INLINE void begin(const BlockSums& sums, const TileOperand& b, int64_t col) {
-    sums_ = &sums;
-    weights_ = {b.first, b.to_second};
-    sink_.begin(col);
+  [[nodiscard]] MP_INLINE bool can_finish() const { return finish_ != nullptr; }
+
+  MP_INLINE void begin(const BlockSums& sums, const char* weights, int64_t col) {
+    block_.sums = &sums;
+    block_.weights = weights;
+    block_.col = col;
     row_ = 0;
   }
 
@@ -83,22 +174,16 @@ class Int8Chores {
   MP_INLINE void finish_rows() { finish_rows(rows_each_step_); }
 
   MP_INLINE void finish_rows(int64_t count) {
-    for (const int64_t end = min(row_ + count, rows_); row_ < end; ++row_) {
-      U32 sums[2];
-      complete_row(sums, *sums_, row_, codes_, weights_);
-      sink_.finish({__builtin_convertvector(as<I32>(sums[0]), F32),
-                    __builtin_convertvector(as<I32>(sums[1]), F32)},
-                   row_);
-    }
+    if (row_ >= rows_) return;
+    finish_(block_, row_, min(count, rows_ - row_));
+    row_ += count;
   }
 
  private:
-  const TileCodes<kBlockSide> codes_;
-  BlockSink sink_;
+  StoredBlock block_;
+  const RowFinisher finish_;
   const int64_t rows_, rows_each_step_;
   Prefetcher upcoming_;
-  const BlockSums* sums_ = nullptr;
-  TileWeights weights_{};
   int64_t row_;
 };
 
@@ -125,8 +210,8 @@ inline void multiply_int8(const mp_multiply_codes_args* args) {
       product.sums = block[plane];
       multiply_block<true>(product, sink.rows, sink.cols - col, chores);
     }
-    if (col + kBlockSide <= sink.cols && sink.dst_type != MP_I32) {
-      chores.begin(block, product.b, col);
+    if (col + kBlockSide <= sink.cols && chores.can_finish()) {
+      chores.begin(block, product.b.first, col);
     } else {
       finish_at_once(*args, block, product.b.first, col);
     }

@@ -3,6 +3,7 @@
 
 // The bodies below build on simd.h.
 #include "kernels/common/code_tiles.h"
+#include "kernels/common/direct_f32.h"
 #include "kernels/common/table.h"
 #include "kernels/x86/integer_units.h"
 
@@ -18,4 +19,4 @@ constexpr mp_codes_kernel kGemmI8 = CodeKernel<MaddUnit, 4, 16, 64>::table("gemm
 }  // namespace mp
 
 constexpr mp_backend mp_backend_avx2 =
-    mp::full_table("avx2", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8);
+    mp::full_table("avx2", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8, mp::direct_f32<6, 16>);

@@ -59,7 +59,7 @@ MP_INLINE U16 narrow_to_u16(U32 low, U32 high) {
   return as<U16>(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), packed));
 }
 
-// Lanes that do not fit give any byte.
+// Lanes that do not fit give the nearest byte, which AMX relies on.
 MP_INLINE U8 narrow_to_i8(I16 low, I16 high) {
   const __m512i packed = _mm512_packs_epi16(as<__m512i>(low), as<__m512i>(high));
   return as<U8>(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), packed));

@@ -15,7 +15,7 @@ constexpr uint32_t kSignBits = 0x80808080;
 struct Outlier {
   uint32_t offset;    // of the weights' word in their panel
   uint32_t selector;  // 1 in the weight's byte of that word
-  uint32_t value;     // in both halves
+  uint32_t value;  // in both halves. With kClamps, one that fits a byte trades places with that 1.
 };
 
 // Two planes follow this header, each [chunk of 64 values][row][64 bytes]. The first holds the
@@ -25,12 +25,14 @@ struct CodeHeader {
   uint32_t start[64];  // of each row's sums: it makes up for weights that are 128 too large
   uint32_t ends[64];   // of each row's outliers
   bool is_wide;
+  bool has_large;  // outliers that did not trade places
 };
 constexpr int64_t kCodeHeaderBytes = MP_CODE_PANEL_BYTES(0, 0);
 static_assert(sizeof(CodeHeader) <= kCodeHeaderBytes);
 
 // What a unit needs of its panels. `Rows` is `mr`.
 //   kSaturates:     two neighbours may not add up to more than 128 in magnitude
+//   kClamps:        an outlier leaves the nearest byte behind, so that most of them fit one too
 //   kSignedWeights: it takes the 128 off the weights itself, though not for outliers
 //   kValuesPerOutlier: at least 12. With more outliers than that, a wide panel is faster.
 template <class Unit, int64_t Rows>
@@ -89,7 +91,8 @@ class CodePacker {
       const I16 low = read<Type>(row, k);
       const I16 high = read<Type>(row, k + kPair);
       is_outlier = narrow_to_i8(as<U16>(low) + 128 > 255, as<U16>(high) + 128 > 255);
-      bytes = narrow_to_i8(low, high) & ~is_outlier;
+      bytes = narrow_to_i8(low, high);
+      if constexpr (!Unit::kClamps) bytes &= ~is_outlier;
     }
     const U32 ones = splat<U32>(0x01010101U);
     if constexpr (Unit::kSaturates) {
@@ -108,6 +111,7 @@ class CodePacker {
   [[nodiscard]] MP_INLINE bool pack_bytes() const {
     const int64_t limit = src_.rows * round_up(src_.depth, kChunkBytes) / Unit::kValuesPerOutlier;
     int64_t count = 0;
+    bool has_large = false;
     for (int64_t row = 0; row < src_.rows; ++row) {
       U32 totals{};
       uint32_t outlier_total = 0;
@@ -121,16 +125,21 @@ class CodePacker {
           if (count == limit) return false;
           const uint64_t k = chunk + __builtin_ctzll(bits);
           const char* from = advance(src_.data, (row * src_.stride + k) * size_of(Type));
-          const int value = (Type == MP_I8 ? load<int8_t>(from) : load<int16_t>(from)) - zero_;
+          int value = (Type == MP_I8 ? load<int8_t>(from) : load<int16_t>(from)) - zero_;
+          if constexpr (Unit::kClamps) value -= value > 0 ? 127 : -128;
+          const bool is_small = Unit::kClamps && value >= -128 && value <= 127;
+          has_large = has_large || !is_small;
           outlier_total += value;
           store(second_ + count++ * sizeof(Outlier),
-                Outlier{static_cast<uint32_t>(k / 4 * kChunkBytes), 1U << k % 4 * 8,
-                        static_cast<uint16_t>(value) * 0x00010001U});
+                Outlier{static_cast<uint32_t>(k / 4 * kChunkBytes),
+                        (is_small ? value & 0xFFU : 1U) << k % 4 * 8,
+                        static_cast<uint16_t>(is_small ? 1 : value) * 0x00010001U});
         }
       }
       header_.start[row] = -((sum_lanes(totals) + outlier_total) << 7);
       header_.ends[row] = static_cast<uint32_t>(count);
     }
+    header_.has_large = has_large;
     return true;
   }
 

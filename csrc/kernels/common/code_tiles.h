@@ -63,6 +63,7 @@ MP_INLINE void add_word(U32 (&sums)[Rows][Vectors], const char* codes, Weights w
 template <class Unit>
 struct QuadUnit {  // NOLINT(bugprone-crtp-constructor-accessibility): no unit is ever constructed
   static constexpr bool kSaturates = false;
+  static constexpr bool kClamps = false;
   static constexpr bool kSignedWeights = false;
   static constexpr int64_t kValuesPerOutlier = 12;
   static constexpr int64_t kLeastRows = 1;

@@ -35,6 +35,17 @@ MP_INLINE void finish(I32 sum, const mp_multiply_args& args, int64_t row, int64_
   store(c, args.accumulate != 0 ? multiply_add(scaled, a_scale, load<F32>(c)) : scaled * a_scale);
 }
 
+template <int64_t NR, int64_t Rows>
+MP_INLINE void prefetch_hint(const mp_multiply_args& args, int64_t col) {
+  if (args.hint == nullptr) return;
+  const char* hint = args.hint + col * args.hint_col_bytes;
+  MP_UNROLL
+  for (int64_t row = 0; row < Rows; ++row, hint += args.hint_row_bytes) {
+    __builtin_prefetch(hint);
+    if constexpr (NR > 16) __builtin_prefetch(hint + 16 * args.hint_col_bytes);
+  }
+}
+
 // Computes Rows x Vectors of sums from column `col` on. A is a panel of MR rows or, if MR is 0,
 // rows that lie `a_row_bytes` apart.
 template <class Unit, int64_t MR, int64_t NR, int64_t Rows, int64_t Vectors>
@@ -57,14 +68,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
       }
     }
   }
-  if (given->hint != nullptr) {
-    const char* hint = given->hint + col * given->hint_col_bytes;
-    MP_UNROLL
-    for (int64_t row = 0; row < Rows; ++row, hint += given->hint_row_bytes) {
-      __builtin_prefetch(hint);
-      if constexpr (NR > 16) __builtin_prefetch(hint + 16 * given->hint_col_bytes);
-    }
-  }
+  prefetch_hint<NR, Rows>(*given, col);
 
   typename Unit::Sum sums[Rows][Vectors] = {};
   for (uint64_t word = 0; word < words; word += kUnroll) {

@@ -7,51 +7,54 @@
 namespace mp {
 namespace {
 
-template <class Sum>
-MP_INLINE Pair load_sums(const void* from) {
-  const Pair bits = load_values<MP_F32>(from);
-  if constexpr (Sum(0.5) != 0) return bits;
-  return {__builtin_convertvector(as<I32>(bits.low), F32),
-          __builtin_convertvector(as<I32>(bits.high), F32)};
-}
+// Some of the sink's rows and columns.
+struct SinkPart {
+  int64_t row, rows, col, cols;
+};
 
-// Finishes `count` sums of one row, which start at column `first`. `IsPlain`: only a bias applies.
-template <mp_dtype Dst, bool IsPlain, class Sum>
-MP_INLINE void sink_row(const mp_sink_args& args, const Sum* sums, int64_t row, int64_t first,
-                        int64_t count) {
-  const F32 col_scale = splat<F32>(args.scale[0]);
-  const F32 row_scale =
-      splat<F32>(args.row_scales != nullptr ? args.row_scales[row] : args.scale[1]);
-  const F32 row_bias = splat<F32>(args.row_bias != nullptr ? args.row_bias[row] : 0.0F);
-  const auto finish = [&](Pair value, int64_t col, auto read) MP_INLINE_LAMBDA {
+// Finishes a strip of kPair columns, or of fewer unless it `IsWhole`. All that depends on the
+// columns is read once. `IsPlain`: only a bias applies. `next_sums(read)` gives each row's sums in
+// turn, and may `read` that many words from memory.
+template <mp_dtype Dst, bool IsPlain, bool IsWhole, class NextSums>
+MP_INLINE void sink_strip(const mp_sink_args& args, SinkPart part, NextSums next_sums) {
+  const auto read = [&](const void* from) MP_INLINE_LAMBDA {
+    if constexpr (IsWhole) return load_values<MP_F32>(from);
+    const Tail tail = load_tail<MP_F32>(from, part.cols);
+    return load_values<MP_F32>(&tail);
+  };
+  const auto of_cols = [&](const float* values, float otherwise) MP_INLINE_LAMBDA {
+    return values != nullptr ? read(values + part.col)
+                             : Pair{splat<F32>(otherwise), splat<F32>(otherwise)};
+  };
+  const Pair scales = of_cols(IsPlain ? nullptr : args.col_scales, args.scale[0]);
+  Pair bias = of_cols(args.col_bias, 0.0F);
+  char* to = advance(args.dst, (part.row * args.dst_stride + part.col) * size_of(Dst));
+  for (int64_t row = part.row; row < part.row + part.rows; ++row) {
+    Pair value = next_sums(read);
     if constexpr (!IsPlain) {
-      const Pair scales =
-          args.col_scales != nullptr ? read(args.col_scales + col) : Pair{col_scale, col_scale};
-      value = {value.low * scales.low * row_scale, value.high * scales.high * row_scale};
+      const F32 scale =
+          splat<F32>(args.row_scales != nullptr ? args.row_scales[row] : args.scale[1]);
+      value = {value.low * scales.low * scale, value.high * scales.high * scale};
       if (args.addend != nullptr) {
-        const Pair addend = read(args.addend + row * args.addend_stride + col);
+        const Pair addend = read(args.addend + row * args.addend_stride + part.col);
         value = {value.low + addend.low, value.high + addend.high};
       }
     }
-    const Pair bias =
-        args.col_bias != nullptr ? read(args.col_bias + col) : Pair{row_bias, row_bias};
-    return Pair{value.low + bias.low, value.high + bias.high};
-  };
-  char* const to = advance(args.dst, (row * args.dst_stride + first) * size_of(Dst));
-  int64_t i = 0;
-  for (; i + kPair <= count; i += kPair) {
-    const Pair result = finish(load_sums<Sum>(sums + i), first + i,
-                               [](const float* from) { return load_values<MP_F32>(from); });
-    store_values<Dst>(to + i * size_of(Dst), result, result);
+    if (args.row_bias != nullptr) bias.low = bias.high = splat<F32>(args.row_bias[row]);
+    value = {value.low + bias.low, value.high + bias.high};
+    if constexpr (IsWhole) {
+      store_values<Dst>(to, value, value);
+    } else {
+      Tail tail{};
+      store_values<Dst>(&tail, value, value);
+      store_tail<Dst>(to, tail, part.cols);
+    }
+    to += args.dst_stride * size_of(Dst);
   }
-  if (i == count) return;
-  Tail tail = load_tail<MP_F32>(sums + i, count - i);
-  const Pair result = finish(load_sums<Sum>(&tail), first + i, [&](const float* from) {
-    const Tail rest = load_tail<MP_F32>(from, count - i);
-    return load_values<MP_F32>(&rest);
-  });
-  store_values<Dst>(&tail, result, result);
-  store_tail<Dst>(to + i * size_of(Dst), tail, count - i);
+}
+
+MP_INLINE Pair integers_to_floats(U32 low, U32 high) {
+  return {__builtin_convertvector(as<I32>(low), F32), __builtin_convertvector(as<I32>(high), F32)};
 }
 
 inline void store_integers(const mp_sink_args& args, const int32_t* sums, int64_t row,
@@ -67,10 +70,14 @@ inline void store_integers(const mp_sink_args& args, const int32_t* sums, int64_
   }
 }
 
-// Some of the sink's rows and columns.
-struct SinkPart {
-  int64_t row, rows, col, cols;
-};
+template <mp_dtype Dst, bool IsPlain, bool IsWhole, class Sum>
+MP_INLINE void sink_stored_strip(const mp_sink_args& args, const Sum* sums, int64_t stride,
+                                 SinkPart part) {
+  sink_strip<Dst, IsPlain, IsWhole>(args, part, [&](auto read) MP_INLINE_LAMBDA {
+    const Pair bits = read(step_past(sums, stride));
+    return Sum(0.5) != 0 ? bits : integers_to_floats(as<U32>(bits.low), as<U32>(bits.high));
+  });
+}
 
 // `sums` start at the part's corner.
 template <bool IsPlain = false, class Sum>
@@ -82,8 +89,21 @@ MP_INLINE void sink_part(const mp_sink_args& args, const Sum* sums, int64_t stri
   }
   with_type(args.dst_type, [&](auto dst) MP_INLINE_LAMBDA {
     if constexpr (constexpr mp_dtype kDst = decltype(dst)::kType; !is_fp8(kDst)) {
-      for (int64_t i = 0; i < part.rows; ++i) {
-        sink_row<kDst, IsPlain>(args, sums + i * stride, part.row + i, part.col, part.cols);
+      const auto sink_rows = [&](int64_t first, int64_t count) MP_INLINE_LAMBDA {
+        SinkPart strip{part.row + first, count, part.col, part.cols};
+        const Sum* from = sums + first * stride;
+        for (; strip.cols >= kPair; strip.col += kPair, strip.cols -= kPair, from += kPair) {
+          sink_stored_strip<kDst, IsPlain, true>(args, from, stride, strip);
+        }
+        if (strip.cols > 0) sink_stored_strip<kDst, IsPlain, false>(args, from, stride, strip);
+      };
+      // Short rows share the work for their columns. Long ones are written in memory's order.
+      constexpr int64_t kShortRows = 32;
+      if (part.cols <= 2 * kPair) {
+        for (int64_t i = 0; i < part.rows; i += kShortRows)
+          sink_rows(i, min(kShortRows, part.rows - i));
+      } else {
+        for (int64_t i = 0; i < part.rows; ++i) sink_rows(i, 1);
       }
     }
   });

@@ -23,7 +23,8 @@ namespace {
 
 // Every shared body, compiled for the including file's instruction set.
 constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32,
-                                const mp_gemm_kernel* gemm_i16, const mp_codes_kernel* gemm_codes) {
+                                const mp_gemm_kernel* gemm_i16, const mp_codes_kernel* gemm_codes,
+                                decltype(mp_backend::direct_f32) direct_f32 = nullptr) {
   mp_backend table = empty_table(name);
   table.convert = convert;
   table.transpose = transpose;
@@ -40,6 +41,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.block_encode = block_cast;
   table.update = update;
   table.gemm_f32 = gemm_f32;
+  table.direct_f32 = direct_f32;
   table.gemm_i16 = gemm_i16;
   table.round_i8 = round_i8;
   table.round_i16 = round_i16;

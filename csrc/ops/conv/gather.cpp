@@ -27,7 +27,7 @@ void copy_runs(ByteRuns runs, int64_t bytes) {
       std::memcpy(runs.to, runs.from, bytes);
       continue;
     }
-    if constexpr (Piece == 16) {
+    if (Piece == 16 && bytes > 32) {
       std::memcpy(runs.to + min(16, last), runs.from + min(16, last), Piece);
       std::memcpy(runs.to + min(32, last), runs.from + min(32, last), Piece);
     }
@@ -101,6 +101,15 @@ void Gather::pick(int64_t line, int64_t source, const int64_t* offsets) const {
 #pragma GCC unroll 4
     for (int64_t column = 0; column < length; ++column) to[column] = from[offsets[column]];
   });
+}
+
+void Gather::pick(int64_t line, int64_t source, const Run* runs, int64_t count) const {
+  const int64_t bytes = target_bytes_;
+  char* to = advance(target_, line * block_.stride * bytes);
+  const char* const from = advance(values_.data, source * bytes);
+  for (const Run* const end = runs + count; runs != end; to += runs++->length * bytes) {
+    copy_runs({to, from + runs->offset * bytes, 1, 0, 0}, runs->length * bytes);
+  }
 }
 
 void Gather::zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps,

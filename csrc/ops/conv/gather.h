@@ -28,6 +28,12 @@ class Gather {
   // Fills a whole line with the values at source + offsets[column].
   void pick(int64_t line, int64_t source, const int64_t* offsets) const;
 
+  // Fills a whole line with runs of values, whose offsets count from `source`.
+  struct Run {
+    int64_t offset, length;
+  };
+  void pick(int64_t line, int64_t source, const Run* runs, int64_t count) const;
+
   // Zeroes `gaps` runs of `length` values in each line, `period` apart.
   void zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps, int64_t period) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/formats.h"
@@ -119,11 +120,10 @@ struct Images {
 };
 
 void convolve_images(const Context& context, const Images& all, const Coding& coding,
-                     const Weight& weight) {
+                     const Weight& weight, const JoinedGroups& joined) {
   Scratch scratch;
   const int64_t count = all.shape.batch;
   const CodedImages coded(context, all.shape, all.input, coding, scratch);
-  const JoinedGroups joined(all.shape, weight, scratch);
   // Neighbours that are rounded the same way share a product.
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && coded.is_coarse[end] == coded.is_coarse[begin]) ++end;
@@ -167,13 +167,16 @@ void int8_convolution(const Context& context, const ConvShape& shape, const Arra
                          std::all_of(walks.begin(), walks.end(), std::mem_fn(&Walk::is_identity));
   const bool by_patch = coding.rule == Coding::Rule::kGiven ? is_linear : is_signal(shape);
   const size_t traced = context.traces != nullptr ? context.traces->size() : 0;
+  Scratch scratch;
+  std::optional<JoinedGroups> joined;
+  if (!by_patch) joined.emplace(shape, weight, scratch);
   const Images all{shape, input, out};
   const int64_t pass =
       even_piece(shape.batch, max(1, kPassValues / max(1, input.count / shape.batch)), 1);
   for (int64_t first = 0; first < shape.batch; first += pass) {
     const Images some = all.part(first, min(pass, shape.batch - first));
     by_patch ? convolve_patches(context, some.shape, some.input, coding, weight, some.out)
-             : convolve_images(context, some, coding, weight);
+             : convolve_images(context, some, coding, weight, *joined);
   }
   if (context.traces == nullptr) return;
   // One trace for the layer: that of patches, if there are any, which says more.

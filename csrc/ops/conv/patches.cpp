@@ -172,7 +172,7 @@ void PatchSource::gather_channels_first(const Gather& gather, const Part& part) 
   }
 }
 
-// Channels first, where rows are so short that a table of offsets beats copying runs.
+// Channels first, where rows are so short that one table of offsets serves every line best.
 void PatchSource::gather_by_index(const Gather& gather, const Part& part) const {
   const Walk& depth = walks_[0];
   const Walk& height = walks_[1];
@@ -180,11 +180,15 @@ void PatchSource::gather_by_index(const Gather& gather, const Part& part) const 
   const int64_t count = part.positions.end - part.positions.begin;
   const int64_t channel_values = walks_.product(&Walk::extent);
   Scratch scratch;
-  auto* offsets = scratch.take<int64_t>(count);
+  const bool by_run = width.step == 1 && width.count >= 8;
+  auto* offsets = scratch.take<int64_t>(by_run ? 0 : count);
+  auto* runs = scratch.take<Gather::Run>(by_run ? count / width.count + 2 : 0);
+  int64_t run_count = 0;
   walks_.for_each_row(part.positions.begin, count, [&](const PositionRun& run) {
     const int64_t from_row = run.slice * depth.step * height.extent + run.row * height.step;
     const int64_t start = run.image * channels_.count * channel_values + from_row * width.extent;
-    for (int64_t i = 0; i < run.count; ++i) {
+    if (by_run) runs[run_count++] = {start + run.col, run.count};
+    for (int64_t i = 0; !by_run && i < run.count; ++i) {
       offsets[run.index + i] = start + (run.col + i) * width.step;
     }
   });
@@ -195,8 +199,9 @@ void PatchSource::gather_by_index(const Gather& gather, const Part& part) const 
     const int64_t channel = part.group * channels_.per_group + entry / walks_.taps();
     const int64_t from_row = place(depth, entry / width.taps / height.taps) * height.extent +
                              place(height, entry / width.taps);
-    gather.pick(entry - part.entries.begin,
-                channel * channel_values + from_row * width.extent + place(width, entry), offsets);
+    const int64_t line = entry - part.entries.begin;
+    const int64_t source = channel * channel_values + from_row * width.extent + place(width, entry);
+    by_run ? gather.pick(line, source, runs, run_count) : gather.pick(line, source, offsets);
   }
 }
 
