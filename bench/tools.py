@@ -1,7 +1,6 @@
 """The ways to run a model, ours and the peers'. An entry in TOOLS serves every benchmark."""
 
 import contextlib
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import mixprec
+from bench import engines
 from bench.harness import Side
 from mixprec._accelerate import overrides
 
@@ -95,13 +95,10 @@ def _torchao(model: nn.Module, *_: Tensor) -> nn.Module:
 
 def _onnxruntime(layer: nn.Module, *_: Tensor) -> Callable[[Tensor], Tensor]:
     """The fused operator of its dynamic quantization, with `reduce_range`'s 7-bit weights."""
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     if not isinstance(layer, nn.Linear):
         raise SystemExit("error: the onnxruntime peer runs only a single Linear")
-    if "ONEDNN_MAX_CPU_ISA" in os.environ:
-        raise SystemExit("error: onnxruntime cannot be held to an instruction set")
     scale = layer.weight.abs().amax(1) / 64
     codes = (layer.weight / scale[:, None]).round().to(torch.int8).t().contiguous()
     constants = {"w": codes, "scale": scale, "zero": torch.zeros_like(codes[0]), "bias": layer.bias}
@@ -117,12 +114,8 @@ def _onnxruntime(layer: nn.Module, *_: Tensor) -> Callable[[Tensor], Tensor]:
         [numpy_helper.from_array(x.detach().numpy(), name) for name, x in constants.items()],
     )
     domains = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    # Each copy of a layer has its own pool, which would spin while the next copy runs.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
     model = helper.make_model(graph, opset_imports=domains, ir_version=8)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    session = engines.onnx_session(model.SerializeToString())
     return lambda input: torch.from_numpy(session.run(None, {"x": input.numpy()})[0])
 
 
@@ -151,4 +144,12 @@ TOOLS = {
     "onnxruntime": Tool(_onnxruntime, frozen=True, around=_in_own_threads),
 }
 TRAINABLE = [name for name, tool in TOOLS.items() if not tool.frozen]
-TOOLS |= {f"{name}-compiled": _compiled(TOOLS[name]) for name in ("bf16-tensors", "int8")}
+TOOLS |= {f"{name}-compiled": _compiled(TOOLS[name]) for name in ("bf16", "bf16-tensors", "int8")}
+# Each of these runs one kind of whole model.
+ENCODER_PEERS = {
+    "onnxruntime": Tool(engines.onnxruntime_encoder, frozen=True, around=_in_own_threads),
+    "openvino": Tool(engines.openvino_encoder, frozen=True, around=_in_own_threads),
+}
+GENERATOR_PEERS = {
+    "llama.cpp": Tool(engines.llama_cpp_generator, frozen=True, around=_in_own_threads)
+}

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_linear(module);
   mp::bind_matmul(module);
   mp::bind_conv(module);
+  mp::bind_attention(module);
   mp::bind_weight(module);
   mp::bind_frozen(module);
   mp::bind_optim(module);

@@ -88,9 +88,10 @@ class BoundProgram {
     }
     const Tensor tensor(object, "a program's tensor", Tensor::Kind::kWords);
     memory = {static_cast<char*>(tensor.data), tensor.stored_bytes};
+    if (!has_layout(tensor, run.view(index))) return false;
     if (index < known_.size() && tensor.is_dense())
       known_[index] = {memory.data, tensor.count * size_of(tensor.type)};
-    return has_layout(tensor, run.view(index));
+    return true;
   }
 
   Program program_;

@@ -261,6 +261,14 @@ Array Tensor::dense() const {
   return {data, type, count};
 }
 
+View Tensor::view() const {
+  require(dims <= kMaxViewDims, "have at most 6 dimensions");
+  View view{static_cast<char*>(data), type, dims, {}, {}};
+  std::copy_n(sizes_.begin(), dims, view.sizes.begin());
+  std::copy_n(strides_.begin(), dims, view.strides.begin());
+  return view;
+}
+
 Array Tensor::result() const { return about_to_be_filled(dense()); }
 
 Array Tensor::contiguous() const {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "ops/cast.h"
+#include "ops/view.h"
 
 namespace mp {
 
@@ -39,6 +40,7 @@ class Tensor {
   [[nodiscard]] bool is_dense() const;
   [[nodiscard]] Array dense() const;
   [[nodiscard]] Array contiguous() const;
+  [[nodiscard]] View view() const;
   // A dense tensor that is about to be filled.
   [[nodiscard]] Array result() const;
 

@@ -46,6 +46,9 @@ void check_views(const Attention& call) {
   expect(!call.mask || (fits(*call.mask, heads, queries, key.sizes[2]) &&
                         (call.mask->is_float() || call.mask->type == MP_I8)),
          "attention's mask must match the scores, and have adjacent keys");
+  expect(!call.logsumexp ||
+             (fits(*call.logsumexp, heads, queries, 1) && call.logsumexp->type == MP_F32),
+         "attention's logsumexp must have an fp32 value for each query");
 }
 
 // A task has some queries of all the heads that share their keys. Row r is query r / group of
@@ -224,7 +227,12 @@ class Tasks {
     auto* const factors = scratch.take<float>(count);
     for (int64_t member = 0; member < group_; ++member) {
       for (int64_t query = 0; query < count; ++query) {
-        const float total = states[query * group_ + member].total;
+        const mp_softmax_row& state = states[query * group_ + member];
+        const float total = state.total;
+        if (call_.logsumexp) {
+          *reinterpret_cast<float*>(rows_of(*call_.logsumexp, head, member, first + query)) =
+              total == 0.0F ? 0.0F : state.peak + std::log(total);
+        }
         factors[query] = total == 0.0F ? 0.0F : 1.0F / total;
         // It saw no key, but its weights of zero may have met a value that is not finite.
         if (total == 0.0F) std::fill_n(sums + (query * group_ + member) * stride, features_, 0.0F);

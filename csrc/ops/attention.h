@@ -20,6 +20,8 @@ struct Attention {
   // What queries, keys and values are rounded to. With bf16, a bf16 unit rounds the weights too.
   mp_dtype format;
   bool may_round;  // to bf16 in place of `format`, where a bf16 unit is then used
+  // fp32 [batch, heads, queries, 1], for a backward pass. It is 0 for a query that sees no key.
+  std::optional<View> logsumexp = std::nullopt;
 };
 
 // Throws std::invalid_argument if the views do not fit each other.

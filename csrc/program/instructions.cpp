@@ -106,12 +106,17 @@ class LookupInstruction : public Instruction {
     const View& table = frame[table_];
     const View& result = frame[result_];
     const int64_t words = indices.dims > 0 ? indices.sizes[indices.dims - 1] : 0;
-    const int64_t cols = table.sizes[1];
+    const int64_t cols = result.sizes[1];
+    const bool is_packed = table.dims == 3;
+    expect(is_packed
+               ? table.type == MP_I8 && table.is_dense() && table.sizes[2] == 4 * MP_PANEL_COLS &&
+                     ceil_div(cols, 4) <= table.sizes[1]
+               : table.dims == 2 && table.sizes[1] == cols && (cols == 1 || table.strides[1] == 1),
+           "a lookup's table must have the result's rows, plain or in panels");
     expect(indices.type == MP_I32 &&
                (words == 1 || (words == 2 && indices.strides[indices.dims - 1] == 1)) &&
-               table.dims == 2 && (cols == 1 || table.strides[1] == 1) &&
                result.type == table.type && result.dims == 2 && result.is_dense() &&
-               result.sizes[0] == indices.count() / words && result.sizes[1] == cols,
+               result.sizes[0] == indices.count() / words,
            "a lookup's indices, table and result must match");
     const int64_t rows = result.sizes[0];
     const int64_t bytes = cols * size_of(table.type);
@@ -119,15 +124,28 @@ class LookupInstruction : public Instruction {
     parallel_for(ceil_div(rows, height), frame.context.threads, [&](int64_t task) {
       for (int64_t row = task * height; row < min(rows, (task + 1) * height); ++row) {
         const int64_t index = index_at(indices, words, row);
-        if (index < 0 || index >= table.sizes[0])
+        if (index < 0 || index >= table.sizes[0] * (is_packed ? MP_PANEL_COLS : 1))
           throw std::out_of_range("index out of range in self");
-        std::copy_n(table.data + index * table.strides[0] * size_of(table.type), bytes,
-                    result.data + row * bytes);
+        char* const to = result.data + row * bytes;
+        if (is_packed) {
+          unpack_row(table, index, cols, to);
+        } else {
+          std::copy_n(table.data + index * table.strides[0] * size_of(table.type), bytes, to);
+        }
       }
     });
   }
 
  private:
+  static void unpack_row(const View& panels, int64_t row, int64_t cols, char* to) {
+    const int64_t word_bytes = panels.sizes[2];
+    const char* from =
+        panels.data + row / MP_PANEL_COLS * panels.sizes[1] * word_bytes + row % MP_PANEL_COLS * 4;
+    for (int64_t k = 0; k < cols; ++k) {
+      to[k] = static_cast<char>(from[k / 4 * word_bytes + k % 4] ^ 0x80);
+    }
+  }
+
   static int64_t index_at(const View& indices, int64_t words, int64_t row) {
     const char* from = indices.data;
     for (int dim = indices.dims - 2; dim >= 0; row /= indices.sizes[dim--])

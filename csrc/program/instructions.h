@@ -71,6 +71,7 @@ InstructionPointer make_norm(size_t input, bool centres, float epsilon, Formula 
                              std::optional<Reuse> reuse);
 
 // Copies rows of a matrix to a dense result. An int64 index is a last dimension of two MP_I32.
+// Packed int8 weights are a table of [panels, words, bytes].
 InstructionPointer make_lookup(size_t indices, size_t table, size_t result);
 
 InstructionPointer make_attention(const AttentionSteps& steps);

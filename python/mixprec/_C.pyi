@@ -217,6 +217,19 @@ def norm_instruction(
     input: int, centres: bool, eps: float, codes: tuple[int, object] | None, formula: _Formula, /
 ) -> Instruction: ...
 def lookup_instruction(indices: int, table: int, result: int, /) -> Instruction: ...
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    result: Tensor,
+    logsumexp: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    format: int,
+    threads: int,
+    /,
+) -> None: ...
 def attention_instruction(
     query: int,
     key: int,

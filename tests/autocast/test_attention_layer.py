@@ -109,7 +109,7 @@ def test_a_region_runs_all_four_products(need_weights):
     layer, x = torch.nn.MultiheadAttention(SIZE, 1), torch.randn(4, 1, SIZE)
     with mixprec.autocast("fp8"), recording() as products:
         layer(x, x, x, need_weights=need_weights)
-    assert len(products) == 4
+    assert len(products) == (4 if need_weights else 3)  # Fused attention counts as one.
 
 
 @pytest.mark.parametrize("need_weights", [True, False])

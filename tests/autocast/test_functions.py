@@ -158,7 +158,7 @@ def test_attention(precision, mask, length):
 
     with mixprec.autocast(precision), recording() as products:
         result = attend()
-    assert len(products) == (2 if length == 9 else 0)
+    assert [product.reason for product in products] == ["attention, block by block"]
     assert result.dtype == DTYPES[precision]
     outputs = [
         [y, *torch.autograd.grad(y.float().square().sum(), heads)] for y in (result, attend())
@@ -174,7 +174,7 @@ def test_a_stock_transformer_layer_leaves_its_fast_path(precision, training):
     x = torch.randn(2, 5, 16)
     with torch.no_grad(), mixprec.autocast(precision), recording() as products:
         result = layer(x)
-    assert len(products) == 6
+    assert len(products) == 5
     assert distance(result, layer(x)) < 0.05
 
 

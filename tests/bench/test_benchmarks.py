@@ -14,7 +14,8 @@ NAMES = [name for name in summaries() if name not in ("docs", "amx")]
 if platform.machine() != "x86_64":
     NAMES.remove("roofline")  # Its loops are x86 assembly.
 TIMED = ["conv", "executor", "gemm", "gemv", "inference", "linear", "optimizer", "overhead"]
-TIMED += ["lstm", "ranks", "training"]
+TIMED += ["compiled", "lstm", "ranks", "training"]
+STOCK = ["stock-fp32", "stock-bf16"]
 # Torch is imported once for all of them.
 SCRIPT = """
 import ast, sys
@@ -32,7 +33,9 @@ def rows(tmp_path_factory):
         Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 20).save(file)
     own = {
         "agreement": ["--images", *photographs],
-        "gemm": ["--peers", "stock-fp32", "stock-bf16", "quantize_dynamic", "onnxruntime"],
+        "captures": ["--only=SmolLM2|MiniLM"],
+        "compiled": ["--only=MiniLM.*padded|generating", "--peers", *STOCK, "onnxruntime"],
+        "gemm": ["--peers", *STOCK, "quantize_dynamic", "onnxruntime"],
         "linear": ["--ours", "bf16", "fp8-delayed", "fp8-block", "accelerate-tensors"],
         "loading": ["--only=GPT-2", "--ours=int8"],
         "memory": ["--only=Saved|GPT-2", "--ours", "stock-fp32", "bf16", "fp8"],

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mixprec
+from mixprec._compile import assembly
 from support.compiled import Wrapped, compiled, run_fused
 from support.contract import relative_error
 
@@ -122,6 +123,62 @@ def test_a_convolution_takes_its_norm_and_residual(name, groups, layout):
     ]
     fused, _ = check(eager, inputs, 1e-3)
     assert fused[-1] == "convolution + multiply + add + add + maximum"
+
+
+def blocks(count):
+    return [mixprec.quantize(Residual(1).eval()) for _ in range(count)]
+
+
+def test_int8_images_have_their_channels_last_inside():
+    eager = nn.Sequential(*blocks(3), nn.MaxPool2d(2), *blocks(3)).eval()
+    fused, stock = check(eager, [torch.randn(2, 32, 8, 6), torch.randn(3, 32, 14, 10)], 0.02)
+    assert fused[-1] == "copy" and fused.count("copy") == 2
+    assert set(stock) <= {"max_pool2d", "with_channels_last"}
+
+
+def test_an_image_that_is_shared_keeps_its_order():
+    layers = nn.Sequential(*blocks(12)).eval()
+
+    def function(x):
+        middle = layers[:6](x)
+        rows = middle.view(len(x), -1)
+        rows.mul_(-1)
+        return layers[6:](middle), rows
+
+    x = torch.randn(2, 32, 6, 6)
+    results, fused, _ = run_fused(mixprec.compile(Wrapped(function, layers).eval()), x)
+    assert "copy" in fused
+    with torch.no_grad():
+        for result, expected in zip(results, function(x), strict=True):
+            assert result.stride() == expected.stride()
+            assert relative_error(result, expected.double()) < 0.02
+
+
+@pytest.mark.parametrize("width", [64, 120])
+def test_a_table_that_is_packed_for_its_head_is_read_in_place(width):
+    table, head = nn.Embedding(128, width), nn.Linear(width, 128, bias=False)
+    head.weight = table.weight
+    model = mixprec.quantize(Wrapped(lambda ids: table(ids), table, head).eval())
+    assert table.weight.stored.plain_shape
+    ids = torch.randperm(128).view(8, 16)
+    result, fused, stock = run_fused(mixprec.compile(model), ids)
+    assert "embedding" in fused and "embedding" not in stock
+    torch.testing.assert_close(result, table(ids))
+    with pytest.raises(IndexError):
+        run_fused(model, ids + 1)
+
+
+def test_asking_for_a_size_does_not_end_a_program(monkeypatch):
+    def function(x, w):
+        y = F.linear(x, w)
+        return F.linear(y, w) + torch.arange(y.size(0) // 2 * y.size(1)).sum()
+
+    made, program = [], assembly.Program
+    monkeypatch.setattr(assembly, "Program", lambda *given: made.append(1) or program(*given))
+    model, w = compiled(function), torch.randn(8, 8)
+    for x in torch.randn(5, 8), torch.randn(12, 8):
+        torch.testing.assert_close(run_fused(model, x, w)[0], function(x, w))
+    assert len(made) == 1
 
 
 def test_a_depthwise_result_is_narrowed_only_after_its_formula():

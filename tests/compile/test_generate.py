@@ -62,6 +62,17 @@ def test_ways_to_decode(llama, options):
     assert_generates_alike(*llama, prompts(1, 4).repeat(1, 3), **options)
 
 
+def test_streaming(llama):
+    class Streamer(list):
+        put, end = list.append, lambda self: self.append(None)
+
+    ids, streamer = prompts(1, 5), Streamer()
+    llama[0].generate(ids, max_new_tokens=6, streamer=streamer)
+    assert streamer.pop() is None and len(streamer) == 7
+    expected = llama[1].generate(ids, max_new_tokens=6)[0]
+    assert torch.equal(torch.cat([part.flatten() for part in streamer]), expected)
+
+
 def test_a_padded_batch(llama):
     mask = (torch.arange(9) >= torch.tensor([[0], [4], [7]])).long()
     assert_generates_alike(*llama, prompts(3, 9), attention_mask=mask)

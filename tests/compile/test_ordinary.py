@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import mixprec
+from mixprec._compile import notice
 from support.compiled import Wrapped, run_fused
 
 
@@ -218,6 +219,18 @@ def test_the_report_says_what_was_fused_and_what_was_not():
         and "linear + gelu" in str(result)
         and "in stock: it has no rule" in str(result)
     )
+
+
+@torch.no_grad()
+def test_a_slow_capture_says_what_it_is_doing(monkeypatch, caplog):
+    threads = threading.active_count()
+    pair()[0](IDS)
+    caplog.clear()
+    monkeypatch.setattr(notice, "SECONDS", 0)
+    model = pair()[0]
+    model(IDS), model(IDS)
+    (said,) = (x.message for x in caplog.records if x.name == "mixprec")
+    assert "capturing a graph of Sequential" in said and threading.active_count() <= threads
 
 
 def test_only_a_module_is_taken():

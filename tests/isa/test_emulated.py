@@ -24,9 +24,11 @@ def test_the_operator_suite(backend):
     if backend in mixprec.backends():
         pytest.skip("`make test` runs the suite on the real instructions")
     # The guard's sweeps are slow here, and the same code whichever int16 kernel multiplies.
-    sweeps = [] if backend in ("amx", "avx512_bf16") else ["--ignore=tests/ops/test_contract.py"]
+    rest = ["--ignore=tests/ops/test_contract.py"]
+    if backend in ("amx", "avx512_bf16"):  # Attention and programs take another way on a bf16 unit.
+        rest = ["tests/compile/test_attention.py", "tests/compile/test_programs.py"]
     result = run_python(
-        *("-m", "pytest", "tests/ops", *sweeps, "-k", f"{backend}_emulated", "-rfEp", "-q"),
+        *("-m", "pytest", "tests/ops", *rest, "-k", f"{backend}_emulated", "-rfEp", "-q"),
         MIXPREC_PLUGIN_PATH=PLUGINS,
     )
     if result.returncode != 0:

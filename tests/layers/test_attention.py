@@ -11,14 +11,8 @@ import mixprec
 from layers.common import PRECISIONS, assert_same, distance, rounded
 
 WIDTH, HEADS = 12, 2
-LONG = 9
+LONG = 9  # More queries than GEMV takes.
 RECIPE = mixprec.DelayedScaling(amax_history_len=2)
-
-
-@pytest.fixture(autouse=True)
-def fuse_early(monkeypatch):
-    """Sequences count as long from LONG on, which keeps the tests quick."""
-    monkeypatch.setattr("mixprec._ops.attention.FUSED_FROM_SCORES", LONG * LONG)
 
 
 def pair(precision="fp16", recipe=None, **options):
@@ -232,36 +226,35 @@ def test_built_directly_with_the_out_proj_of_another_base_class(kind):
     assert type(mixprec.revert(built).out_proj) is kind
 
 
-def test_long_sequences_store_no_scores(monkeypatch):
-    monkeypatch.undo()
-    x, sizes = sequence(512, batch=1), []
+def test_no_scores_are_stored():
+    x, sizes = sequence(100, batch=1), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: x):
         pair("bf16")[0](x, x, x, need_weights=False)
-    assert max(sizes) < 512 * 512
+    assert max(sizes) < 100 * 100
 
 
 def test_report_says_how_the_products_ran():
     layer, stock = pair("fp8", dropout=0.5)
-    short, long = sequence(), sequence(LONG)
+    short = sequence()
     attention, out_proj = mixprec.report(layer, short, short, short)
     assert attention.note == "attention products in bf16"
     assert 1e-3 < attention.error < 0.15
     total = attention.parameter_bytes + out_proj.parameter_bytes
     assert total == 4 * sum(p.numel() for p in stock.parameters())
-    assert "fp32" in mixprec.report(layer.eval(), long, long, long, need_weights=False)[""].note
-    assert "fp32" not in mixprec.report(layer, long, long, long)[""].note
+    fused = mixprec.report(layer.eval(), short, short, short, need_weights=False)[""]
+    assert fused.note == attention.note and 1e-3 < fused.error < 0.15
 
 
 @pytest.mark.parametrize("length", [4, LONG])
 def test_a_16_bit_region_runs_no_stock_16_bit_product(length):
     layer, x = pair("fp8")[0], sequence(length)
-    with torch.profiler.profile(record_shapes=True) as profile, mixprec.autocast("bf16"):
+    with torch.profiler.profile() as profile, mixprec.autocast("bf16"):
         output, _ = layer(x, x, x, need_weights=False)
     assert output.dtype == torch.bfloat16
-    events = profile.profiler.kineto_results.events()  # Only these have dtypes in torch 2.9.
-    products = [e for e in events if re.match("aten::.*(mm|attention)", e.name())]
-    assert bool(products) == (length == LONG)
-    assert not any("BFloat16" in dtype for event in products for dtype in event.dtypes())
+    events = profile.profiler.kineto_results.events()
+    names = [event.name() for event in events]
+    assert "mp::_attention_forward" in names
+    assert not any(re.match("aten::.*(mm|attention)", name) for name in names)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -1,6 +1,7 @@
 """A quantized model's folder, opened with the tools that users already have."""
 
 import json
+import warnings
 
 import diffusers
 import peft
@@ -12,6 +13,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import mixprec
+from mixprec._compile.timing import timed_parts
 from pretrained.checkpoints import TOKENS, assert_same_model, edit_tensors, llama
 from support.architectures import build, inputs_for
 from support.process import python_output
@@ -86,6 +88,34 @@ def test_sentence_transformer(tmp_path):
         SentenceTransformer(str(tmp_path / "float"), device="cpu", model_kwargs=options),
     ):
         assert (loaded.encode(TEXTS) == model.encode(TEXTS)).all()
+
+
+def assert_is_fused(call, expected):
+    with timed_parts() as parts, warnings.catch_warnings():
+        warnings.filterwarnings("error", "the compiled")
+        torch.testing.assert_close(call(), expected, rtol=0.02, atol=0.02)
+    assert "attention" in [part.name for part in parts if part.reason is None]
+
+
+def test_a_pipeline_takes_a_compiled_model():
+    model = mixprec.quantize(build("BertForSequenceClassification"))
+
+    def scores():
+        classify = transformers.pipeline("text-classification", model, tokenizer=tokenizer())
+        return [each["score"] for each in classify(TEXTS, batch_size=2)]
+
+    expected = scores()
+    mixprec.compile(model)
+    assert_is_fused(scores, expected)
+
+
+def test_a_sentence_transformer_can_be_compiled(tmp_path):
+    build("BertModel").save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    model = mixprec.quantize(SentenceTransformer(str(tmp_path), device="cpu"))
+    expected = model.encode(TEXTS)
+    mixprec.compile(model)
+    assert_is_fused(lambda: model.encode(TEXTS), expected)
 
 
 def test_adapters_on_a_saved_base(tmp_path):

@@ -5,12 +5,12 @@ import math
 import torch
 
 from mixprec import _C
-from mixprec._compile.programs import _TYPE_CODES
+from mixprec._compile.layouts import TYPE_CODES
 
 
 def run_program(tensors, instructions, threads=1):
     """Tensor i is view i."""
-    views = [(at, _TYPE_CODES[x.dtype], 0, x.shape, x.stride()) for at, x in enumerate(tensors)]
+    views = [(at, TYPE_CODES[x.dtype], 0, x.shape, x.stride()) for at, x in enumerate(tensors)]
     program = _C.Program(len(tensors), 0, views, instructions)
     assert program.run([], tuple(tensors), torch.empty(0), False, threads, None) is None
 
@@ -18,7 +18,7 @@ def run_program(tensors, instructions, threads=1):
 def attend(query, key, value, mask, scale, cap, causal, threads):
     result = query.new_full((*query.shape[:3], value.shape[3]), math.nan)
     masks = [] if mask is None else [mask.expand(*query.shape[:3], key.shape[2])]
-    options = scale, cap, causal, _TYPE_CODES[query.dtype], False
+    options = scale, cap, causal, TYPE_CODES[query.dtype], False
     instruction = _C.attention_instruction(0, 1, 2, 3, 4 if masks else None, *options)
     run_program([query, key, value, result, *masks], [instruction], threads)
     return result

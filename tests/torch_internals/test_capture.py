@@ -12,8 +12,12 @@ from mixprec._torch.capture import (
     capture_settings,
     example_of,
     expression_of,
+    fake_beside,
+    may_have_other_parameters,
+    needed_guards,
     set_example,
 )
+from mixprec._torch.tracing import FakeTensor
 
 
 def capture(function, graphs):
@@ -37,6 +41,55 @@ def test_nodes_know_their_sizes_and_equal_ones_are_not_tied():
     assert len(expression_of(example_of(product).shape[0]).free_symbols) == 2
     set_example(product, 7)
     assert expression_of(example_of(product)) == 7
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        lambda layer, x: layer._parameters.update(weight=x),
+        lambda layer, x: setattr(layer, "bias", None),
+        lambda layer, x: torch.func.functional_call(layer, {"weight": x[None]}, (x,)),
+    ],
+)
+def test_parameters_that_a_capture_may_have_swapped_are_known(swap):
+    """It asks the _Tracer."""
+    layer, seen = torch.nn.Linear(3, 1), []
+
+    @torch.compiler.assume_constant_result
+    def look():
+        seen.append(may_have_other_parameters(layer))
+
+    def function(x):
+        y = x + layer.in_features
+        look()
+        swap(layer, x)
+        look()
+        return y
+
+    capture(function, graphs := [])(torch.ones(3))
+    assert seen == [False, True]
+    fake = fake_beside(example_of(graphs[0].output_node().all_input_nodes[0]), torch.ones(2, 3).t())
+    assert isinstance(fake, FakeTensor) and fake.stride() == (1, 3)
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_only_idle_guards_are_dropped(grad):
+    layer, kept = torch.nn.Identity(), {}
+
+    def choose(guards):
+        choices = needed_guards(guards)
+        kept.update(zip((x.name.rpartition(".")[2] for x in guards), choices, strict=True))
+        return choices
+
+    function = torch.compile(
+        lambda x: layer(x) + 1,
+        backend=lambda module, *_, **__: module,
+        options={"guard_filter_fn": choose},
+    )
+    with capture_settings(suppress_errors=False), torch.set_grad_enabled(grad):
+        function(torch.ones(3))
+    assert kept["_forward_hooks"] and kept["_forward_pre_hooks"] and kept["_backward_hooks"] == grad
+    assert all("hooks" in name for name, is_kept in kept.items() if not is_kept)
 
 
 def test_threads_leave_the_settings_as_they_were():

@@ -1,4 +1,4 @@
-"""Fused operators, which are fastest in stock's float32 kernels, so 16-bit operands are upcast."""
+"""Fused operators. Those that we have no kernel for are fastest in stock's float32 ones."""
 
 from typing import Any
 
@@ -6,14 +6,41 @@ import torch
 from torch import Tensor
 
 from mixprec._core.state import Kernel
+from mixprec._ops.checks import broadcasts_to
+from mixprec._ops.fused_attention import attend_with_logsumexp
 from mixprec._torch.dispatcher import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
 
 _aten = torch.ops.aten
 
 
-def _in_float32(operator: str, count: int, *arguments: Any, **options: Any) -> Any:
-    """Upcasts the first ``count`` arguments and the mask. None if those differ in dtype."""
-    tensors, dtype = arguments[:count], arguments[0].dtype
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor] | None:
+    dtype, mask = query.dtype, attn_mask
+    if any(x.dtype is not dtype or x.dim() != 4 or x.numel() == 0 for x in (query, key, value)):
+        return None
+    batch, heads, queries, features = query.shape
+    if dropout_p or key.shape != value.shape or key.shape[::3] != (batch, features):
+        return None
+    if mask is not None:
+        mask = mask[None, None] if mask.dim() == 2 else mask
+        fits = mask.dim() == 4 and broadcasts_to(mask.shape, (batch, heads, queries, key.shape[2]))
+        if not fits or mask.dtype not in (dtype, torch.float32):
+            return None
+    if heads % key.shape[1]:
+        return None
+    return attend_with_logsumexp(query, key, value, mask, scale, is_causal, dtype, dtype)
+
+
+def attention_backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...] | None:
+    # The gradient, query, key, value and output are 16-bit. The logsumexp after them is not.
+    tensors, dtype = arguments[:5], arguments[0].dtype
     if any(tensor.dtype is not dtype for tensor in tensors):
         return None
     mask = options.get("attn_mask")
@@ -22,21 +49,8 @@ def _in_float32(operator: str, count: int, *arguments: Any, **options: Any) -> A
         stored = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
         options["attn_mask"] = stored.float().expand(mask.shape)
     upcast = [tensor.float() for tensor in tensors]
-    return getattr(_aten, operator).default(*upcast, *arguments[count:], **options)
-
-
-def attention(query: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor] | None:
-    result = _in_float32(FUSED_ATTENTION, 3, query, *rest, **options)
-    if result is None:
-        return None
-    output, logsumexp = result
-    return output.to(query.dtype), logsumexp
-
-
-def attention_backward(gradient: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, ...] | None:
-    # The gradient, query, key, value and output are 16-bit. The logsumexp after them is not.
-    gradients = _in_float32(FUSED_ATTENTION_BACKWARD, 5, gradient, *rest, **options)
-    return None if gradients is None else tuple(x.to(gradient.dtype) for x in gradients)
+    found = getattr(_aten, FUSED_ATTENTION_BACKWARD).default(*upcast, *arguments[5:], **options)
+    return tuple(x.to(dtype) for x in found)
 
 
 KERNELS: dict[str, Kernel] = {

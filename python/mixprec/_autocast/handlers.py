@@ -13,12 +13,10 @@ import torch
 from torch import Tensor
 
 from mixprec import _ops
+from mixprec._autocast.attention import attention
 from mixprec._autocast.casts import output_dtype
 from mixprec._autocast.contractions import einsum, tensordot
-from mixprec._autocast.lists import DTYPES_16_BIT
 from mixprec._core.numerics import Numerics
-from mixprec._ops.attention import attend, attend_fused, is_fusable, product_numerics, runs_fused
-from mixprec._ops.checks import broadcasts_to
 from mixprec._ops.mm_family import MM_FAMILY, Signature, decode
 
 _Result = Tensor | None
@@ -127,71 +125,6 @@ def _transposed_convolution(
 ) -> _Result:
     common = (input, weight, bias, stride, padding, dilation, groups)
     return _convolution(axes, numerics, *common, transposed=True, output_padding=output_padding)
-
-
-def _understands_attention(heads: list[Tensor], mask: Tensor | None) -> bool:
-    """Whether the query's batch covers the other operands', and nothing is empty."""
-    query, key, value = [x.shape for x in heads]
-    if query[-1] != key[-1] or key[-2] != value[-2] or 0 in [x.numel() for x in heads]:
-        return False
-    if not broadcasts_to(key[:-2], query[:-2]) or not broadcasts_to(value[:-2], query[:-2]):
-        return False
-    return mask is None or (mask.dim() > 1 and broadcasts_to(mask.shape, (*query[:-1], key[-2])))
-
-
-def _stock_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether stock would give operands of these shapes and strides to its fused kernel."""
-    if query.dim() != 4 or key.shape != value.shape or key.shape[:2] != query.shape[:2]:
-        return False
-    dense = query.stride(-1) == 1 and key.stride(-1) == 1 and value.stride(-1) == 1
-    return dense and (mask is None or mask.dim() != 3)
-
-
-def _laid_out_like(query: Tensor, attended: Tensor, dtype: torch.dtype) -> Tensor:
-    """As stock's fused kernel leaves it, which lets callers merge the heads with ``view``."""
-    batch, heads, tokens, _ = query.stride()
-    if heads >= tokens:
-        return attended.to(dtype)
-    order, back = ((2, 0, 1, 3), (1, 2, 0, 3)) if batch < tokens else ((0, 2, 1, 3), (0, 2, 1, 3))
-    moved = attended.permute(order).to(dtype, copy=True, memory_format=torch.contiguous_format)
-    return moved.permute(back)
-
-
-def attention(
-    numerics: Numerics,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> _Result:
-    """As in a converted layer: 16-bit products even in fp8, and a float32 softmax."""
-    if min(query.dim(), key.dim(), value.dim()) < (3 if enable_gqa else 2):
-        return None
-    if (is_causal and attn_mask is not None) or not 0 <= dropout_p <= 1:
-        return None
-    heads = [query, key, value]
-    if enable_gqa:
-        if any(x.shape[-3] == 0 or query.shape[-3] % x.shape[-3] for x in heads):
-            return None
-        heads[1:] = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in heads[1:]]
-    if not _understands_attention(heads, attn_mask):
-        return None
-    mask = attn_mask
-    if mask is not None:
-        mask = mask.float() if mask.is_floating_point() else torch.where(mask, 0.0, -math.inf)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    numerics = product_numerics(numerics)
-    if runs_fused(query.shape[-2], key.shape[-2], dropout_p, mask):
-        rounded = [x.to(DTYPES_16_BIT[numerics.precision]).float() for x in heads]
-        return attend_fused(rounded, mask, is_causal, scale).to(output_dtype(query))
-    attended, _ = attend(heads, mask, is_causal, dropout_p, False, numerics, scale)
-    if is_fusable(dropout_p, mask) and _stock_fuses(query, heads[1], heads[2], mask):
-        return _laid_out_like(query, attended, output_dtype(query))
-    return attended.to(output_dtype(query))
 
 
 HANDLERS: dict[str, Callable[..., _Result]] = {

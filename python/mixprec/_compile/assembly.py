@@ -4,6 +4,7 @@ import operator
 
 from torch.fx import Graph, Node
 
+from mixprec._compile.calls import is_pure
 from mixprec._compile.programs import Program, roots_of
 from mixprec._compile.roles import Roles
 from mixprec._compile.schedule import Segment
@@ -21,7 +22,7 @@ def _needed_in_python(order: list[Node | Segment], roles: Roles) -> set[Node]:
                 for x in roots_of(step)
                 if isinstance(x, Node) and x not in item.results
             )
-        elif item in needed or item not in roles.views:
+        elif item in needed or not (item in roles.views or is_pure(item)):
             needed.update((item, *item.all_input_nodes))
     return needed
 

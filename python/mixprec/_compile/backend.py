@@ -1,5 +1,6 @@
 """The backend of ``torch.compile``: passes, and then programs for all that needs no gradient."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,8 @@ from torch.fx import GraphModule
 from mixprec._compile import passes, timing
 from mixprec._compile.assembly import assemble
 from mixprec._compile.calls import name_of, note_aliasing
+from mixprec._compile.leaves import Leaves
+from mixprec._compile.passes.leaves import expand
 from mixprec._compile.roles import assign_roles
 from mixprec._compile.schedule import schedule
 
@@ -29,8 +32,11 @@ _RESHAPES_IN_PLACE = frozenset(
 )
 
 
-def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    for node in module.graph.nodes:
+def backend(
+    module: GraphModule, example_inputs: list[Any], leaves: Leaves | None = None
+) -> Callable[..., Any]:
+    graph = copy.deepcopy(module.graph)  # Dynamo goes on to read the inputs of its own.
+    for node in graph.nodes:
         if name_of(node) in _RESHAPES_IN_PLACE:
             warnings.warn(f"mixprec fuses nothing in a graph that calls {node.name}", stacklevel=1)
             return module.forward
@@ -38,12 +44,16 @@ def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any
             options = dict(node.kwargs)  # All else looks for it in the first place.
             node.args, node.kwargs = (options.pop("input"),), options
         note_aliasing(node)
-    passes.run_all(module.graph)
-    roles = assign_roles(module.graph)
-    fused = GraphModule(module, assemble(schedule(module.graph, roles), roles))
+    places = [] if leaves is None else expand(graph, leaves)
+    passes.run_all(graph)
+    roles = assign_roles(graph)
+    fused = GraphModule(module, assemble(schedule(graph, roles), roles))
     forward = fused.forward
 
     def run(*inputs: Any) -> Any:
+        if leaves is not None:
+            operands = leaves.operands
+            inputs += tuple([operands[key][at] for key, at in places])
         parts = timing.current.parts
         return forward(*inputs) if parts is None else timing.TimedRun(fused, parts).run(*inputs)
 

@@ -37,6 +37,26 @@ VIEWS = CASTS | {
     *("t", "transpose", "permute", "movedim", "swapaxes", "expand", "expand_as", "detach"),
     *("getitem", "getattr", "narrow", "select", "split", "chunk", "unbind"),
 }
+# What the passes and programs may leave unused, and what Dynamo does.
+_PURE = VIEWS | {
+    *("add", "sub", "mul", "div", "neg", "pow", "square", "tanh", "erf", "sigmoid", "exp", "sqrt"),
+    *("rsqrt", "mean", "matmul", "softmax", "masked_fill", "repeat_interleave", "tensor"),
+    *(
+        "size",
+        "numel",
+        "dim",
+        "eq",
+        "ne",
+        "gt",
+        "ge",
+        "lt",
+        "le",
+        "and_",
+        "or_",
+        "not_",
+        "floordiv",
+    ),
+}
 # They write to an argument, though their names do not say so.
 _WRITERS = frozenset(
     (
@@ -126,11 +146,12 @@ def has_memory(tensor: Tensor) -> bool:
     )
 
 
-def is_idle_dropout(node: Node) -> bool:
-    def is_idle(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
-        return training is False or p == 0
+def _is_idle(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> bool:
+    return training is False or p == 0
 
-    return name_of(node).startswith("dropout") and bool(apply(is_idle, node))
+
+def is_idle_dropout(node: Node) -> bool:
+    return name_of(node).startswith("dropout") and bool(apply(_is_idle, node))
 
 
 def is_view(node: Node) -> bool:
@@ -148,7 +169,7 @@ def may_write(node: Node) -> bool:
     if not any(tensor_of(each) is not None for each in node.all_input_nodes):
         return False
     name = name_of(node)
-    if name in ("and_", "or_"):
+    if name in ("and_", "or_", "not_"):
         return False
     if name == "embedding":
         return (node.args[3] if len(node.args) > 3 else node.kwargs.get("max_norm")) is not None
@@ -169,8 +190,12 @@ def transform_change(node: Node) -> int:
     )
 
 
-def erase_unused(graph: Graph, names: frozenset[str]) -> None:
-    """Of the nodes with these names, and the views."""
+def is_pure(node: Node) -> bool:
+    """Whether it may be left out if nothing reads its result."""
+    return is_view(node) or (name_of(node) in _PURE and not may_write(node))
+
+
+def erase_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if not node.users and (is_view(node) or (name_of(node) in names and not may_write(node))):
+        if not node.users and is_pure(node):
             graph.erase_node(node)

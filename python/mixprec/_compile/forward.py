@@ -24,8 +24,7 @@ class CompiledForward:
     def __init__(self, model: Module, replaced: Callable[..., Any] | None) -> None:
         self.model = model
         self.replaced = replaced  # an attribute that already hid the class's `forward`
-        self._captured: dict[bool, Callable[..., Any]] = {}  # by whether it is one graph
-        self._is_whole = True
+        self._captures: Any = None
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,22 +55,21 @@ class CompiledForward:
                     "runs eagerly while gradients are on; call it under torch.no_grad()"
                 )
             return self.run_eagerly(*args, **kwargs)
-        from mixprec._torch.capture import CAPTURE_ERRORS, capture_settings
+        from mixprec._compile.captures import Captures  # These import Dynamo.
+        from mixprec._torch.capture import CAPTURE_ERRORS
 
-        if not self._is_whole:
-            with capture_settings(suppress_errors=True):
-                return self._capture(False)(*args, **kwargs)
+        captures = self._captures
+        if captures is None or not captures.follow_weights():
+            captures = self._captures = Captures(self.model, self.run_eagerly, is_whole=True)
+        if not captures.is_whole:
+            return captures(*args, **kwargs)
         try:
-            with (
-                capture_settings(suppress_errors=False),
-                integration.active.growing_cache(args, kwargs),
-            ):
-                return self._capture(True)(*args, **kwargs)
+            return captures(*args, **kwargs)
         except CAPTURE_ERRORS as error:
             cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_CAUSE_LENGTH]
         # Nothing has run yet. If the input is at fault, this raises the usual error.
         result = self.run_eagerly(*args, **kwargs)
-        self._is_whole = False
+        self._captures = Captures(self.model, self.run_eagerly, is_whole=False)
         self._warn_once(f"cannot be captured as one graph ({cause}), so parts of it run eagerly")
         return result
 
@@ -79,20 +77,6 @@ class CompiledForward:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         return type(self.model).forward(self.model, *args, **kwargs)
-
-    def _capture(self, is_whole: bool) -> Callable[..., Any]:
-        if is_whole not in self._captured:
-            from mixprec._compile.backend import backend
-
-            def call(*args: Any, **kwargs: Any) -> Any:
-                return self.run_eagerly(*args, **kwargs)
-
-            # Dynamo limits the graphs of each code object, so models may not share one.
-            call.__code__ = call.__code__.replace()
-            self._captured[is_whole] = torch.compile(
-                call, backend=backend, dynamic=True, fullgraph=is_whole
-            )
-        return self._captured[is_whole]
 
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned:

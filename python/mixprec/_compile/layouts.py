@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from mixprec._core.numerics import DTYPES
 from mixprec._torch.capture import expression_of
 
 Size = Any
 MAX_DIMS = 6
+# As mp_dtype, in the C header.
+TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)} | {
+    torch.int8: 5,
+    torch.bool: 5,
+    torch.int32: 7,
+    torch.int64: 7,
+}
 
 # In Python, the operators and the functions that torch builds sizes with.
 _OPERATORS = {
@@ -131,26 +139,29 @@ def _without_floors(stride: Size, sizes: tuple[Size, ...]) -> Size:
 
 
 @functools.lru_cache(4096)
-def _can_evaluate(size: Size, symbols: frozenset[Any]) -> bool:
+def can_evaluate(size: Size, symbols: frozenset[Any]) -> bool:
     if isinstance(size, int) or size.is_Integer or size in symbols:
         return True
     is_known = type(size).__name__ in _OPERATORS | _FUNCTIONS and (
         not size.is_Pow or size.exp.is_positive
     )
-    return bool(is_known) and all(_can_evaluate(each, symbols) for each in size.args)
+    return bool(is_known) and all(can_evaluate(each, symbols) for each in size.args)
+
+
+def strides_of(tensor: torch.Tensor) -> Layout:
+    """With no place in memory."""
+    sizes = tuple(map(expression_of, tensor.shape))
+    strides = tuple(_without_floors(expression_of(stride), sizes) for stride in tensor.stride())
+    return Layout(None, tensor.dtype, sizes, strides)
 
 
 def layout_of(
     tensor: torch.Tensor, root: Any, offset: Size, symbols: frozenset[Any]
 ) -> Layout | None:
     """None if a size cannot be had from the graph's ``symbols``."""
-    sizes = tuple(map(expression_of, tensor.shape))
-    strides = tuple(_without_floors(expression_of(stride), sizes) for stride in tensor.stride())
-    if len(sizes) >= MAX_DIMS or not all(
-        _can_evaluate(x, symbols) for x in (*sizes, *strides, offset)
-    ):
-        return None
-    return Layout(root, tensor.dtype, sizes, strides, offset)
+    layout = strides_of(tensor)._replace(root=root, offset=offset)
+    is_known = all(can_evaluate(x, symbols) for x in (*layout.sizes, *layout.strides, offset))
+    return layout if is_known and len(layout.sizes) < MAX_DIMS else None
 
 
 def evaluator(symbols: Sequence[Any], sizes: Sequence[Size]) -> Callable[..., list[int]]:

@@ -10,21 +10,12 @@ from torch.fx import Node
 
 from mixprec import _C
 from mixprec._compile import timing
-from mixprec._compile.layouts import Layout, Size, evaluator
+from mixprec._compile.layouts import TYPE_CODES, Layout, Size, evaluator
 from mixprec._compile.roles import Roles
 from mixprec._compile.schedule import Segment
 from mixprec._compile.work import Step
-from mixprec._core.numerics import DTYPES
 from mixprec._core.state import thread
 from mixprec._ops.recycling import recycled
-
-# As mp_dtype, in the C header.
-_TYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)} | {
-    torch.int8: 5,
-    torch.bool: 5,
-    torch.int32: 7,
-    torch.int64: 7,
-}
 
 
 def _map_layouts(value: Any, function: Callable[[Layout], Any]) -> Any:
@@ -106,7 +97,7 @@ class Program:
             sizes, strides, offset = (*sizes, 2), (*(2 * x for x in strides), 1), 2 * offset
         return (
             buffers[root],
-            _TYPE_CODES[dtype],
+            TYPE_CODES[dtype],
             *self._numbers((offset,)),
             self._numbers(sizes),
             self._numbers(strides),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -20,10 +19,11 @@ from mixprec._compile.calls import (
     transform_change,
 )
 from mixprec._compile.layouts import Layout, have_equal_sizes, have_equal_strides, layout_of
+from mixprec._compile.passes.sizes import size_inputs
 from mixprec._compile.rules.site import Site, require
 from mixprec._compile.work import Unsupported
 from mixprec._core.numerics import DTYPES, FLOAT_DTYPES
-from mixprec._torch.capture import example_of, expression_of
+from mixprec._torch.capture import example_of
 
 
 @dataclass
@@ -38,13 +38,7 @@ class Roles:
 
 
 def assign_roles(graph: Graph) -> Roles:
-    sizes = [
-        node
-        for node in graph.find_nodes(op="placeholder")
-        if isinstance(example_of(node), torch.SymInt)
-    ]
-    named = {expression_of(example_of(node)): node for node in sizes}
-    roles = Roles({x: node for x, node in named.items() if isinstance(x, sympy.Symbol)})
+    roles = Roles(size_inputs(graph))
     symbols = frozenset(roles.symbols)
     hot: set[Node] = set()  # heavy work, and all that follows from it
     offsets: dict[Node, Any] = {}
@@ -101,7 +95,7 @@ def _find_work(node: Node, roles: Roles, is_hot: bool) -> None:
     require(not example_of(node).requires_grad, "it needs a gradient")
     require(
         result.dtype in FLOAT_DTYPES
-        or (name == "embedding" and result.dtype in (*DTYPES, torch.int8)),
+        or (name.endswith("embedding") and result.dtype in (*DTYPES, torch.int8)),
         f"its result is {result.dtype}",
     )
     require(name in rules.HEAVY or is_hot, "it comes before the first layer")

@@ -7,7 +7,7 @@ spare, and only during a call are its layers swapped for ones that write into th
 import contextlib
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,24 +32,32 @@ class _Memory:
 class _Store:
     """The layers do not refer to it, so that no cycle keeps its memory."""
 
-    def __init__(self, held: list[Tensor], needed: int) -> None:
+    def __init__(self, layers: dict[int, Any], new_positions: int) -> None:
+        held = _tensors_of(layers.values())
         batch, heads, length, features = held[0].shape
         # Never full, since a compiler treats a full tensor as another case.
-        room = (needed + needed // 2) // _ROOM_UNIT * _ROOM_UNIT + _ROOM_UNIT
+        room = (length + new_positions) * 3 // 2 // _ROOM_UNIT * _ROOM_UNIT + _ROOM_UNIT
         tensor = recycled(held[0].new_empty(len(held), batch, heads, room, features))
         torch.stack(held, out=tensor[:, :, :, :length])
         self.memory = _Memory(tensor, length)
         self.views: list[Tensor] = []  # what the cache's layers were given last
-        self.layers = [_AppendingLayer(self.memory, index) for index in range(len(held) // 2)]
+        self.stand_ins = {
+            at: _AppendingLayer(self.memory, index) for index, at in enumerate(layers)
+        }
 
-    def serves(self, held: list[Tensor], needed: int) -> bool:
+    def serves(self, layers: list[Any], new_positions: int) -> bool:
         """Cropping or reordering a cache replaces its tensors, and it then gets a new store."""
-        is_same = len(held) == len(self.views) and all(map(operator.is_, held, self.views))
+        own = [layers[at] for at in self.stand_ins if at < len(layers)]
         return (
-            is_same
-            and needed < self.memory.tensor.shape[3]
+            [*map(type, own)] == [DynamicLayer] * len(self.stand_ins)
+            and all(map(operator.is_, _tensors_of(own), self.views))
+            and self.memory.length + new_positions < self.memory.tensor.shape[3]
             and self.memory.tensor.is_inference() == torch.is_inference_mode_enabled()
         )
+
+
+def _tensors_of(layers: Iterable[Any]) -> list[Tensor]:
+    return [x for layer in layers for x in (layer.keys, layer.values)]
 
 
 class _AppendingLayer(DynamicLayer):
@@ -96,8 +104,7 @@ def _alike_layers(cache: Any) -> dict[int, Any]:
     }
     forms = [
         (x.shape, x.dtype, x.is_cpu and type(x) is Tensor and not x.requires_grad)
-        for each in filled.values()
-        for x in (each.keys, each.values)
+        for x in _tensors_of(filled.values())
     ]
     return {
         at: x
@@ -108,22 +115,18 @@ def _alike_layers(cache: Any) -> dict[int, Any]:
 
 @contextlib.contextmanager
 def appending(cache: Any, new_positions: int) -> Iterator[None]:
-    layers = _alike_layers(cache)
-    if not layers:
-        yield
-        return
-    held = [x for layer in layers.values() for x in (layer.keys, layer.values)]
-    needed, store = held[0].shape[2] + new_positions, _stores.pop(cache, None)
-    if store is None or not store.serves(held, needed):
-        store = _Store(held, needed)
-    own = cache.layers
-    swapped = dict(zip(layers, store.layers, strict=True))
+    own, store = cache.layers, _stores.pop(cache, None)
+    if store is None or not store.serves(own, new_positions):
+        if not (layers := _alike_layers(cache)):
+            yield
+            return
+        store = _Store(layers, new_positions)
     try:
-        cache.layers = [swapped.get(at, layer) for at, layer in enumerate(own)]
+        cache.layers = [store.stand_ins.get(at, layer) for at, layer in enumerate(own)]
         yield
     finally:
         cache.layers = own
-    lengths = [layer.get_seq_length() for layer in store.layers]
+    lengths = [layer.get_seq_length() for layer in store.stand_ins.values()]
     views = list(store.memory.tensor[:, :, :, : max(lengths)].unbind())
     if is_even := len(set(lengths)) == 1:
         store.memory.length, store.views = lengths[0], views
@@ -131,10 +134,10 @@ def appending(cache: Any, new_positions: int) -> Iterator[None]:
         views = [x[:, :, : lengths[at // 2]] for at, x in enumerate(views)]
 
     def commit() -> None:
-        for layer, stand_in, keys, values in zip(
-            layers.values(), store.layers, views[::2], views[1::2], strict=True
+        for (at, stand_in), keys, values in zip(
+            store.stand_ins.items(), views[::2], views[1::2], strict=True
         ):
-            layer.keys, layer.values, stand_in.added = keys, values, None
+            own[at].keys, own[at].values, stand_in.added = keys, values, None
 
     finish(commit)
     if is_even:

@@ -1,4 +1,4 @@
-"""softmax(Q K^T) V, in float32, on heads of shape [batch, heads, length, features]."""
+"""softmax(Q K^T) V step by step, in float32, on heads of [batch, heads, length, features]."""
 
 import math
 
@@ -9,23 +9,15 @@ from torch import Tensor
 from mixprec._core.numerics import BF16, Numerics
 from mixprec._ops.matmul import matmul
 
-# Scores per head from which torch's fused kernel wins, as it never stores them. At this size it
-# was measured to be 1.6 times as fast in inference.
-FUSED_FROM_SCORES = 512 * 512
-
 
 def product_numerics(numerics: Numerics) -> Numerics:
     return BF16 if numerics.precision == "fp8" else numerics
 
 
-def is_fusable(dropout: float, *masks: Tensor | None) -> bool:
-    """torch's fused kernel has no dropout, and no gradient for a mask."""
-    return dropout == 0 and not any(mask is not None and mask.requires_grad for mask in masks)
-
-
-def runs_fused(queries: int, keys: int, dropout: float, *masks: Tensor | None) -> bool:
-    """Whether the call goes to `attend_fused`: it can, and its sequences are long."""
-    return is_fusable(dropout, *masks) and bool(queries * keys >= FUSED_FROM_SCORES)
+def additive(mask: Tensor | None) -> Tensor | None:
+    if mask is None:
+        return None
+    return mask.float() if mask.is_floating_point() else torch.where(mask, 0.0, -math.inf)
 
 
 def attend(
@@ -57,17 +49,6 @@ def attend(
         weights = F.dropout(weights, dropout)
     attended = _product(weights, value, numerics)
     return (attended if visible is None else attended * visible), weights
-
-
-def attend_fused(
-    heads: list[Tensor], mask: Tensor | None, causal: bool, scale: float | None = None
-) -> Tensor:
-    query, key, value = heads
-    # Autocast would pick stock's 16-bit kernels, which crawl without 16-bit hardware.
-    with torch.autocast("cpu", enabled=False):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=causal, scale=scale
-        )
 
 
 def _product(left: Tensor, right: Tensor, numerics: Numerics | None) -> Tensor:

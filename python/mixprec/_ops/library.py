@@ -27,6 +27,10 @@ def define_kernel(
     return operator
 
 
+def define_gradient(operator: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)
+
+
 def define_composite(schema: str, function: Callable[..., Any]) -> Any:
     """An operator made of other ones, from which it gets its shapes and gradients.
 

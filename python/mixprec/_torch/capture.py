@@ -15,6 +15,7 @@ from mixprec._torch.lookup import private
 _FEATURE = "mixprec.compile"
 _patch_dynamo = private("torch._dynamo.config:patch", _FEATURE)
 _patch_shapes = private("torch.fx.experimental._config:patch", _FEATURE)
+_Tracer = private("torch._dynamo.symbolic_convert:InstructionTranslator", _FEATURE)
 
 CAPTURE_ERRORS = (
     private("torch._dynamo.exc:TorchDynamoException", _FEATURE),
@@ -44,10 +45,37 @@ def capture_settings(suppress_errors: bool) -> Iterator[None]:
             skip_nnmodule_hook_guards=False,
             recompile_limit=MAX_GRAPHS,
             suppress_errors=suppress_errors,
+            use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
         ),
         _patch_shapes(use_duck_shape=False),
     ):
         yield
+
+
+def needed_guards(guards: list[Any]) -> list[bool]:
+    """Which to keep. Each of a module's dictionaries of hooks costs a cache miss in every call.
+
+    Those that only mark hooks go with the ones that hold them. Backward hooks need gradients.
+    """
+    idle: tuple[str, ...] = ("._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs")
+    if not torch.is_grad_enabled():
+        idle += ("._backward_hooks", "._backward_pre_hooks")
+    return [
+        not (x.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and x.name.endswith(idle)) for x in guards
+    ]
+
+
+def may_have_other_parameters(module: torch.nn.Module) -> bool:
+    """Whether the code traced so far could have swapped them. The real ones still stand."""
+    effects = _Tracer.current_tx().output.side_effects
+    is_changed = module in effects and effects.is_modified(effects[module])
+    return is_changed or module._parameters in effects
+
+
+def fake_beside(example: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """An example for ``tensor``, of fixed sizes, that belongs to the same capture."""
+    with example.fake_mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
 
 def example_of(node: Node) -> Any:

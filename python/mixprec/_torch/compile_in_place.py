@@ -1,5 +1,6 @@
 """``Module.compile`` for the modules of which it would capture nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,10 @@ def compile_in_place(module: Module, **options: Any) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
 
-    # Dynamo limits the graphs of each code object, so modules that shared one would use them up.
-    call.__code__ = call.__code__.replace()
-    module._compiled_call_impl = torch.compile(call, **options)
+    module._compiled_call_impl = compile_apart(call, **options)
+
+
+def compile_apart(closure: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Dynamo limits the graphs of each code object, so closures may not share one."""
+    closure.__code__ = closure.__code__.replace()
+    return torch.compile(closure, **options)

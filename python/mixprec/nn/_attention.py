@@ -9,15 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixprec._autocast import output_dtype
-from mixprec._autocast.lists import ATTENTION_LAYER
+from mixprec._autocast.lists import ATTENTION_LAYER, DTYPES_16_BIT
 from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._ops import linear
-from mixprec._ops.attention import attend, attend_fused, product_numerics, runs_fused
+from mixprec._ops.attention import attend, product_numerics
+from mixprec._ops.fused_attention import attend_fused, runs_fused
 from mixprec._torch.modules import has_packed_projections
 from mixprec.nn import _history
-from mixprec.nn._attention_call import AttentionCall, combined_mask, find_fault, sizes
+from mixprec.nn._attention_call import AttentionCall, combined_mask, find_fault
 from mixprec.nn._layer import (
     ConvertedLayer,
     OwnLayer,
@@ -71,12 +72,13 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         heads = self._mp_heads(call, setting)
         batch, _, keys, _ = heads[1].shape
         mask, causal = combined_mask(call, batch, self.num_heads, keys), call.trusts_causal_hint()
-        if self._mp_fuses(call):
-            attended, weights = attend_fused(heads, mask, causal), None
+        own = None if setting.calibrating else setting.numerics
+        numerics = None if own is None else product_numerics(own)
+        dropout = self.dropout if self.training else 0.0
+        if not call.need_weights and keys > 0 and runs_fused(dropout, mask):
+            format = torch.float32 if numerics is None else DTYPES_16_BIT[numerics.precision]
+            attended, weights = attend_fused(heads, mask, causal, format, dtype), None
         else:
-            own = None if setting.calibrating else setting.numerics
-            numerics = None if own is None else product_numerics(own)
-            dropout = self.dropout if self.training else 0.0
             attended, weights = attend(heads, mask, causal, dropout, call.need_weights, numerics)
 
         output = self._mp_project_out(call, attended.to(dtype), out_proj)
@@ -110,14 +112,6 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
             return out_proj(attended.transpose(1, 2).flatten(2))
         output = out_proj(attended.permute(2, 0, 1, 3).flatten(2))
         return output.transpose(0, 1) if self.batch_first else output
-
-    def _mp_fuses(self, call: AttentionCall) -> bool:
-        """Whether torch's fused kernel runs the call. It cannot return the weights."""
-        if call.need_weights:
-            return False
-        queries, keys = (sizes(x, self.batch_first)[1] for x in (call.query, call.key))
-        dropout = self.dropout if self.training else 0.0
-        return runs_fused(queries, keys, dropout, call.attn_mask, call.key_padding_mask)
 
     def _mp_takes_nested(self, call: AttentionCall) -> bool:
         """A TransformerEncoder in eval mode may pass on a nested tensor instead of a mask."""
@@ -223,13 +217,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
             return fp32_linear(input, weight, bias)
 
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str:
-        ours = f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
-        if not arguments:
-            return f"{ours}, or in fp32 for long sequences"
-        call = AttentionCall(*arguments)
-        if self._mp_fuses(_padded(call) if call.query.is_nested else call):
-            return "attention products in fp32, by torch's fused kernel: the sequences are long"
-        return ours
+        return f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
 
     def _mp_rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         call = AttentionCall(input, *rest)

@@ -2,28 +2,13 @@
 
 from torch.fx import Graph
 
-from mixprec._compile.calls import VIEWS, erase_unused
-from mixprec._compile.passes import activations, attention, filters, norms
-
-# What the passes may leave unused, and what Dynamo does.
-_PURE = VIEWS | {
-    *("add", "sub", "mul", "div", "neg", "pow", "square", "tanh", "erf", "sigmoid", "exp", "sqrt"),
-    *(
-        "rsqrt",
-        "mean",
-        "matmul",
-        "softmax",
-        "masked_fill",
-        "repeat_interleave",
-        "size",
-        "dim",
-        "tensor",
-    ),
-}
+from mixprec._compile.calls import erase_unused
+from mixprec._compile.passes import activations, attention, images, norms, sizes
 
 
 def run_all(graph: Graph) -> None:
-    erase_unused(graph, _PURE)
-    for each in activations, norms, attention, filters:
+    sizes.run(graph)
+    erase_unused(graph)
+    for each in activations, norms, attention, images:
         each.run(graph)
-    erase_unused(graph, _PURE)
+    erase_unused(graph)

@@ -142,11 +142,12 @@ def _group_heads(node: Node) -> None:
         return
     for index, (source, _) in (1, key), (2, value):
         node.update_arg(index, insert_before(node, torch.select, source, 2, 0))
-    node.update_kwarg("enable_gqa", True)
+    if name_of(node) != "mp._attention":
+        node.update_kwarg("enable_gqa", True)
 
 
 def run(graph: Graph) -> None:
     for node in list(graph.nodes):
         found = _find_spelled_out(node) if name_of(node) == "matmul" else node
-        if name_of(found) in ("mp.attend", "scaled_dot_product_attention"):
+        if name_of(found) in ("mp.attend", "mp._attention", "scaled_dot_product_attention"):
             _group_heads(found)

@@ -30,7 +30,13 @@ def _may_match(a: Size, b: Size) -> bool:
 
 
 def _attention(
-    site: Site, operands: tuple[Node, ...], mask: Any, causal: Any, scale: Any, cap: float
+    site: Site,
+    operands: tuple[Node, ...],
+    mask: Any,
+    causal: Any,
+    scale: Any,
+    cap: float,
+    format: Any = None,
 ) -> Direct:
     dims = len(site.result.sizes)
     require(
@@ -76,7 +82,7 @@ def _attention(
         if terms is not None:
             both = zip(terms.sizes, (*query.sizes[:3], key.sizes[2]), strict=True)
             terms = terms.expanded([whole if own == 1 else own for own, whole in both])
-        rounding = DTYPES.index(result.dtype), writer.is_low_precision
+        rounding = DTYPES.index(format or result.dtype), writer.is_low_precision
         return Step(
             "attention",
             _C.attention_instruction,
@@ -118,4 +124,7 @@ def _spelled_out(
 RULES: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": _scaled_dot_product,
     "mp.attend": _spelled_out,
+    "mp._attention": lambda site, query, key, value, mask, scale, causal, format, dtype: _attention(
+        site, (query, key, value), mask, causal, scale, 0.0, format
+    ),
 }

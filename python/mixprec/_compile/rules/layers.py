@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from mixprec import _C
 from mixprec._compile.calls import apply, first_of, name_of
-from mixprec._compile.layouts import Layout, are_equal
+from mixprec._compile.layouts import TYPE_CODES, Layout, are_equal
 from mixprec._compile.rules.site import Site, require
 from mixprec._compile.work import (
     Groups,
@@ -21,7 +21,6 @@ from mixprec._core.numerics import DTYPES, FLOAT_DTYPES, KernelSettings
 from mixprec._ops.conv_geometry import ConvGeometry
 from mixprec._ops.frozen import WEIGHT_DTYPES, Scheme, multiplies_integers
 
-_INT8 = len(DTYPES)  # its index in mp_dtype
 _MAX_SHARED_DEPTH = 65536  # MP_INT8_DEPTH
 
 
@@ -231,7 +230,7 @@ def _quantized(
         not packed or (is_integer and held.sizes[0] == groups),
         "its codes are packed for another layer",
     )
-    code_type = _INT8 if held.dtype is torch.int8 else DTYPES.index(held.dtype)
+    code_type = TYPE_CODES[held.dtype]
     frozen = (
         _flat(site.layout(scales, (torch.float32,))),
         tuple(scheme),

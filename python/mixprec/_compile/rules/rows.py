@@ -84,13 +84,18 @@ def _embedding(
     **options: Any,
 ) -> Direct:
     require(site.node.target is F.embedding and max_norm is None, "it may change its weight")
-    indices = site.layout(input, (torch.int32, torch.int64))
     table = site.layout(weight, (*DTYPES, torch.int8))
-    require(
-        not isinstance(table.sizes[1], int) or table.sizes[1] > 4,
-        "its rows are too short to be worth a program",
-    )
-    dims = len(site.result.sizes)
+    return _lookup(site, input, table)
+
+
+def _packed_embedding(site: Site, rows: Node, packed: Node, shape: Any) -> Direct:
+    panels = site.layout(packed, (torch.int8,))
+    require(panels.is_dense() and panels.sizes[0] == 1, "its panels are not contiguous")
+    return _lookup(site, rows, panels.merged([0, 1], [2], [3, 4]))
+
+
+def _lookup(site: Site, input: Node, table: Any) -> Direct:
+    indices, dims = site.layout(input, (torch.int32, torch.int64)), len(site.result.sizes)
     rows = site.result.merged(range(dims - 1), [dims - 1])
     require(
         table.has_adjacent_rows() and site.result.is_dense() and table.dtype is site.result.dtype,
@@ -110,4 +115,5 @@ RULES: dict[str, Callable[..., Any]] = {
         site, input, 1, False, eps, None, None
     ),
     "embedding": _embedding,
+    "mp._packed_embedding": _packed_embedding,
 }

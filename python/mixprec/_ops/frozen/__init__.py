@@ -1,6 +1,13 @@
 """Layers whose weights are frozen at 8 bits."""
 
-from mixprec._ops.frozen.calls import frozen_convolution, frozen_linear
+from mixprec._ops.frozen.calls import (
+    FrozenCall,
+    frozen_convolution,
+    frozen_linear,
+    frozen_operator,
+    run_frozen,
+    unfilled_result,
+)
 from mixprec._ops.frozen.integer import multiplies_integers, why_weights_only
 from mixprec._ops.frozen.scheme import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight, quantize_weight
@@ -12,11 +19,15 @@ __all__ = [
     "STATIC",
     "UNROUNDED",
     "WEIGHT_DTYPES",
+    "FrozenCall",
     "Scheme",
     "dequantize_weight",
     "frozen_convolution",
     "frozen_linear",
+    "frozen_operator",
     "multiplies_integers",
     "quantize_weight",
+    "run_frozen",
+    "unfilled_result",
     "why_weights_only",
 ]

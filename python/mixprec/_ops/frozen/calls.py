@@ -1,6 +1,6 @@
 """The operators of frozen layers. Gradients pass straight through the rounding of the input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ _ARGUMENTS = (
 )
 
 
-class _FrozenCall(NamedTuple):
+class FrozenCall(NamedTuple):
     input: Tensor
     codes: Tensor
     scales: Tensor
@@ -42,25 +42,25 @@ class _FrozenCall(NamedTuple):
 
 def _unflatten(
     input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, *rest: Any
-) -> _FrozenCall:
+) -> FrozenCall:
     count = len(Scheme._fields)
     options, dtype, *shape = rest[count:]
     scheme = Scheme(*rest[:count])
-    return _FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, tuple(*shape))
+    return FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, tuple(*shape))
 
 
-def _define(name: str, define: Any, *functions: Any) -> Any:
-    """A function of a call, which runs an operator for plain codes or one for packed ones."""
+def _define(name: str, define: Any, *functions: Any) -> Callable[[FrozenCall], tuple[Any, Any]]:
+    """Gives a call's operator and its arguments: one for plain codes, or one for packed ones."""
     taking_fields = [lambda *fields, f=f: f(_unflatten(*fields)) for f in functions]
     plain = define(f"_frozen{name}({_ARGUMENTS}) -> Tensor", *taking_fields)
     packed = define(f"_frozen_packed{name}({_ARGUMENTS}, int[] shape) -> Tensor", *taking_fields)
 
-    def run(call: _FrozenCall) -> Tensor:
+    def choose(call: FrozenCall) -> tuple[Any, Any]:
         input, codes, scales, bias, scheme, options, dtype, shape = call
         fields = input, codes, scales, bias, *scheme, options, dtype
-        return packed(*fields, shape) if shape else plain(*fields)
+        return (packed, (*fields, shape)) if shape else (plain, fields)
 
-    return run
+    return choose
 
 
 def _run_linear(
@@ -89,7 +89,7 @@ def _run_linear(
     )
 
 
-def _run(call: _FrozenCall) -> Tensor:
+def run_frozen(call: FrozenCall) -> Tensor:
     input, codes, scales, bias, scheme, options, dtype, shape = call
     if not options:
         return _run_linear(input, codes, scales, bias, scheme, dtype, shape)
@@ -119,7 +119,7 @@ def _run(call: _FrozenCall) -> Tensor:
     return output
 
 
-def _unfilled(call: _FrozenCall) -> Tensor:
+def unfilled_result(call: FrozenCall) -> Tensor:
     input, weight = call.input, stand_in(call.codes, call.shape)
     if not call.options:
         _check_linear(call)
@@ -127,7 +127,13 @@ def _unfilled(call: _FrozenCall) -> Tensor:
     return CONV.new_output(input, weight, CONV.geometry(input, weight, call.options), call.dtype)
 
 
-_forward = _define("_forward", define_kernel, _run, _unfilled)
+frozen_operator = _define("_forward", define_kernel, run_frozen, unfilled_result)
+
+
+def _forward(call: FrozenCall) -> Tensor:
+    operator, fields = frozen_operator(call)
+    return operator(*fields)
+
 
 _linear_input_gradient = define_kernel(
     "_frozen_linear_gradient(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
@@ -160,7 +166,7 @@ class _StraightThrough(torch.autograd.Function):
         dtype: torch.dtype,
         shape: Sequence[int],
     ) -> Tensor:
-        return _forward(_FrozenCall(input, codes, scales, bias, scheme, options, dtype, shape))
+        return _forward(FrozenCall(input, codes, scales, bias, scheme, options, dtype, shape))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -204,7 +210,7 @@ def _needs_gradient(input: Tensor, bias: Tensor | None) -> bool:
     return is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
 
 
-def _dispatch(call: _FrozenCall) -> Tensor:
+def _dispatch(call: FrozenCall) -> Tensor:
     # Forward mode has no rule here. The Function says so, where the kernel would drop a tangent.
     if _needs_gradient(call.input, call.bias) or in_forward_ad():
         return _StraightThrough.apply(*call)
@@ -212,15 +218,18 @@ def _dispatch(call: _FrozenCall) -> Tensor:
 
 
 # What torch.export and torch.jit.trace record, since neither keeps an autograd.Function.
-_recorded = _define("", define_composite, _dispatch)
+_recorded_operator = _define("", define_composite, _dispatch)
 
 
-def _call(call: _FrozenCall) -> Tensor:
+def _call(call: FrozenCall) -> Tensor:
     if not is_plain(call.input, call.codes, call.bias):
-        return _recorded(call) if is_recorded() else _dispatch(call)
+        if not is_recorded():
+            return _dispatch(call)
+        operator, fields = _recorded_operator(call)
+        return operator(*fields)
     if _needs_gradient(call.input, call.bias):
         return _apply_plain(*call)
-    return _run(call) if are_materialized(call.input, call.bias) else _dispatch(call)
+    return run_frozen(call) if are_materialized(call.input, call.bias) else _dispatch(call)
 
 
 def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -232,7 +241,7 @@ def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) ->
     check_same_device(input, weight=codes, weight_scale=scales, bias=bias)
 
 
-def _check_linear(call: _FrozenCall) -> None:
+def _check_linear(call: FrozenCall) -> None:
     input, shape = call.input, call.shape or call.codes.shape
     _check(input, call.codes, call.scales, call.bias)
     if len(shape) != 2 or input.dim() == 0 or input.shape[-1] != shape[1]:
@@ -255,15 +264,15 @@ def frozen_linear(
     # Decoding makes hundreds of these calls for a token, so each Python frame counts.
     trains = is_grad_enabled() and _needs_gradient(input, bias)
     if trains or not is_plain(input, codes, bias) or input.is_neg():
-        call = _FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
-        if not is_dynamo_compiling():  # Tracing the checks is slow, so `_unfilled` runs them.
+        call = FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
+        if not is_dynamo_compiling():  # Tracing the checks is slow, so `unfilled_result` runs them.
             _check_linear(call)
         return _call(call)
     try:
         return _run_linear(input, codes, scales, bias, scheme, dtype, shape, checked)
     except (RuntimeError, TypeError):
         # The kernel checks its arguments far more quickly, but this explains them better.
-        call = _FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
+        call = FrozenCall(input, codes, scales, bias, scheme, (), dtype, shape)
         _check_linear(call)
         if are_materialized(input, bias):  # Asking first would slow a small layer.
             raise
@@ -295,5 +304,5 @@ def frozen_convolution(
     )
     batched = input.dim() == len(sizes)
     images = input if batched else input.unsqueeze(0)
-    output = _call(_FrozenCall(images, codes, scales, bias, scheme, options, dtype, shape))
+    output = _call(FrozenCall(images, codes, scales, bias, scheme, options, dtype, shape))
     return output if batched else output.squeeze(0)

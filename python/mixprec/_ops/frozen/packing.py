@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mixprec import _C
 from mixprec._ops.library import define_kernel
@@ -83,13 +84,26 @@ def _word_places(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
     return (rows - within) * words + within + PANEL_ROWS * torch.arange(words, device=packed.device)
 
 
-def read_rows(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
-    """``codes[rows]`` of the plain codes. The indices must be in range, and may be nested."""
+def _read_rows(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
     words = torch.nn.functional.embedding(_word_places(packed, shape, rows), packed.view(-1, _WORD))
     lines = words.flatten(-2).narrow(-1, 0, math.prod(shape[1:])) ^ _SIGN_BIT
     if len(shape) == 2:
         return lines
     return lines.unflatten(-1, (*shape[2:], shape[1])).movedim(-1, 1 - len(shape))
+
+
+_look_up = define_kernel(
+    "_packed_embedding(Tensor rows, Tensor packed, int[] shape) -> Tensor",
+    lambda rows, packed, shape: _read_rows(packed, shape, rows).contiguous(),
+    lambda rows, packed, shape: packed.new_empty((*rows.shape, shape[1])),
+)
+
+
+def read_rows(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
+    """``codes[rows]`` of the plain codes. The indices must be in range, and may be nested."""
+    if is_dynamo_compiling() and len(shape) == 2 and not (is_recorded() or rows.is_nested):
+        return _look_up(rows, packed, shape)  # A program does this in one step.
+    return _read_rows(packed, shape, rows)
 
 
 def write_rows(packed: Tensor, shape: Sequence[int], rows: Tensor, codes: Tensor) -> None:

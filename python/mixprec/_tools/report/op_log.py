@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mixprec._core.numerics import KernelSettings, Numerics
+from mixprec._core.numerics import DTYPES, KernelSettings, Numerics
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
@@ -136,6 +136,8 @@ class OpLog(DispatchMode):
         name, precision = op.__name__.partition(".")[0].lstrip("_"), None
         if op.namespace == "mp" and name == "frozen_forward":
             name, precision = "frozen", "int8" if args[1].dtype == torch.int8 else "fp8"
+        elif op.namespace == "mp" and name.startswith("attention"):
+            name, precision = "attention", _FORMAT_NAMES[DTYPES.index(args[6])]
         elif op.namespace == "mp" and name.endswith("_forward"):
             *_, settings, _geometry, _dtype, _copies = args
             format = KernelSettings(*settings).forward_format
@@ -196,6 +198,6 @@ class OpLog(DispatchMode):
 def _describe(name: str, numerics: Numerics) -> tuple[str, str | None]:
     if name == "scaled_dot_product_attention":
         precision = "fp16" if numerics.precision == "fp16" else "bf16"
-        return precision, "softmax in fp32; long sequences use torch's fp32 kernel"
+        return precision, "softmax in fp32"
     delayed = isinstance(numerics.recipe, DelayedScaling)
     return numerics.precision, CURRENT_SCALING if delayed else None

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mixprec._autocast import call_unintercepted
+from mixprec._compile.leaves import leaf_for
 from mixprec._core.commits import finish
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme, multiplies_integers
 from mixprec._torch.modes import function_mode_count
@@ -60,6 +61,8 @@ class QuantizedLayer(OwnLayer):
 
     # (*arguments of forward) -> its result
     _mp_compute: Callable[..., Any]
+    # (input, the leaf's key, the weight's shape) -> the same result, if it can be a leaf
+    _mp_call_leaf: Any = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(with_prefixes(state, {"_frozen": dict}))
@@ -74,6 +77,8 @@ class QuantizedLayer(OwnLayer):
         return self._mp_run(input, *rest) if rest else self._mp_run(input)
 
     def _mp_run(self, input: Tensor, *rest: Any) -> Any:
+        if is_dynamo_compiling() and not input.is_nested and (leaf := leaf_for(id(self))):
+            return self._mp_call_leaf(input, *leaf)
         for name in self._mp_frozen:
             if not isinstance(self._parameters.get(name), FrozenWeight):
                 if not is_compiling():
@@ -82,6 +87,18 @@ class QuantizedLayer(OwnLayer):
         if needs_stock(input):
             return self._mp_run_stock(input, *rest)
         return self._mp_compute(input, *rest) if rest else self._mp_compute(input)
+
+    def _mp_operands(self) -> tuple[Any, ...]:
+        """For `Leaves`, which asks before each call."""
+        own = self._parameters
+        weight, bias = own.get("weight"), own.get("bias")
+        if self._mp_call_leaf is None or not isinstance(weight, FrozenWeight) or "bias" not in own:
+            return ()
+        stored, scheme = weight.stored, self._mp_frozen["weight"].scheme
+        if stored.column_scales is not None:
+            return ()
+        dtype = None if bias is None else bias.dtype  # A cast keeps the parameter's identity.
+        return stored.held, stored.scales, bias, dtype, scheme, stored.plain_shape
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
         """Its frozen weights, but for any that pruning or ``functional_call`` has replaced."""

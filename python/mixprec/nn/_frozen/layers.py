@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from mixprec._autocast import output_dtype
+from mixprec._compile.leaves import call_leaf
+from mixprec._ops.conv_geometry import conv_options
 from mixprec._ops.frozen import Scheme, frozen_convolution, frozen_linear, why_weights_only
 from mixprec._torch.modules import AnyConvolution
 from mixprec.nn._convolution import padded_for, transposed_geometry
@@ -25,9 +27,9 @@ def multiply_rows(
         return frozen_linear(input, held, scales, bias, scheme, dtype, shape, checked)
     if input.shape[-1:] != stored.column_scales.shape or not input.is_floating_point():
         frozen_linear(input, held, scales, bias, scheme, dtype, shape)  # It explains why.
+    common = (input * stored.column_means).sum(-1, keepdim=True)
     scaled = input * stored.column_scales
     output = frozen_linear(scaled, held, scales, bias, scheme, torch.float32, shape, checked)
-    common = (input * stored.column_means).sum(-1, keepdim=True)
     return output.add_(common).to(dtype)
 
 
@@ -37,6 +39,9 @@ class _FullyConnected(QuantizedLayer):
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         scheme = self._mp_frozen["weight"].scheme
         return multiply_rows(input, stored_of(own["weight"]), scheme, bias, output_dtype(input))
+
+    def _mp_call_leaf(self, input: Tensor, key: int, shape: tuple[int, ...]) -> Tensor:
+        return call_leaf(input, key, shape, (), output_dtype(input))
 
 
 class QuantizedLinear(_FullyConnected, torch.nn.Linear):
@@ -96,6 +101,14 @@ class _Convolution(_AnyConvolution):
         return self._mp_convolve(
             input, stride=self.stride, padding=padding, dilation=self.dilation, groups=self.groups
         )
+
+    def _mp_call_leaf(self, input: Tensor, key: int, shape: tuple[int, ...]) -> Tensor:
+        if input.dim() != len(shape):
+            return self._mp_compute(input)
+        input, padding = padded_for(self, input)
+        steps = self.stride, padding, self.dilation
+        options = conv_options(len(shape) - 2, *steps, self.groups, False, 0)
+        return call_leaf(input, key, shape, options, output_dtype(input))
 
 
 class _TransposedConvolution(_AnyConvolution):

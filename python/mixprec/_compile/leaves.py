@@ -1,0 +1,126 @@
+"""Quantized layers as leaves of a captured graph, whose weights Dynamo never sees.
+
+Tracing and guarding a frozen weight would take half of a capture, and a third of a decoding step.
+"""
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from mixprec._ops.frozen import FrozenCall, Scheme, run_frozen, unfilled_result
+from mixprec._ops.library import define_kernel
+from mixprec._torch.dynamo import constant_when_compiled
+from mixprec._torch.tracing import in_forward_ad, in_func_transform
+
+TENSORS = 3  # at the start of a leaf's operands
+
+
+def _form(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """All that a graph depends on."""
+    return tuple(
+        (type(x), x.shape, x.stride(), x.dtype, x.device) if isinstance(x, Tensor) else x
+        for x in operands
+    )
+
+
+_operands_of = operator.methodcaller("_mp_operands")
+
+
+class Leaves:
+    """Those of one model's graphs. A leaf's key is its place in ``operands``.
+
+    A layer's ``_mp_operands`` gives its codes, scales, bias, the bias's dtype, its scheme and
+    its `plain_shape`, or else nothing.
+    """
+
+    def __init__(self, model: Module) -> None:
+        self.operands: list[tuple[Any, ...]] = []
+        self._model = model
+        self._layers: list[Module] = []
+        self._modules: dict[int, Module] = {}  # by id, during a capture
+        self._lock = threading.Lock()
+
+    def add(self, identity: int) -> tuple[int, tuple[int, ...]] | None:
+        from mixprec._torch.capture import may_have_other_parameters
+
+        if identity not in self._modules:
+            self._modules = {id(each): each for each in self._model.modules()}
+        layer = self._modules.get(identity)
+        if layer is None or may_have_other_parameters(layer):
+            return None
+        found = _operands_of(layer)
+        tensors = [x for x in found[:TENSORS] if x is not None]
+        if not found or not all(type(x) in (Tensor, Parameter) and x.is_cpu for x in tensors):
+            return None
+        with self._lock:
+            if layer not in self._layers:
+                self._layers, self.operands = [*self._layers, layer], [*self.operands, found]
+            return self._layers.index(layer), tuple(found[-1] or found[0].shape)
+
+    def follow_weights(self) -> bool:
+        """Takes each layer's tensors of now. False if the graphs do not suit them."""
+        with self._lock:
+            self._modules = {}
+            try:
+                old, new = self.operands, list(map(_operands_of, self._layers))
+            except AttributeError:  # A layer was reverted.
+                return False
+            flat = itertools.chain.from_iterable
+            if all(new) and all(map(operator.is_, flat(old), flat(new))):
+                return True
+            if list(map(_form, old)) != list(map(_form, new)):
+                return False
+            self.operands = new
+            return True
+
+    def call(
+        self, input: Any, key: int, sizes: Any, options: Sequence[int], dtype: torch.dtype
+    ) -> FrozenCall:
+        """What the operator's arguments stand for."""
+        codes, scales, bias, _, scheme, shape = self.operands[key]
+        return FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, shape)
+
+
+class _Thread(threading.local):
+    leaves: Any = None  # of the model that is being called
+
+
+_current = _Thread()
+
+
+@contextlib.contextmanager
+def using(leaves: Leaves | None) -> Iterator[None]:
+    outer, _current.leaves = _current.leaves, leaves
+    try:
+        yield
+    finally:
+        _current.leaves = outer
+
+
+@constant_when_compiled
+def leaf_for(identity: int) -> tuple[int, tuple[int, ...]] | None:
+    """The key and the weight's shape of the layer with that ``id``, if it can be a leaf here."""
+    if _current.leaves is None or torch.is_grad_enabled() or in_forward_ad() or in_func_transform():
+        return None
+    return _current.leaves.add(identity)
+
+
+def _unfilled(
+    input: Tensor, _: int, shape: Sequence[int], options: Sequence[int], dtype: Any
+) -> Tensor:
+    codes, scales = input.new_empty(0, dtype=torch.int8), input.new_empty(0, dtype=torch.float32)
+    return unfilled_result(FrozenCall(input, codes, scales, None, Scheme(0), options, dtype, shape))
+
+
+call_leaf = define_kernel(
+    "_leaf(Tensor input, int key, int[] shape, int[] options, ScalarType dtype) -> Tensor",
+    lambda *arguments: run_frozen(_current.leaves.call(*arguments)),
+    _unfilled,
+)

@@ -1,0 +1,154 @@
+"""Attention in regions and under ``accelerate``, against float64 on the rounded operands."""
+
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mixprec
+from mixprec._core.recording import recording
+from support.compiled import Wrapped, compiled, run_fused
+from support.contract import relative_error
+
+sdpa = F.scaled_dot_product_attention
+
+
+def exact(query, key, value, attn_mask=None, **options):
+    mask = attn_mask if attn_mask is None or attn_mask.dtype == torch.bool else attn_mask.double()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return sdpa(query.double(), key.double(), value.double(), mask, **options)
+
+
+def head(*sizes):
+    return torch.randn(sizes).bfloat16().float().requires_grad_()
+
+
+def with_gradients(output, heads):
+    weights = torch.linspace(-1, 2, output.numel()).view(output.shape)
+    return output, *torch.autograd.grad((output * weights).sum(), heads)
+
+
+def assert_near(found, expected, limit=0.015):
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours - theirs).norm() <= limit * theirs.norm() + 0.01 * math.sqrt(theirs.numel())
+
+
+@st.composite
+def calls(draw):
+    def one_of(*choices):
+        return draw(st.sampled_from(choices))
+
+    torch.manual_seed(draw(st.integers(0, 99)))
+    outer = one_of((), (4,), (2, 4), (2, 4), (1, 6), (2, 3, 4))
+    queries, keys, features = one_of(1, 3, 20), one_of(2, 7, 300), one_of(1, 8, 33)
+    gqa = bool(outer) and one_of(False, True)
+
+    def shared():
+        sizes = [one_of(size, size, 1) for size in outer]
+        if gqa:
+            return *sizes[:-1], one_of(1, 2)
+        return sizes[one_of(0, 0, 1) :]
+
+    first = shared()
+    heads = [
+        head(*outer, queries, features),
+        head(*first, keys, features),
+        head(*one_of(first, first, shared()), keys, one_of(features, features, 5)),
+    ]
+    options = {"enable_gqa": gqa, "scale": one_of(None, 0.3)}
+    kind = one_of(None, "causal", "bool", "float")
+    sizes = [one_of(size, 1) for size in (*outer, queries)][one_of(0, len(outer)) :]
+    scores = torch.randn(*sizes, keys)
+    if scores.shape[-2] > 1:
+        scores[..., 1, :] = -math.inf
+    options["attn_mask"] = {"bool": scores > -0.5, "float": scores}.get(kind)
+    return heads, options | {"is_causal": kind == "causal"}
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(calls())
+def test_a_region_agrees_with_float64(call):
+    heads, options = call
+    with mixprec.autocast("bf16"), recording() as products:
+        output = sdpa(*heads, **options)
+    assert [product.reason for product in products] == ["attention, block by block"]
+    assert output.dtype == torch.bfloat16
+    assert_near(with_gradients(output, heads), with_gradients(exact(*heads, **options), heads))
+
+
+@pytest.mark.parametrize("shared", [4, 2])
+@pytest.mark.parametrize("mask", [None, (7, 9), (2, 1, 1, 9)])
+def test_accelerate_runs_the_same_kernel(shared, mask):
+    heads = [head(2, 4, 7, 16), head(2, shared, 9, 16), head(2, shared, 9, 16)]
+    mask = mask and torch.randn(mask).bfloat16()
+    with mixprec.accelerate(force=True):
+        with recording() as products:
+            output = sdpa(*(x.bfloat16() for x in heads), mask, enable_gqa=True)
+        found = with_gradients(output, heads)
+    assert [product.reason for product in products] == ["attention, block by block"]
+    assert_near(found, with_gradients(exact(*heads, mask, enable_gqa=True), heads))
+
+
+def in_region(*heads):
+    with mixprec.autocast("bf16"):
+        return sdpa(*heads, is_causal=True, enable_gqa=True).float()
+
+
+def exact_causal(*heads):
+    return exact(*heads, is_causal=True, enable_gqa=True)
+
+
+def grouped():
+    return [head(2, 4, 12, 8), head(2, 2, 12, 8), head(2, 2, 12, 8)]
+
+
+def test_the_gradient_has_a_gradient():
+    heads, found = grouped(), []
+    for function in in_region, exact_causal:
+        first = torch.autograd.grad(function(*heads).square().sum(), heads, create_graph=True)
+        found.append(torch.autograd.grad(sum(x.square().sum() for x in first), heads))
+    assert_near(*found, 0.03)
+
+
+def test_torch_func_takes_it_step_by_step():
+    heads, found = tuple(x.detach() for x in grouped()), []
+    for function in in_region, exact_causal:
+        found.append(torch.func.jvp(function, heads, heads))
+    assert_near(*found)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tool", ["export", "trace", "compile"])
+def test_a_recorded_layer_still_trains(tool):
+    layer = mixprec.convert(torch.nn.MultiheadAttention(16, 2))
+    model, x = Wrapped(lambda x: layer(x, x, x, need_weights=False)[0], layer), head(12, 2, 16)
+    with torch.no_grad():
+        if tool == "export":
+            torch.export.save(torch.export.export(model, (x,)), file := io.BytesIO())
+            recorded = torch.export.load(io.BytesIO(file.getvalue())).module()
+        elif tool == "trace":
+            recorded = torch.jit.trace(model, x)
+        else:
+            recorded = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(with_gradients(each(x), [x]) for each in (recorded, model)))
+
+
+def test_it_keeps_no_scores_and_no_copies_of_shared_heads():
+    heads, kept = [head(1, 8, 200, 8), head(1, 1, 200, 8), head(1, 1, 200, 8)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
+        in_region(*heads)
+    assert sorted(kept) == [1600, 1600, 1600, 12800, 12800]
+
+
+def test_a_compiled_region_fuses_it():
+    model, heads = compiled(lambda *heads: sdpa(*heads, is_causal=True, enable_gqa=True)), grouped()
+    with mixprec.autocast("bf16"):
+        output, fused, stock = run_fused(model, *heads)
+    assert (fused, stock) == (["attention"], [])
+    assert relative_error(output, exact_causal(*heads)) < 0.01
