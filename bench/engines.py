@@ -14,6 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mixprec import _C
+
+FLASH = "F" in os.environ
 _INPUTS = ("input_ids", "attention_mask")
 # transformers' names of a Llama's weights, and llama.cpp's.
 _GGUF_NAMES = {
@@ -79,7 +82,7 @@ def _as_encoder(run: Callable[[dict[str, Any]], Any]) -> Callable[..., tuple[Ten
 
 
 def onnxruntime_encoder(encoder: nn.Module, ids: Tensor, mask: Tensor) -> Callable[..., Any]:
-    """Its transformer fusions, and then dynamic int8 with 7-bit weights, which cannot saturate."""
+    """Its transformer fusions and dynamic int8. Without VNNI, 8-bit weights would saturate."""
     from onnx import TensorProto
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
@@ -95,7 +98,7 @@ def onnxruntime_encoder(encoder: nn.Module, ids: Tensor, mask: Tensor) -> Callab
             path,
             path.with_stem("int8"),
             per_channel=True,
-            reduce_range=True,
+            reduce_range=not {"avx512_vnni", "avx_vnni"} & _C.cpu()[1],
             extra_options={"DefaultTensorType": TensorProto.FLOAT},
         )
         session = onnx_session(path.with_stem("int8"))
@@ -104,6 +107,7 @@ def onnxruntime_encoder(encoder: nn.Module, ids: Tensor, mask: Tensor) -> Callab
 
 def openvino_encoder(encoder: nn.Module, ids: Tensor, mask: Tensor) -> Callable[..., Any]:
     """In its default precision: bf16 on a CPU that has it, and otherwise fp32."""
+    refuse_isa_limit("OpenVINO")
     sys.modules["openvino_telemetry"] = None  # It then uses a stub that sends nothing.
     import openvino
 
@@ -146,7 +150,7 @@ def _write_gguf(model: nn.Module, path: Path) -> None:
     writer.close()
 
 
-def llama_cpp_generator(model: nn.Module, *_: Tensor) -> Any:
+def llama_cpp_generator(model: nn.Module, example: Tensor) -> Any:
     """A Llama in Q8_0, with a greedy ``generate``."""
     import llama_cpp
 
@@ -155,7 +159,12 @@ def llama_cpp_generator(model: nn.Module, *_: Tensor) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         _write_gguf(model, path := Path(folder, "model.gguf"))
         llama = llama_cpp.Llama(
-            str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False
+            str(path),
+            n_ctx=1024,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=FLASH,
+            verbose=False,
         )
 
     def generate(prompt: Tensor, max_new_tokens: int, **_: Any) -> Tensor:
@@ -163,4 +172,8 @@ def llama_cpp_generator(model: nn.Module, *_: Tensor) -> Any:
         tokens = llama.generate(prompt[0].tolist(), temp=0.0)
         return torch.tensor([[*prompt[0].tolist(), *itertools.islice(tokens, max_new_tokens)]])
 
+    with torch.no_grad():
+        likely = model(example).logits[0, -1].topk(3).indices
+    if generate(example, 1)[0, -1] not in likely:
+        raise SystemExit("error: llama.cpp does not continue the prompt as the model does")
     return SimpleNamespace(generate=generate)

@@ -1,81 +1,89 @@
-"""What compiling costs and keeps: the first call, captures, memory, and the encoders' accuracy."""
+"""What compiling costs and keeps: the first calls, captures, memory, and the encoders' accuracy.
+
+Each figure is from a new process, in which a model that stops being one graph is an error.
+"""
 
 import copy
 import random
-import resource
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch._dynamo.utils import counters
 
-from bench import harness, models
+from bench import harness, models, processes
 from bench.results import Row
-from bench.tools import ENCODER_PEERS, TOOLS
+from bench.tools import TOOLS
 
 SHAPES = 100
+_Values = dict[str, float | str]
 
 
 def add_options(parser: harness.Parser) -> None:
-    harness.add_sides(parser, TOOLS | ENCODER_PEERS, ours=["int8-compiled"])
+    names = [name for name in TOOLS if name.endswith("-compiled")]
+    harness.add_sides(parser, names, ours=["int8-compiled"])
     parser.set_defaults(threads=[torch.get_num_threads()])
 
 
-def _resident_megabytes() -> int:
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize() >> 20
-
-
-def _first_calls(name: str, tiny: bool) -> dict[str, float | str]:
+def _first_calls(name: str, tiny: bool) -> _Values:
     """A prompt and a decoding step each have a graph."""
-    network, (prompt,) = TOOLS[name].load(
-        models.SMOLLM2.load(tiny), models.SMOLLM2.tokens(1, 16, tiny)
-    )
-    values = {}
+    source, values = models.SMOLLM2, {}
+    network, (prompt,) = TOOLS[name].load(source.load(tiny), source.tokens(1, 16, tiny))
     for title, count in ("First call, s", 1), ("Then the first decoding step, s", 2):
         start = time.perf_counter()
-        network.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        network.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=None)
         values[title] = round(time.perf_counter() - start, 1)
     return values
 
 
-def _many_shapes(name: str, tiny: bool) -> dict[str, float | str]:
+def _many_shapes(name: str, tiny: bool) -> _Values:
     source, chance = models.ENCODERS["MiniLM-L6"], random.Random(0)
-    tokens, mask = source.padded(16, 256, tiny)
-    network, _ = TOOLS[name].load(source.load(tiny))
-    sizes = [(rows, length) for rows in range(1, 17) for length in range(1, tokens.shape[1] + 1)]
-    before, resident = counters["stats"]["unique_graphs"], []
-    for _ in range(4):
-        for rows, length in [(1, 1), (1, 5), (5, 1), *chance.sample(sizes, SHAPES - 3)]:
+    inputs, (network, _) = source.padded(8, 128, tiny), TOOLS[name].load(source.load(tiny))
+    sizes = [(rows, length) for rows in range(1, 9) for length in range(1, inputs[0].shape[1] + 1)]
+
+    def run() -> None:
+        for rows, length in (
+            (1, 1),
+            (1, 5),
+            (5, 1),
+            *chance.sample(sizes, min(SHAPES - 3, len(sizes))),
+        ):
             network(
-                tokens[:rows, :length].contiguous().clone(),
-                mask[:rows, :length].contiguous().clone(),
+                *(x[:rows, :length].clone(memory_format=torch.contiguous_format) for x in inputs)
             )
-        resident.append(_resident_megabytes())
+
+    grown = [f"{processes.growth(run)[1] / 2**20:+.0f}" for _ in range(4)]
     return {
-        "Captures": counters["stats"]["unique_graphs"] - before,
-        f"Resident MB after each {SHAPES}": ", ".join(map(str, resident)),
+        "Captures": counters["stats"]["unique_graphs"],
+        f"Resident MB added by each {SHAPES}": ", ".join(grown),
     }
 
 
-def _cosine(source: models.Model, name: str, tiny: bool) -> dict[str, float | str]:
-    tokens, mask = source.padded(16, 128, tiny)
-    stock = source.load(tiny)
-    network, _ = (TOOLS | ENCODER_PEERS)[name].load(copy.deepcopy(stock), tokens, mask)
+def _cosine(source: models.Model, name: str, tiny: bool) -> _Values:
+    stock, (tokens, mask) = source.load(tiny), source.padded(16, 128, tiny)
+    network, _ = TOOLS[name].load(copy.deepcopy(stock))
     states = [each(tokens, mask)[0][mask.bool()].double() for each in (network, stock)]
     return {"Mean cosine with fp32": round(float(torch.cosine_similarity(*states).mean()), 4)}
 
 
+def _find(figure: Callable[[str, bool], _Values], name: str, tiny: bool) -> _Values:
+    warnings.filterwarnings("error", "the compiled")
+    with torch.no_grad():
+        return figure(name, tiny)
+
+
+WORKS = {
+    "SmolLM2-135M": _first_calls,
+    f"MiniLM-L6, {4 * SHAPES} shapes": _many_shapes,
+    **{f"{work}, hidden states": partial(_cosine, each) for work, each in models.ENCODERS.items()},
+}
+
+
 def measure(options: harness.Options) -> Iterator[Row]:
-    tiny = options.tiny
-    works = {
-        "SmolLM2-135M": lambda name: _first_calls(name, tiny),
-        f"MiniLM-L6, {4 * SHAPES} shapes": lambda name: _many_shapes(name, tiny),
-    }
-    for work, source in models.ENCODERS.items():
-        works[f"{work}, hidden states"] = lambda name, source=source: _cosine(source, name, tiny)
-    for work, find in works.items():
+    for work, figure in WORKS.items():
         for name in options.ours if harness.wanted(options, work) else ():
-            with torch.no_grad():
-                values = find(name)
+            with processes.new_process() as process:
+                values = process.submit(_find, figure, name, options.tiny).result()
             yield Row(work, ours=name, values=values)

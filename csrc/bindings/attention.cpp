@@ -1,6 +1,5 @@
-#include "ops/attention.h"
-
 #include "bindings/call.h"
+#include "ops/attention_gradient.h"
 
 namespace mp {
 namespace {
@@ -11,9 +10,8 @@ View heads_of(py::handle object, const char* name, Tensor::Kind kind = Tensor::K
   return tensor.view();
 }
 
-void attention(py::handle query, py::handle key, py::handle value, py::handle mask,
-               py::handle result, py::handle logsumexp, std::optional<float> scale, bool causal,
-               int format, int threads) {
+Attention call_of(py::handle query, py::handle key, py::handle value, py::handle mask,
+                  py::handle result, std::optional<float> scale, bool causal, int format) {
   Attention call{heads_of(query, "query"),
                  heads_of(key, "key"),
                  heads_of(value, "value"),
@@ -25,14 +23,36 @@ void attention(py::handle query, py::handle key, py::handle value, py::handle ma
                  parse_format(format),
                  false};
   if (!mask.is_none()) call.mask = heads_of(mask, "mask", Tensor::Kind::kWords);
+  return call;
+}
+
+void attention(py::handle query, py::handle key, py::handle value, py::handle mask,
+               py::handle result, std::optional<float> scale, bool causal, int format,
+               py::handle logsumexp, int threads) {
+  Attention call = call_of(query, key, value, mask, result, scale, causal, format);
   if (!logsumexp.is_none()) call.logsumexp = heads_of(logsumexp, "logsumexp");
   const Context context = make_context(threads);
   const ReleaseGil release(call.query.count() + call.key.count());
   attend(context, call);
 }
 
+void attention_backward(py::handle query, py::handle key, py::handle value, py::handle mask,
+                        py::handle gradient, std::optional<float> scale, bool causal, int format,
+                        const std::array<py::object, 3>& found, bool exact, int threads) {
+  const Attention call = call_of(query, key, value, mask, gradient, scale, causal, format);
+  const AttentionGradients out{heads_of(found[0], "the query's gradient"),
+                               heads_of(found[1], "the key's gradient"),
+                               heads_of(found[2], "the value's gradient")};
+  const Context context = make_context(threads, exact);
+  const ReleaseGil release(call.query.count() + call.key.count());
+  attend_backward(context, call, out);
+}
+
 }  // namespace
 
-void bind_attention(py::module_& module) { module.def("attention", &attention); }
+void bind_attention(py::module_& module) {
+  module.def("attention", &attention);
+  module.def("attention_backward", &attention_backward);
+}
 
 }  // namespace mp

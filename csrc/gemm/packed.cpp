@@ -33,7 +33,8 @@ int64_t panel_bytes(const Route& route, Side side, int64_t depth) {
 
 // Whether A is used too few times to repay packing it for FMA.
 bool is_narrow(const Plan& plan) {
-  return plan.a == Feed::kStreamed && plan.cols.piece <= plan.route.direct_cols;
+  return plan.route.direct_cols > 0 && plan.a == Feed::kStreamed &&
+         plan.cols.piece <= plan.route.direct_cols;
 }
 
 }  // namespace

@@ -16,41 +16,6 @@ constexpr int64_t kLeastTaskRows = 48;
 constexpr int64_t kLeastPartKeys = 32;
 constexpr double kLeastThreadProducts = 30000;
 
-char* head_of(const View& view, int64_t batch, int64_t head, int64_t position = 0) {
-  return view.data +
-         (batch * view.strides[0] + head * view.strides[1] + position * view.strides[2]) *
-             size_of(view.type);
-}
-
-void check_views(const Attention& call) {
-  const View& query = call.query;
-  const View& key = call.key;
-  const View& value = call.value;
-  const View& result = call.result;
-  const auto fits = [&](const View& view, int64_t heads, int64_t length, int64_t features) {
-    return view.dims == 4 && view.sizes[0] == query.sizes[0] && view.sizes[1] == heads &&
-           view.sizes[2] == length && view.sizes[3] == features &&
-           (features == 1 || view.strides[3] == 1);
-  };
-  const int64_t heads = query.sizes[1];
-  const int64_t queries = query.sizes[2];
-  const int64_t features = query.sizes[3];
-  expect(query.is_float() && key.is_float() && value.is_float() && result.is_float() &&
-             call.format <= MP_F16,
-         "attention needs fp32, bf16 or fp16");
-  expect(fits(query, heads, queries, features) && fits(key, key.sizes[1], key.sizes[2], features) &&
-             fits(value, key.sizes[1], key.sizes[2], value.sizes[3]) &&
-             fits(result, heads, queries, value.sizes[3]) && key.sizes[1] > 0 &&
-             heads % key.sizes[1] == 0 && features > 0,
-         "attention's heads must match, and have adjacent features");
-  expect(!call.mask || (fits(*call.mask, heads, queries, key.sizes[2]) &&
-                        (call.mask->is_float() || call.mask->type == MP_I8)),
-         "attention's mask must match the scores, and have adjacent keys");
-  expect(!call.logsumexp ||
-             (fits(*call.logsumexp, heads, queries, 1) && call.logsumexp->type == MP_F32),
-         "attention's logsumexp must have an fp32 value for each query");
-}
-
 // A task has some queries of all the heads that share their keys. Row r is query r / group of
 // head r % group. With few rows, the keys are split into parts too.
 class Tasks {
@@ -58,7 +23,7 @@ class Tasks {
   Tasks(const Context& context, const Attention& call, Scratch& scratch)
       : backend_(context.backend),
         call_(call),
-        scale_(call.scale.value_or(static_cast<float>(1 / std::sqrt(call.query.sizes[3])))),
+        scale_(call.logit_scale()),
         group_(call.query.sizes[1] / call.key.sizes[1]),
         queries_(call.query.sizes[2]),
         keys_(call.key.sizes[2]),
@@ -262,8 +227,36 @@ class Tasks {
 
 }  // namespace
 
+void Attention::check() const {
+  const auto fits = [&](const View& view, int64_t heads, int64_t length, int64_t features) {
+    return view.dims == 4 && view.sizes[0] == query.sizes[0] && view.sizes[1] == heads &&
+           view.sizes[2] == length && view.sizes[3] == features &&
+           (features == 1 || view.strides[3] == 1);
+  };
+  const int64_t heads = query.sizes[1];
+  const int64_t queries = query.sizes[2];
+  const int64_t features = query.sizes[3];
+  expect(query.is_float() && key.is_float() && value.is_float() && result.is_float() &&
+             format <= MP_F16,
+         "attention needs fp32, bf16 or fp16");
+  expect(fits(query, heads, queries, features) && fits(key, key.sizes[1], key.sizes[2], features) &&
+             fits(value, key.sizes[1], key.sizes[2], value.sizes[3]) &&
+             fits(result, heads, queries, value.sizes[3]) && key.sizes[1] > 0 &&
+             heads % key.sizes[1] == 0 && features > 0,
+         "attention's heads must match, and have adjacent features");
+  expect(!mask || (fits(*mask, heads, queries, key.sizes[2]) &&
+                   (mask->is_float() || mask->type == MP_I8)),
+         "attention's mask must match the scores, and have adjacent keys");
+  expect(!logsumexp || (fits(*logsumexp, heads, queries, 1) && logsumexp->type == MP_F32),
+         "attention's logsumexp must have an fp32 value for each query");
+}
+
+float Attention::logit_scale() const {
+  return scale.value_or(static_cast<float>(1 / std::sqrt(query.sizes[3])));
+}
+
 void attend(const Context& context, const Attention& call) {
-  check_views(call);
+  call.check();
   if (call.result.count() == 0) return;
   Scratch scratch;
   const Tasks tasks(context, call, scratch);

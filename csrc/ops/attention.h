@@ -20,11 +20,21 @@ struct Attention {
   // What queries, keys and values are rounded to. With bf16, a bf16 unit rounds the weights too.
   mp_dtype format;
   bool may_round;  // to bf16 in place of `format`, where a bf16 unit is then used
-  // fp32 [batch, heads, queries, 1], for a backward pass. It is 0 for a query that sees no key.
+  // fp32 [batch, heads, queries, 1], for stock's backward pass. It is 0 for a query that sees no
+  // key.
   std::optional<View> logsumexp = std::nullopt;
+
+  // Throws std::invalid_argument if the views do not fit each other.
+  void check() const;
+  [[nodiscard]] float logit_scale() const;
 };
 
-// Throws std::invalid_argument if the views do not fit each other.
+inline char* head_of(const View& view, int64_t batch, int64_t head, int64_t position = 0) {
+  return view.data +
+         (batch * view.strides[0] + head * view.strides[1] + position * view.strides[2]) *
+             size_of(view.type);
+}
+
 void attend(const Context& context, const Attention& call);
 
 }  // namespace mp

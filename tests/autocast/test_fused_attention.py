@@ -1,6 +1,7 @@
 """Attention in regions and under ``accelerate``, against float64 on the rounded operands."""
 
 import io
+import itertools
 import math
 
 import pytest
@@ -107,12 +108,71 @@ def grouped():
     return [head(2, 4, 12, 8), head(2, 2, 12, 8), head(2, 2, 12, 8)]
 
 
-def test_the_gradient_has_a_gradient():
-    heads, found = grouped(), []
+@pytest.mark.parametrize("is_one_tensor", [False, True])
+def test_the_gradient_has_a_gradient(is_one_tensor):
+    heads, found = grouped()[:1] * 3 if is_one_tensor else grouped(), []
     for function in in_region, exact_causal:
         first = torch.autograd.grad(function(*heads).square().sum(), heads, create_graph=True)
         found.append(torch.autograd.grad(sum(x.square().sum() for x in first), heads))
     assert_near(*found, 0.03)
+
+
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -1e9])
+def test_a_row_that_is_hidden_by_a_large_number_has_its_gradient(hidden):
+    heads, mask = grouped(), torch.zeros(12, 12)
+    mask[:3] = hidden
+    with mixprec.autocast("bf16"):
+        output = sdpa(*heads, mask, enable_gqa=True)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = sdpa(*heads, mask, enable_gqa=True)  # In float64 the scores would still count.
+    assert_near(with_gradients(output, heads), with_gradients(expected, heads))
+
+
+def test_keys_and_values_with_a_mean_spoil_no_gradient():
+    heads = [
+        (torch.randn(1, 2, 512, 32) + at).bfloat16().float().requires_grad_() for at in (0, 3, 3)
+    ]
+    found, expected = (with_gradients(each(*heads), heads) for each in (in_region, exact_causal))
+    assert all(relative_error(a, b.double()) < 0.02 for a, b in zip(found, expected, strict=True))
+
+
+def test_the_result_and_the_mask_may_be_edited_before_the_backward_pass():
+    heads = grouped()
+    with torch.inference_mode():
+        mask = torch.rand(12, 12) < 0.7
+    expected = with_gradients(2 * exact(*heads, mask.clone(), enable_gqa=True), heads)
+    with mixprec.autocast("bf16"), torch.autograd.graph.save_on_cpu():
+        output = sdpa(*heads, mask, enable_gqa=True).mul_(2)
+    with torch.inference_mode():
+        mask.logical_not_()
+    assert_near(with_gradients(output, heads), expected)
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_result_has_stocks_strides(order, batch):
+    stored = torch.randn(*((batch, 3, 5)[dim] for dim in order), 8).bfloat16()
+    query = stored.permute(*map(order.index, range(3)), 3).expand(2, -1, -1, -1)
+    key = torch.randn(2, 3, 7, 8).bfloat16()
+    expected = sdpa(query, key, key).stride()
+    for make in lambda: mixprec.autocast("bf16"), lambda: mixprec.accelerate(force=True):
+        with make():
+            assert sdpa(query, key, key).stride() == expected
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal", "format", "words"),
+    [
+        (torch.zeros(1, 1, 12, 12, device="meta"), False, torch.bfloat16, "mask is on device meta"),
+        (torch.zeros(1, 1, 12, 12).long(), False, torch.bfloat16, "mask's dtype"),
+        (torch.zeros(1, 1, 12, 12), True, torch.bfloat16, "not both"),
+        (torch.zeros(1, 1, 12, 13), False, torch.bfloat16, "size"),
+        (None, False, torch.int8, "format must be"),
+    ],
+)
+def test_the_operator_refuses(mask, causal, format, words):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=words):
+        torch.ops.mp._attention(*grouped(), mask, None, causal, format, torch.float32)
 
 
 def test_torch_func_takes_it_step_by_step():
@@ -137,13 +197,16 @@ def test_a_recorded_layer_still_trains(tool):
         else:
             recorded = torch.compile(model, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(*(with_gradients(each(x), [x]) for each in (recorded, model)))
+    if tool == "export":
+        point = (x.detach(),)
+        torch.testing.assert_close(*(torch.func.jvp(f, point, point) for f in (recorded, model)))
 
 
 def test_it_keeps_no_scores_and_no_copies_of_shared_heads():
     heads, kept = [head(1, 8, 200, 8), head(1, 1, 200, 8), head(1, 1, 200, 8)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
         in_region(*heads)
-    assert sorted(kept) == [1600, 1600, 1600, 12800, 12800]
+    assert sorted(kept) == [1600, 1600, 12800]
 
 
 def test_a_compiled_region_fuses_it():

@@ -288,10 +288,8 @@ mp_gemm_kernel kernel(const char* kernel_name) {
           [](void*) { entered = false; }};
 }
 
-// On the panels of the portable gemm_f32.
 void direct_f32(const mp_direct_f32_args* given) {
   const mp_multiply_args& args = given->product;
-  const int64_t nr = mp_backend_portable.gemm_f32->nr;
   const bool transposed = given->a_transposed != 0;
   const int64_t dense = transposed ? args.rows : args.depth;
   const int64_t stride = fault == "assumes_dense_rows" ? dense : given->a_stride;
@@ -299,11 +297,11 @@ void direct_f32(const mp_direct_f32_args* given) {
   for (int64_t row = 0; row < args.rows; ++row) {
     for (int64_t col = 0; col < args.cols; ++col) {
       const auto* b =
-          static_cast<const float*>(args.b) + col / nr * args.b_panel_bytes / 4 + col % nr;
+          static_cast<const float*>(args.b) + col / kNr * args.b_panel_bytes / 4 + col % kNr;
       float& sum = args.c[row * args.c_stride + col];
       if (args.accumulate == 0 || fault == "never_accumulates") sum = 0.0F;
       for (int64_t k = 0; k < args.depth; ++k) {
-        sum += a[transposed ? k * stride + row : row * stride + k] * b[k * nr];
+        sum += a[transposed ? k * stride + row : row * stride + k] * b[k * kNr];
       }
     }
   }
@@ -377,7 +375,7 @@ const mp_backend* mp_plugin_backend() {
     if (entry == "quantize_transposed" && fault != "alone")
       table.quantize = mp_backend_portable.quantize;
     if (entry == "direct_bf16" && fault != "alone") table.gemm_bf16 = &gemms[2];
-    if (entry == "direct_f32" && fault != "alone") table.gemm_f32 = mp_backend_portable.gemm_f32;
+    if (entry == "direct_f32" && fault != "alone") table.gemm_f32 = &gemms[0];
   }
   return fault == "declines" ? nullptr : &table;
 }

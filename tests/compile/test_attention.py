@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mixprec import _C
+from mixprec._compile.layouts import TYPE_CODES
 from support.compiled import compiled, run_fused
 from support.contract import relative_error
 from support.programs import attend, exact_attention
@@ -54,6 +56,38 @@ def test_against_float64(backend, heads, sizes, features, kind, dtype, cap, thre
     tolerance = 2e-5 if dtype == torch.float32 else 0.02
     expected = exact_attention(query, key, value, *options)
     torch.testing.assert_close(result.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@settings(max_examples=40)
+@given(
+    heads=st.sampled_from([(1, 1), (3, 3), (6, 2)]),
+    sizes=st.tuples(st.integers(1, 2), SIZES, SIZES),
+    features=st.sampled_from([(1, 1), (8, 8), (64, 64), (20, 37)]),
+    kind=st.sampled_from([kind for kind in MASKS if kind != "least"]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    threads=st.sampled_from([1, 2, 5]),
+)
+def test_gradients_against_float64(backend, heads, sizes, features, kind, dtype, threads):
+    batch, queries, keys = sizes
+    query = torch.randn(batch, queries, heads[0], features[0]).to(dtype).transpose(1, 2)
+    key, value = (torch.randn(batch, heads[1], keys + 3, n).to(dtype)[:, :, 3:] for n in features)
+    mask = make_mask(kind, batch, heads[0], queries, keys, dtype)
+    gradient = torch.randn(*query.shape[:3], features[1]).to(dtype)
+    found = [torch.full(x.shape, math.nan, dtype=dtype) for x in (query, key, value)]
+    whole = None if mask is None else mask.expand(*query.shape[:3], keys)
+    options = 0.3, kind == "causal", TYPE_CODES[dtype], found, False, threads
+    _C.attention_backward(query, key, value, whole, gradient, *options)
+    wide = [x.double().requires_grad_() for x in (query, key, value)]
+    mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        result = F.scaled_dot_product_attention(
+            *wide, mask, 0.0, kind == "causal", scale=0.3, enable_gqa=True
+        )
+    limit = 2e-5 if dtype == torch.float32 else 0.01
+    for ours, exact in zip(
+        found, torch.autograd.grad(result, wide, gradient.double()), strict=True
+    ):
+        assert (ours - exact).norm() <= limit * (exact.norm() + 0.1 * math.sqrt(exact.numel()))
 
 
 @pytest.mark.parametrize("queries", [1, 40])

@@ -136,12 +136,15 @@ def test_int8_images_have_their_channels_last_inside():
     assert set(stock) <= {"max_pool2d", "with_channels_last"}
 
 
-def test_an_image_that_is_shared_keeps_its_order():
+@pytest.mark.parametrize(
+    "view", [lambda x: x.view(len(x), -1), lambda x: torch.einsum("nchw->nhwc", x)]
+)
+def test_an_image_that_is_shared_keeps_its_order(view):
     layers = nn.Sequential(*blocks(12)).eval()
 
     def function(x):
         middle = layers[:6](x)
-        rows = middle.view(len(x), -1)
+        rows = view(middle)
         rows.mul_(-1)
         return layers[6:](middle), rows
 

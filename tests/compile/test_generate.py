@@ -117,6 +117,30 @@ def test_a_reordered_cache_frees_its_old_memory_at_once(llama):
 
 
 @torch.no_grad()
+def test_a_layer_that_a_call_adds_to_the_cache_stays():
+    class Deepening(torch.nn.Module):
+        def forward(self, x, cache, depth):
+            return sum(cache.update(x, x, at)[0].sum() for at in range(len(depth)))
+
+    found = []
+    for model in Deepening(), mixprec.compile(Deepening()):
+        cache, x = transformers.DynamicCache(), torch.ones(1, 2, 3, 4)
+        sums = [model(x, cache=cache, depth=depth).item() for depth in ("a", "ab", "ab")]
+        found.append((sums, [layer.get_seq_length() for layer in cache.layers]))
+    assert found[0] == found[1]
+
+
+@torch.no_grad()
+def test_asking_for_hidden_states_leaves_it_one_graph():
+    (model, eager), ids = pair("LlamaForCausalLM"), prompts(2, 5)
+    model(ids, output_hidden_states=True)
+    output, fused, _ = run_fused(model, ids, output_hidden_states=True)
+    assert fused.count("attention") == 2
+    expected = eager(ids, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(output.hidden_states, expected, rtol=1e-3, atol=1e-4)
+
+
+@torch.no_grad()
 def test_a_failed_step_leaves_the_cache_as_it_was(llama):
     model, cache = llama[0], transformers.DynamicCache()
     model(prompts(1, 5), **{NAME: cache})

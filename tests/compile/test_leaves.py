@@ -37,7 +37,6 @@ def test_new_weights_of_the_same_form_need_no_capture(captures):
         lambda: setattr(model[1], "weight", model[0].weight),
         lambda: model[0]._parameters.update(weight=layer().weight),
         lambda: setattr(model[1], "bias", nn.Parameter(torch.ones(64))),
-        lambda: setattr(model[1].bias, "data", torch.randn(128)[::2]),
     ):
         edit()
         assert_is_eager(model)
@@ -63,6 +62,32 @@ def test_another_form_is_captured_anew(edit):
     assert_is_eager(model)
     edit(model)
     assert_is_eager(model)
+
+
+def test_a_bias_may_be_broadcast():
+    model = mixprec.compile(layer().eval())
+    assert_is_eager(model)
+    model.bias.data = model.bias.data[:1].expand(64)
+    assert_is_eager(model)
+
+
+def test_a_layer_that_was_replaced_is_let_go():
+    model = mixprec.compile(nn.Sequential(layer()).eval())
+    assert_is_eager(model)
+    old, model[0] = weakref.ref(model[0].weight.held), layer()
+    gc.collect()
+    assert_is_eager(model)
+    gc.collect()
+    assert old() is None
+
+
+@torch.no_grad()
+def test_equal_layers_still_share_a_graph_of_torchs():
+    graphs = []
+    call = torch.compile(lambda f, x: f(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    for each in layer(), layer():
+        assert torch.equal(call(each, X), each(X))
+    assert len(graphs) == 1
 
 
 def test_a_bias_may_be_cast():

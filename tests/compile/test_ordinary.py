@@ -1,16 +1,19 @@
 """A compiled model is still an ordinary model."""
 
 import copy
+import gc
 import inspect
 import io
 import threading
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import mixprec
-from mixprec._compile import notice
 from support.compiled import Wrapped, run_fused
 
 
@@ -182,6 +185,51 @@ def test_outputs_are_never_overwritten_and_threads_share_a_model():
         assert all(torch.equal(each, run_fused(model, ids)[0]) for each in results[at])
 
 
+def test_threads_that_start_together_capture_once(captures):
+    (model, eager), barrier = pair(), threading.Barrier(12)
+
+    def work(_):
+        barrier.wait()
+        with torch.no_grad():
+            return model(IDS)
+
+    with ThreadPoolExecutor(barrier.parties) as pool:
+        results = list(pool.map(work, range(barrier.parties)))
+    assert len(captures) == 1 and all(torch.equal(each, results[0]) for each in results)
+    assert_agrees(model, eager)
+
+
+@pytest.mark.parametrize("change", [mixprec.quantize, mixprec.convert])
+def test_a_model_that_is_dropped_is_freed(change):
+    model, eager = pair(change)
+    assert_agrees(model, eager)
+    parts = [weakref.ref(each) for each in (model, model[2], model[2].bias)]
+    del model
+    gc.collect()
+    assert [each() for each in parts] == [None] * 3
+
+
+@torch.no_grad()
+def test_a_global_hook_is_called():
+    model, eager = pair()
+    assert_agrees(model, eager)
+    with nn.modules.module.register_module_forward_hook(lambda *call: call[2] + 1):
+        assert torch.equal(model(IDS), eager(IDS))
+
+
+@torch.no_grad()
+def test_a_backward_hook_is_called_where_the_model_turns_gradients_on():
+    layer, x = nn.Linear(8, 8), torch.ones(3, 8, requires_grad=True)
+    model = mixprec.compile(Wrapped(torch.enable_grad()(lambda x: layer(x)), layer).eval())
+    model(x)
+    layer.register_full_backward_hook(lambda _, given, __: (given[0] * 0,))
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        with torch.no_grad():
+            output = model(x)
+        assert not torch.autograd.grad(output.sum(), x)[0].any()
+
+
 def test_sizes_are_parameters(captures):
     model, eager = pair()
     for batch in 3, 1, 2, 7, 64:
@@ -226,7 +274,7 @@ def test_a_slow_capture_says_what_it_is_doing(monkeypatch, caplog):
     threads = threading.active_count()
     pair()[0](IDS)
     caplog.clear()
-    monkeypatch.setattr(notice, "SECONDS", 0)
+    monkeypatch.setattr("mixprec._compile.captures.NOTICE_SECONDS", 0)
     model = pair()[0]
     model(IDS), model(IDS)
     (said,) = (x.message for x in caplog.records if x.name == "mixprec")

@@ -3,7 +3,7 @@
 
 #include "base/arithmetic.h"
 #include "case.h"
-#include "ops/attention.h"
+#include "ops/attention_gradient.h"
 #include "program/instructions.h"
 
 namespace mp {
@@ -19,6 +19,31 @@ View dense_heads(const Buffer& buffer, int64_t heads, int64_t length, int64_t fe
 
 void require_near(double actual, double expected, double tolerance, const char* what) {
   if (!(std::abs(actual - expected) <= tolerance)) require(false, std::string(what) + " is wrong");
+}
+
+// Each query's weights add up to 1, so the values' gradients add up to the result's.
+void check_value_gradients(Case& test, Attention call) {
+  const Numbers gradient = test.numbers(call.query.type, call.result.count());
+  call.result.data = gradient.buffer.as<char>();
+  call.result.type = call.query.type;
+  const auto like = [](View view, const Buffer& buffer) {
+    view.data = buffer.as<char>();
+    view.type = MP_F32;
+    return view;
+  };
+  const Buffer query = test.buffer(MP_F32, call.query.count());
+  const Buffer key = test.buffer(MP_F32, call.key.count());
+  const Buffer value = test.buffer(MP_F32, call.value.count());
+  attend_backward(test.context, call,
+                  {like(call.query, query), like(call.key, key), like(call.value, value)});
+  double difference = 0;
+  double size = 0;
+  for (int64_t i = 0; i < call.value.count(); ++i) difference += value.get(i);
+  for (const double each : gradient.real) {
+    difference -= each;
+    size += std::abs(each);
+  }
+  require_near(difference, 0, size * (call.format == MP_BF16 ? 4e-3 : 1e-5), "a value's gradient");
 }
 
 }  // namespace
@@ -54,6 +79,7 @@ void try_attention(Case& test) {
     call.mask = same_for_all;
   }
   attend(test.context, call);
+  check_value_gradients(test, call);
   for (int64_t row = 0; row < heads * queries; ++row) {
     const int64_t first = row / queries / (heads / shared) * keys;
     std::vector<double> sums(features);

@@ -9,6 +9,7 @@ import torch
 from mixprec._torch.capture import (
     CAPTURE_ERRORS,
     MAX_GRAPHS,
+    TooManyGraphs,
     capture_settings,
     example_of,
     expression_of,
@@ -77,7 +78,7 @@ def test_only_idle_guards_are_dropped(grad):
     layer, kept = torch.nn.Identity(), {}
 
     def choose(guards):
-        choices = needed_guards(guards)
+        choices = needed_guards(guards, grad)
         kept.update(zip((x.name.rpartition(".")[2] for x in guards), choices, strict=True))
         return choices
 
@@ -109,7 +110,7 @@ def test_capture_errors():
     with pytest.raises(CAPTURE_ERRORS):
         capture(lambda x: x if x.sum() > 0 else -x, [])(torch.ones(3))
     function = capture(lambda x, word: x + len(word), graphs := [])
-    with capture_settings(suppress_errors=False), pytest.raises(CAPTURE_ERRORS):
+    with capture_settings(suppress_errors=False), pytest.raises(TooManyGraphs):
         for count in range(MAX_GRAPHS + 1):
             function(torch.ones(3), "a" * count)
     assert len(graphs) == MAX_GRAPHS

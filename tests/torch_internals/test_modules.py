@@ -139,3 +139,10 @@ def test_a_path_loses_the_names_of_compiled_wrappers():
     model = nn.Sequential(torch.compile(nn.Sequential(nn.Identity()), backend="eager"))
     paths = [modules.path_without_compile(path) for path, _ in model.named_modules()]
     assert paths == ["", "0", "0", "0.0"]
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+def test_global_hooks_are_seen(kind):
+    with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(lambda *_: None):
+        assert modules.has_global_hooks()
+    assert not modules.has_global_hooks()

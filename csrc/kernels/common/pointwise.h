@@ -7,39 +7,48 @@ namespace mp {
 namespace {
 
 template <mp_function Function>
-MP_INLINE F32 evaluate(F32 a, F32 b) {
+MP_INLINE F32 arithmetic(F32 a, F32 b) {
   if constexpr (Function == MP_ADD) return a + b;
   if constexpr (Function == MP_SUBTRACT) return a - b;
   if constexpr (Function == MP_MULTIPLY) return a * b;
   if constexpr (Function == MP_DIVIDE) return a / b;
   if constexpr (Function == MP_MAXIMUM) return lane_max(b, a);
   if constexpr (Function == MP_MINIMUM) return lane_min(b, a);
-  if constexpr (Function == MP_RSQRT) return 1.0F / square_root(a);
+  return 1.0F / square_root(a);
+}
+
+template <mp_function Function, int N>
+MP_INLINE Several<N> evaluate(const Several<N>& a, const Several<N>& b) {
   if constexpr (Function == MP_SIGMOID) return sigmoid(a);
   if constexpr (Function == MP_TANH) return hyperbolic_tangent(a);
-  if constexpr (Function == MP_SILU) return a * sigmoid(a);
-  if constexpr (Function == MP_GELU) return a * normal_cdf(a);
+  if constexpr (Function == MP_SILU) return times(a, sigmoid(a));
+  if constexpr (Function == MP_GELU) return times(a, normal_cdf(a));
   // 1 + tanh(u) is 2 sigmoid(2u).
   if constexpr (Function == MP_GELU_TANH)
-    return a * sigmoid(a * polynomial(a * a, 0.0713548163F, 1.59576912F));
+    return times(a, sigmoid(times(a, polynomial(times(a, a), 0.0713548163F, 1.59576912F))));
+  return each([](F32 x, F32 y) { return arithmetic<Function>(x, y); }, a, b);
 }
 
 template <mp_function Function, bool Steps>
 void map_rows(const mp_pointwise_args args) {
+  constexpr int64_t kStep = kInterleaved * kLanes;
   for (int64_t row = 0; row < args.rows; ++row) {
     const float* const a = args.a + row * args.a_stride;
     const float* const b = Function < MP_RSQRT ? args.b + row * args.b_stride : a;
     float* const to = args.dst + row * args.dst_stride;
     const F32 same = splat<F32>(*b);
     int64_t col = 0;
-    _Pragma("GCC unroll 2") for (; col + kLanes <= args.cols; col += kLanes) {
-      store(to + col, evaluate<Function>(load<F32>(a + col), Steps ? load<F32>(b + col) : same));
+    for (; col + kStep <= args.cols; col += kStep) {
+      const auto values = load_several<kInterleaved>(a + col);
+      const auto others =
+          Steps ? load_several<kInterleaved>(b + col) : each([&](F32) { return same; }, values);
+      store_several(to + col, evaluate<Function>(values, others));
     }
-    if (const int64_t bytes = 4 * (args.cols - col); bytes > 0) {
-      const F32 other = Steps ? as<F32>(load_partial(b + col, bytes)) : same;
-      store_partial(to + col,
-                    as<U32>(evaluate<Function>(as<F32>(load_partial(a + col, bytes)), other)),
-                    bytes);
+    for (; col < args.cols; col += kLanes) {
+      const int64_t bytes = 4 * (args.cols - col);
+      const Several<1> values{{as<F32>(load_partial(a + col, bytes))}};
+      const Several<1> others{{Steps ? as<F32>(load_partial(b + col, bytes)) : same}};
+      store_partial(to + col, as<U32>(evaluate<Function>(values, others).of[0]), bytes);
     }
   }
 }

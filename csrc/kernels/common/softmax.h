@@ -15,26 +15,41 @@ MP_INLINE F32 apply_mask(F32 logits, const void* from) {
   return logits + load_vector<Mask>(from);
 }
 
+MP_INLINE void cap_scores(float* scores, int64_t end, float scale, float cap) {
+  for (int64_t col = 0; col < end; col += kLanes) {
+    const Several<1> scaled{{load<F32>(scores + col) * (scale / cap)}};
+    store(scores + col, hyperbolic_tangent(scaled).of[0]);
+  }
+}
+
 // Turns a row's scores into logits. Returns the largest that is not NaN.
 template <mp_dtype Mask>
 MP_INLINE float take_logits(const mp_softmax_args& args, const mp_softmax_row& query,
                             float* scores) {
   const void* const mask = query.mask;
-  const float scale = args.cap != 0.0F ? args.scale / args.cap : args.scale;
-  const auto logits_at = [&](int64_t col) MP_INLINE_LAMBDA {
-    const F32 scaled = load<F32>(scores + col) * scale;
-    return args.cap != 0.0F ? hyperbolic_tangent(scaled) * args.cap : scaled;
+  const int64_t end = query.end;
+  if (args.cap != 0.0F) cap_scores(scores, end, args.scale, args.cap);
+  const float scale = args.cap != 0.0F ? args.cap : args.scale;
+  const auto logits_at = [&](int64_t col)
+                             MP_INLINE_LAMBDA { return load<F32>(scores + col) * scale; };
+  const auto take = [&](int64_t col, bool is_masked) MP_INLINE_LAMBDA {
+    F32 logits = logits_at(col);
+    if (is_masked) logits = apply_mask<Mask>(logits, advance(mask, col * size_of(Mask)));
+    store(scores + col, logits);
+    return logits;
   };
   F32 peaks = splat<F32>(query.peak);
-  const int64_t end = query.end;
   int64_t col = 0;
-  for (; col + kLanes <= end; col += kLanes) {
-    F32 logits = logits_at(col);
-    if (mask != nullptr) logits = apply_mask<Mask>(logits, advance(mask, col * size_of(Mask)));
-    peaks = lane_max(logits, peaks);
-    store(scores + col, logits);
-  }
-  if (col < end) {
+  const auto take_whole = [&](bool is_masked) MP_INLINE_LAMBDA {
+    F32 others = peaks;
+    for (; col + kPair <= end; col += kPair) {
+      peaks = lane_max(take(col, is_masked), peaks);
+      others = lane_max(take(col + kLanes, is_masked), others);
+    }
+    peaks = lane_max(others, peaks);
+  };
+  mask != nullptr ? take_whole(true) : take_whole(false);
+  for (; col < end; col += kLanes) {
     F32 logits = logits_at(col);
     if (mask != nullptr) {
       const U32 rest =
@@ -64,17 +79,24 @@ void softmax_rows(const mp_softmax_args args) {
       factors[i] = queries[i].peak - shifts[i];
       queries[i].peak = peak;
     }
-    store(factors, exp_of_negative(load<F32>(factors)));
+    store(factors, exp_of_negative(load_several<1>(factors)).of[0]);
     for (int64_t i = 0; i < rows; ++i) {
       float* const scores = args.scores + (first + i) * args.stride;
       const F32 shift = splat<F32>(shifts[i]);
       F32 totals{};
       int64_t col = 0;
-      for (const int64_t end = queries[i].end; col < end; col += kLanes) {
-        const F32 weights = exp_of_negative(load<F32>(scores + col) - shift);
-        totals += weights;
-        store(scores + col, weights);
-      }
+      const auto weigh = [&](auto logits) MP_INLINE_LAMBDA {
+        const auto weights =
+            exp_of_negative(each([&](F32 logit) { return logit - shift; }, logits));
+        store_several(scores + col, weights);
+        MP_UNROLL
+        for (const F32 weight : weights.of) totals += weight;
+        col += sizeof(weights) / 4;
+      };
+      const int64_t end = queries[i].end;
+      while (col + (kInterleaved - 1) * kLanes < end)
+        weigh(load_several<kInterleaved>(scores + col));
+      while (col < end) weigh(load_several<1>(scores + col));
       for (; col < round_up(args.cols, 32); col += kLanes) store(scores + col, F32{});
       queries[i].total = queries[i].total * factors[i] + sum_lanes(totals);
       float* const sums = args.sums + (first + i) * args.sums_stride;

@@ -88,6 +88,19 @@ MP_INLINE Vector lane_min(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
+#if defined(__AVX2__) && !defined(MP_EMULATED)
+// These instructions do just the same, but GCC 12 compares and blends.
+MP_INLINE F32 lane_max(F32 a, F32 b) {
+  asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+
+MP_INLINE F32 lane_min(F32 a, F32 b) {
+  asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+#endif
+
 MP_INLINE I32 lane_numbers() {
   I32 lane{};
   MP_UNROLL

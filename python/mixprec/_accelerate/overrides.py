@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from mixprec._accelerate import convolution, matmul, upcast
+from mixprec._accelerate import attention, convolution, lstm, matmul
 from mixprec._core.precedence import resolve
 from mixprec._core.state import Kernel, Replacement
 from mixprec._torch.dispatcher import FUSED_LAYERS, current_kernel, unregister
 
 ACCELERATED = Replacement(
     "accelerate",
-    matmul.VECTOR_KERNELS | matmul.MATRIX_KERNELS | convolution.KERNELS | upcast.KERNELS,
+    matmul.VECTOR_KERNELS | matmul.MATRIX_KERNELS | convolution.KERNELS | attention.KERNELS,
 )
 
 _COMPOSITE = "CompositeImplicitAutograd"
@@ -94,7 +94,7 @@ class _Overrides:
                 kept.append(current_kernel(name, runtime_key))
 
 
-_lstm = functools.partial(_autocast_override, upcast.lstm_layer_under_autocast)
+_lstm = functools.partial(_autocast_override, lstm.lstm_layer_under_autocast)
 KERNELS = _Overrides(
     {(name, "CPU"): functools.partial(_override, name) for name in ACCELERATED.kernels}
     | {("mkldnn_rnn_layer", "AutocastCPU"): _lstm}

@@ -1,6 +1,5 @@
 """``scaled_dot_product_attention`` in a region."""
 
-import torch
 from torch import Tensor
 
 from mixprec._autocast.casts import output_dtype
@@ -8,7 +7,7 @@ from mixprec._autocast.lists import DTYPES_16_BIT
 from mixprec._core.numerics import Numerics
 from mixprec._ops.attention import additive, attend, product_numerics
 from mixprec._ops.checks import broadcasts_to
-from mixprec._ops.fused_attention import attend_fused, is_fusable, order_of_results, runs_fused
+from mixprec._ops.fused_attention import attend_fused
 
 
 def _understands(heads: list[Tensor], mask: Tensor | None, enable_gqa: bool) -> bool:
@@ -32,7 +31,9 @@ def _stock_fuses(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     if query.dim() != 4 or key.shape != value.shape or key.shape[:same] != query.shape[:same]:
         return False
     dense = query.stride(-1) == 1 and key.stride(-1) == 1 and value.stride(-1) == 1
-    return dense and key.dim() == 4 and (mask is None or mask.dim() != 3)
+    return (
+        dense and key.dim() == 4 and (mask is None or not (mask.dim() == 3 or mask.requires_grad))
+    )
 
 
 def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
@@ -50,12 +51,6 @@ def _with_one_batch(operand: Tensor, query: Tensor) -> Tensor:
         return operand
     inner = (1, *operand.shape)[-3:]
     return operand.expand(*query.shape[:-3], *inner).reshape(-1, *inner)
-
-
-def _laid_out_like(query: Tensor, attended: Tensor, dtype: torch.dtype) -> Tensor:
-    order = order_of_results(query)
-    moved = attended.permute(order).to(dtype, memory_format=torch.contiguous_format, copy=True)
-    return moved.permute([order.index(dim) for dim in range(4)])
 
 
 def attention(
@@ -76,16 +71,16 @@ def attention(
     if not _understands(heads, mask, enable_gqa):
         return None
     numerics, dtype = product_numerics(numerics), output_dtype(query)
-    keeps_order = is_fusable(dropout_p, mask) and _stock_fuses(query, key, value, mask, enable_gqa)
-    is_fused = runs_fused(dropout_p, mask)
-    if not is_fused or key.shape[-3:-2] != value.shape[-3:-2]:
+    if dropout_p > 0 or key.shape[-3:-2] != value.shape[-3:-2]:
         heads[1:] = [_for_each_head(x, query) for x in heads[1:]]
-    if not is_fused:
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        attended, _ = attend(heads, additive(mask), is_causal, dropout_p, False, numerics, scale)
-        return _laid_out_like(query, attended, dtype) if keeps_order else attended.to(dtype)
+    if dropout_p > 0:
+        return attend(heads, additive(mask), is_causal, dropout_p, False, numerics, scale)[0].to(
+            dtype
+        )
     if mask is not None and query.dim() > 4:
         mask = _with_one_batch(mask, query)
     heads = [_with_one_batch(x, query) for x in heads]
     attended = attend_fused(heads, mask, is_causal, DTYPES_16_BIT[numerics.precision], dtype, scale)
-    return attended if keeps_order else attended.contiguous().view(*query.shape[:-1], -1)
+    if _stock_fuses(query, key, value, attn_mask, enable_gqa):
+        return attended
+    return attended.contiguous().view(*query.shape[:-1], -1)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from mixprec._compile import passes, timing
 from mixprec._compile.assembly import assemble
 from mixprec._compile.calls import name_of, note_aliasing
-from mixprec._compile.leaves import Leaves
+from mixprec._compile.leaves import Leaves, current
 from mixprec._compile.passes.leaves import expand
 from mixprec._compile.roles import assign_roles
 from mixprec._compile.schedule import schedule
@@ -51,8 +51,8 @@ def backend(
     forward = fused.forward
 
     def run(*inputs: Any) -> Any:
-        if leaves is not None:
-            operands = leaves.operands
+        if places:
+            operands = current.leaves.operands
             inputs += tuple([operands[key][at] for key, at in places])
         parts = timing.current.parts
         return forward(*inputs) if parts is None else timing.TimedRun(fused, parts).run(*inputs)

@@ -13,7 +13,7 @@ from mixprec._torch.capture import example_of, expression_of
 from mixprec._torch.tracing import FakeTensor
 
 _Result = TypeVar("_Result")
-_SHIFT = "mixprec_shift"
+_SHIFT, _SHARES = "mixprec_shift", "mixprec_shares"
 
 # A function of the same name from anywhere else may do anything.
 _KNOWN_MODULES = (
@@ -30,6 +30,9 @@ _SYNONYMS = {
     "iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_",
 }  # fmt: skip
 
+# Dynamo in torch 2.9 records the operators that an export has.
+FROZEN_PLAIN = ("mp._frozen", "mp._frozen_forward")
+FROZEN_PACKED = ("mp._frozen_packed", "mp._frozen_packed_forward")
 CASTS = frozenset(("to", "float", "bfloat16", "half", "type", "type_as", "contiguous"))
 # They change nothing, and are views where they share their first argument's memory.
 VIEWS = CASTS | {
@@ -79,7 +82,7 @@ def _name_of_target(target: Any) -> str:
     module = getattr(target, "__module__", None) or ""
     if module == "torch._ops.mp":
         return str(target).removesuffix(".default")
-    if module.startswith("mixprec._compile."):
+    if module.startswith(("mixprec._compile.", "mixprec._ops.frozen.")):
         return f"mp.{target.__name__}"
     return _name_of_target(target.__name__) if module in _KNOWN_MODULES else ""
 
@@ -114,6 +117,9 @@ def is_number(value: Any) -> bool:
 def note_aliasing(node: Node) -> None:
     """Before any rewrite, since examples share memory only with those of their own arguments."""
     result, first = tensor_of(node), tensor_of(first_of(node))
+    if result is not None and has_memory(result):
+        given = (x for x in map(tensor_of, node.all_input_nodes) if x is not None and has_memory(x))
+        node.meta[_SHARES] = any(x.untyped_storage() is result.untyped_storage() for x in given)
     if result is None or first is None or not (has_memory(result) and has_memory(first)):
         return
     if result.untyped_storage() is first.untyped_storage():
@@ -179,6 +185,7 @@ def may_write(node: Node) -> bool:
         or name in _WRITERS
         or "out" in node.kwargs
         or aliases_first(node)
+        or node.meta.get(_SHARES, False)
     )
 
 

@@ -1,55 +1,133 @@
 """The graphs that Dynamo has captured of one model."""
 
 import contextlib
+import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.fx import GraphModule
 from torch.nn import Module
 
-from mixprec._compile import notice
 from mixprec._compile.backend import backend
-from mixprec._compile.leaves import Leaves, using
+from mixprec._compile.calls import tensor_of
+from mixprec._compile.leaves import Leaves, current, using
 from mixprec._core import integration
 from mixprec._torch.capture import capture_settings, needed_guards
 from mixprec._torch.compile_in_place import compile_apart
+from mixprec._torch.dynamo import constant_when_compiled
+
+NOTICE_SECONDS = 3.0
+
+
+class _LookAgain(BaseException):
+    """Another thread captures, or just has. Dynamo lets only what is no Exception through."""
+
+
+class _Call:
+    """One thread's attempt to call the model."""
+
+    def __init__(self, captures: "Captures") -> None:
+        self.captures, self.count = captures, captures.count
+        self.notice: threading.Timer | None = None  # from when it begins to capture
+        self.has_gradients = True  # of the graph
+
+    def begin_capture(self) -> None:
+        captures = self.captures
+        if self.notice is not None:  # Dynamo may start over.
+            return
+        if captures.count != self.count or not captures.lock.acquire(blocking=False):
+            raise _LookAgain
+        message = (
+            f"mixprec is capturing a graph of {captures.name}, for this and later calls like it"
+        )
+        self.notice = threading.Timer(
+            NOTICE_SECONDS, logging.getLogger("mixprec").warning, [message]
+        )
+        self.notice.daemon = True
+        self.notice.start()
+
+    def end(self) -> None:
+        if self.notice is not None:
+            self.captures.count += 1
+            self.captures.lock.release()
+            self.notice.cancel()
+            if self.notice.is_alive():
+                self.notice.join()
+
+
+class _Thread(threading.local):
+    call: Any = None
+
+
+# Dynamo keeps the next three for good, so they may not refer to a model.
+_current = _Thread()
+
+
+@constant_when_compiled
+def _begin_capture() -> None:
+    """Dynamo calls it while it captures, and leaves it out of the graph."""
+    if torch.compiler.is_compiling():
+        _current.call.begin_capture()
+
+
+def _fuse(module: GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any]:
+    tensors = (tensor_of(node) for node in module.graph.nodes)
+    call = _current.call
+    call.has_gradients = any(x is not None and x.grad_fn is not None for x in tensors)
+    run = backend(module, inputs, current.leaves)
+    if call.notice is not None:
+        call.notice.cancel()
+    return run
+
+
+def _choose_guards(guards: list[Any]) -> list[bool]:
+    call = _current.call
+    return needed_guards(guards, call.has_gradients or not call.captures.is_whole)
 
 
 class Captures:
     """Either each call is one graph, or what cannot be captured runs eagerly between graphs."""
 
     def __init__(self, model: Module, forward: Callable[..., Any], is_whole: bool) -> None:
-        self.is_whole, name = is_whole, type(model).__name__
+        self.is_whole, self.name = is_whole, type(model).__name__
+        self.count = 0  # of the calls that have captured
+        self.lock = threading.RLock()  # Such a call holds it.
         # Between graphs, anything could replace a weight after it was looked at.
-        self._leaves = leaves = Leaves(model) if is_whole else None
+        self._leaves = Leaves(model) if is_whole else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            notice.begin(name)
+            _begin_capture()
             return forward(*args, **kwargs)
 
-        def fuse(graph: Any, inputs: list[Any], **_: Any) -> Callable[..., Any]:
-            run = backend(graph, inputs, leaves)
-            notice.end()
-            return run
-
+        options = {"guard_filter_fn": _choose_guards}
         self._call = compile_apart(
-            call,
-            backend=fuse,
-            dynamic=True,
-            fullgraph=is_whole,
-            options={"guard_filter_fn": needed_guards},
+            call, backend=_fuse, dynamic=True, fullgraph=is_whole, options=options
         )
 
     def follow_weights(self) -> bool:
         return self._leaves is None or self._leaves.follow_weights()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        cache = integration.active.growing_cache(args, kwargs) if self.is_whole else None
-        with (
-            capture_settings(suppress_errors=not self.is_whole),
-            using(self._leaves),
-            cache or contextlib.nullcontext(),
-        ):
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        while True:
             try:
+                return self._attempt(args, kwargs)
+            except _LookAgain:
+                with self.lock:
+                    continue
+
+    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cache = integration.active.growing_cache(args, kwargs) if self.is_whole else None
+        outer, call = _current.call, _Call(self)
+        try:
+            _current.call = call
+            with (
+                capture_settings(suppress_errors=not self.is_whole),
+                using(self._leaves),
+                cache or contextlib.nullcontext(),
+            ):
                 return self._call(*args, **kwargs)
-            finally:
-                notice.end()
+        finally:
+            _current.call = outer
+            call.end()

@@ -1,6 +1,7 @@
 """Puts a captured ``forward`` in front of a model's own."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -12,19 +13,22 @@ from torch.nn import Module
 from mixprec._core import integration
 from mixprec._core.checks import check_model
 from mixprec._core.commits import finish
+from mixprec._torch.modules import has_global_hooks
 from mixprec._torch.tracing import is_intercepted
 
 _Model = TypeVar("_Model", bound=Module)
 _CAUSE_LENGTH = 300  # Dynamo's errors go on for pages.
+_starting = threading.Lock()
 
 
 class CompiledForward:
-    """A model's ``forward`` attribute. A copy of the model captures graphs of its own."""
+    """A model's ``forward`` attribute. A deep copy of the model captures graphs of its own."""
 
     def __init__(self, model: Module, replaced: Callable[..., Any] | None) -> None:
         self.model = model
         self.replaced = replaced  # an attribute that already hid the class's `forward`
         self._captures: Any = None
+        self._has_added_hooks = False
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,7 +51,7 @@ class CompiledForward:
         return inspect.signature(self.__wrapped__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or is_intercepted():
+        if is_dynamo_compiling() or is_intercepted() or has_global_hooks():
             return self.run_eagerly(*args, **kwargs)
         if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.parameters()):
             if not self.model.training:
@@ -55,23 +59,40 @@ class CompiledForward:
                     "runs eagerly while gradients are on; call it under torch.no_grad()"
                 )
             return self.run_eagerly(*args, **kwargs)
-        from mixprec._compile.captures import Captures  # These import Dynamo.
-        from mixprec._torch.capture import CAPTURE_ERRORS
+        from mixprec._torch.capture import CAPTURE_ERRORS, MAX_GRAPHS, TooManyGraphs
 
         captures = self._captures
         if captures is None or not captures.follow_weights():
-            captures = self._captures = Captures(self.model, self.run_eagerly, is_whole=True)
+            captures = self._start_over(captures, is_whole=True)
         if not captures.is_whole:
-            return captures(*args, **kwargs)
+            return captures.run(args, kwargs)
         try:
-            return captures(*args, **kwargs)
+            return captures.run(args, kwargs)
+        except TooManyGraphs:
+            cause = f"its calls need more than {MAX_GRAPHS} graphs"
         except CAPTURE_ERRORS as error:
             cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_CAUSE_LENGTH]
+        hooks = self._count_hooks()
         # Nothing has run yet. If the input is at fault, this raises the usual error.
         result = self.run_eagerly(*args, **kwargs)
-        self._captures = Captures(self.model, self.run_eagerly, is_whole=False)
+        # transformers installs some when they are first needed, which Dynamo cannot follow.
+        if self._count_hooks() > hooks and not self._has_added_hooks:
+            self._has_added_hooks = True
+            return result
+        self._start_over(captures, is_whole=False)
         self._warn_once(f"cannot be captured as one graph ({cause}), so parts of it run eagerly")
         return result
+
+    def _start_over(self, old: Any, is_whole: bool) -> Any:
+        from mixprec._compile.captures import Captures  # It imports Dynamo.
+
+        with _starting:
+            if self._captures is old:
+                self._captures = Captures(self.model, self.run_eagerly, is_whole)
+            return self._captures
+
+    def _count_hooks(self) -> int:
+        return sum(len(module._forward_hooks) for module in self.model.modules())
 
     def run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:

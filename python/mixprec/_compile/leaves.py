@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,14 +37,15 @@ _operands_of = operator.methodcaller("_mp_operands")
 class Leaves:
     """Those of one model's graphs. A leaf's key is its place in ``operands``.
 
-    A layer's ``_mp_operands`` gives its codes, scales, bias, the bias's dtype, its scheme and
-    its `plain_shape`, or else nothing.
+    A layer's ``_mp_operands`` gives its codes, scales, bias, what is known of the bias, its
+    scheme and its `plain_shape`, or else nothing.
     """
 
     def __init__(self, model: Module) -> None:
         self.operands: list[tuple[Any, ...]] = []
         self._model = model
-        self._layers: list[Module] = []
+        self._layers: list[Any] = []  # as weak proxies
+        self._keys: dict[int, int] = {}  # by id
         self._modules: dict[int, Module] = {}  # by id, during a capture
         self._lock = threading.Lock()
 
@@ -60,9 +62,11 @@ class Leaves:
         if not found or not all(type(x) in (Tensor, Parameter) and x.is_cpu for x in tensors):
             return None
         with self._lock:
-            if layer not in self._layers:
-                self._layers, self.operands = [*self._layers, layer], [*self.operands, found]
-            return self._layers.index(layer), tuple(found[-1] or found[0].shape)
+            key = self._keys.setdefault(identity, len(self._layers))
+            if key == len(self._layers):
+                self._layers.append(weakref.proxy(layer))
+                self.operands = [*self.operands, found]
+            return key, tuple(found[-1] or found[0].shape)
 
     def follow_weights(self) -> bool:
         """Takes each layer's tensors of now. False if the graphs do not suit them."""
@@ -70,7 +74,7 @@ class Leaves:
             self._modules = {}
             try:
                 old, new = self.operands, list(map(_operands_of, self._layers))
-            except AttributeError:  # A layer was reverted.
+            except (AttributeError, ReferenceError):  # A layer was reverted, or is gone.
                 return False
             flat = itertools.chain.from_iterable
             if all(new) and all(map(operator.is_, flat(old), flat(new))):
@@ -81,10 +85,10 @@ class Leaves:
             return True
 
     def call(
-        self, input: Any, key: int, sizes: Any, options: Sequence[int], dtype: torch.dtype
+        self, input: Any, key: int, _sizes: Any, options: Sequence[int], dtype: torch.dtype
     ) -> FrozenCall:
         """What the operator's arguments stand for."""
-        codes, scales, bias, _, scheme, shape = self.operands[key]
+        codes, scales, bias, *_, scheme, shape = self.operands[key]
         return FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, shape)
 
 
@@ -92,24 +96,29 @@ class _Thread(threading.local):
     leaves: Any = None  # of the model that is being called
 
 
-_current = _Thread()
+current = _Thread()
 
 
 @contextlib.contextmanager
 def using(leaves: Leaves | None) -> Iterator[None]:
-    outer, _current.leaves = _current.leaves, leaves
+    outer, current.leaves = current.leaves, leaves
     try:
         yield
     finally:
-        _current.leaves = outer
+        current.leaves = outer
+
+
+@constant_when_compiled
+def takes_leaves() -> bool:
+    """Ask it first: taking a layer's ``id`` keeps equal layers from sharing a graph."""
+    is_plain = not (torch.is_grad_enabled() or in_forward_ad() or in_func_transform())
+    return is_plain and current.leaves is not None
 
 
 @constant_when_compiled
 def leaf_for(identity: int) -> tuple[int, tuple[int, ...]] | None:
     """The key and the weight's shape of the layer with that ``id``, if it can be a leaf here."""
-    if _current.leaves is None or torch.is_grad_enabled() or in_forward_ad() or in_func_transform():
-        return None
-    return _current.leaves.add(identity)
+    return current.leaves.add(identity)
 
 
 def _unfilled(
@@ -121,6 +130,6 @@ def _unfilled(
 
 call_leaf = define_kernel(
     "_leaf(Tensor input, int key, int[] shape, int[] options, ScalarType dtype) -> Tensor",
-    lambda *arguments: run_frozen(_current.leaves.call(*arguments)),
+    lambda *arguments: run_frozen(current.leaves.call(*arguments)),
     _unfilled,
 )

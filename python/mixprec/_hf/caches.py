@@ -125,6 +125,7 @@ def appending(cache: Any, new_positions: int) -> Iterator[None]:
         cache.layers = [store.stand_ins.get(at, layer) for at, layer in enumerate(own)]
         yield
     finally:
+        own.extend(cache.layers[len(own) :])  # The call may have added some.
         cache.layers = own
     lengths = [layer.get_seq_length() for layer in store.stand_ins.values()]
     views = list(store.memory.tensor[:, :, :, : max(lengths)].unbind())

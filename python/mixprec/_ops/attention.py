@@ -36,13 +36,16 @@ def attend(
     query, key, value = heads
     visible = None
     if causal:
-        mask = query.new_full((query.shape[-2], key.shape[-2]), -math.inf).triu(1)
+        mask = query.new_full(
+            (query.shape[-2], key.shape[-2]), -math.inf, dtype=torch.float32
+        ).triu(1)
     elif mask is not None and not need_weights:
         visible = (mask != -math.inf).any(-1, keepdim=True)
         mask = torch.where(visible, mask, 0.0)
-    if scale is None:
+    if scale is None and query.dtype is torch.float32:
         scores = _product(query * query.shape[-1] ** -0.5, key.transpose(-2, -1), numerics)
     else:  # The heads may be in 16 bits already, and scaling one would round it again.
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
         scores = _product(query, key.transpose(-2, -1), numerics) * scale
     weights = (scores if mask is None else scores + mask).softmax(-1)
     if dropout > 0:
@@ -55,4 +58,4 @@ def _product(left: Tensor, right: Tensor, numerics: Numerics | None) -> Tensor:
     if numerics is not None:
         return matmul(left, right, numerics, torch.float32)
     with torch.autocast("cpu", enabled=False):
-        return left @ right
+        return left.float() @ right.float()

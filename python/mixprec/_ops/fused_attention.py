@@ -9,110 +9,160 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._core.numerics import DTYPES
+from mixprec._core.numerics import BF16, DTYPES, FLOAT_DTYPES, FP16
+from mixprec._core.state import thread
 from mixprec._ops.attention import additive, attend
-from mixprec._ops.checks import is_plain
+from mixprec._ops.checks import check_dtype, check_same_device, is_plain
 from mixprec._ops.library import define_composite, define_gradient, define_kernel
 from mixprec._ops.recycling import recycled
-from mixprec._torch.dispatcher import FUSED_ATTENTION_BACKWARD
 from mixprec._torch.tensors import are_materialized
 from mixprec._torch.tracing import in_forward_ad, in_func_transform
 
-# Queries, keys and values are rounded to `format`, and the result to `dtype`.
-_ARGUMENTS = (
+# Queries, keys and values are rounded to `format`.
+_OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool causal,"
-    " ScalarType format, ScalarType dtype"
+    " ScalarType format"
 )
+_NUMERICS = {torch.float32: None, torch.bfloat16: BF16, torch.float16: FP16}
 
 
-def is_fusable(dropout: float, *masks: Tensor | None) -> bool:
-    """A fused kernel, ours or torch's, has no dropout and no gradient for a mask."""
-    return dropout == 0 and not any(mask is not None and mask.requires_grad for mask in masks)
-
-
-def runs_fused(dropout: float, *masks: Tensor | None) -> bool:
-    """Whether `attend_fused` can take the call. It has no rules for torch.func or forward mode."""
-    return is_fusable(dropout, *masks) and not (in_func_transform() or in_forward_ad())
-
-
-def order_of_results(query: Tensor) -> tuple[int, ...]:
-    """In memory. It is the query's, as in stock, which lets callers merge the heads with a view."""
-    batch, heads, tokens, _ = query.stride()
-    return (0, 1, 2, 3) if heads >= tokens else (2, 0, 1, 3) if batch < tokens else (0, 2, 1, 3)
-
-
-def _new_result(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    sizes = *query.shape[:3], value.shape[3]
-    return torch.empty_permuted(sizes, order_of_results(query), dtype=rest[-1], device=query.device)
-
-
-def _new_results(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """With each query's logsumexp, in the order that stock's backward pass reads."""
-    sums = torch.empty_permuted(
-        query.shape[:3], (0, 2, 1), dtype=torch.float32, device=query.device
-    )
-    return _new_result(query, *rest), sums
+def new_result(query: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the query's order, as in stock, which lets callers merge the heads with a view."""
+    if query.shape[3] == value.shape[3] and query.stride(3) == 1:
+        result = torch.empty_like(query, dtype=dtype)
+        if result.stride(3) == 1:
+            return result
+    return query.new_empty((*query.shape[:3], value.shape[3]), dtype=dtype)
 
 
 def _adjacent(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _fill(result: Tensor, logsumexp: Tensor | None, *arguments: Any) -> Tensor:
-    query, key, value, mask, scale, causal, format, _ = arguments
+def _for_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
     if mask is not None:
         keys = key.shape[2]
         mask = _adjacent(mask.expand(-1, -1, -1, keys)).expand(*query.shape[:3], keys)
-    heads = _adjacent(query), _adjacent(key), _adjacent(value)
-    options = scale, causal, DTYPES.index(format), torch.get_num_threads()
-    _C.attention(*heads, mask, recycled(result), logsumexp, *options)
+    return _adjacent(query), _adjacent(key), _adjacent(value), mask
+
+
+def run_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    format: torch.dtype,
+    dtype: torch.dtype,
+    logsumexp: Tensor | None = None,
+) -> Tensor:
+    result = recycled(new_result(query, value, dtype))
+    operands: Any = (
+        *_for_kernel(query, key, value, mask),
+        result,
+        scale,
+        causal,
+        DTYPES.index(format),
+        logsumexp,
+        torch.get_num_threads(),
+    )
+    _C.attention(*operands)
     return result
 
 
-def attend_with_logsumexp(*arguments: Any) -> tuple[Tensor, Tensor]:
-    result, logsumexp = _new_results(*arguments)
-    return _fill(result, logsumexp.unsqueeze(3), *arguments), logsumexp
+def _new_gradients(gradient: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(new_result(x, x, x.dtype) for x in operands[:3])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.scale, ctx.causal, ctx.format, _ = inputs[4:]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs[:4], *output)
+def _run_backward(gradient: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    scale, causal, format = operands[4:]
+    found = tuple(map(recycled, _new_gradients(gradient, *operands)))
+    options = (
+        scale,
+        causal,
+        DTYPES.index(format),
+        found,
+        thread.state.exact_in_backward,
+        torch.get_num_threads(),
+    )
+    arguments: Any = *_for_kernel(*operands[:4]), _adjacent(gradient), *options
+    _C.attention_backward(*arguments)
+    return found
 
 
-def _backward(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    """In float32, on the rounded operands."""
-    *heads, mask, result, logsumexp = ctx.saved_tensors
-    query, key, value = heads
-    group, mask = query.shape[1] // key.shape[1], additive(mask)
-    wide = [_adjacent(x.to(ctx.format).float()) for x in heads]
-    if group > 1:
-        wide[1:] = [x.repeat_interleave(group, 1) for x in wide[1:]]
-    # Stock's kernel takes one size of head, and has no gradient itself.
-    if torch.is_grad_enabled() or key.shape[3] != value.shape[3]:
-
-        def step_by_step(*heads: Tensor) -> Tensor:
-            return attend(list(heads), mask, ctx.causal, 0.0, False, None, ctx.scale)[0]
-
-        found = torch.func.vjp(step_by_step, *wide)[1](gradient.float())
-    else:
-        operands = gradient.float(), *wide, result.float(), logsumexp
-        with torch.autocast("cpu", enabled=False):
-            found = getattr(torch.ops.aten, FUSED_ATTENTION_BACKWARD)(
-                *operands, 0.0, ctx.causal, attn_mask=mask, scale=ctx.scale
-            )
-    if group > 1:
-        found = found[0], *(x.unflatten(1, (-1, group)).sum(2) for x in found[1:])
-    return *(x.to(own.dtype) for x, own in zip(found, heads, strict=True)), *[None] * 5
+def _step_by_step(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
+) -> Tensor:
+    """In float32, with every kind of derivative."""
+    scale, causal, format = options
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+    return attend(
+        [query, key, value], additive(mask), causal, 0.0, False, _NUMERICS[format], scale
+    )[0]
 
 
 _forward = define_kernel(
-    f"_attention_forward({_ARGUMENTS}) -> (Tensor, Tensor)", attend_with_logsumexp, _new_results
+    f"_attention_forward({_OPERANDS}, ScalarType dtype) -> Tensor",
+    run_attention,
+    lambda query, key, value, *rest: new_result(query, value, rest[-1]),
 )
-define_gradient(_forward, _save, _backward)
-_attention = define_composite(
-    f"_attention({_ARGUMENTS}) -> Tensor", lambda *given: _forward(*given)[0]
+_backward = define_kernel(
+    f"_attention_backward(Tensor gradient, {_OPERANDS}) -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    _new_gradients,
 )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *heads, mask = inputs[:4]
+    if mask is not None:  # The caller may change its own, or have made it in inference mode.
+        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())].clone()
+    ctx.options = inputs[4:7]
+    ctx.save_for_backward(*heads, mask)
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    *heads, mask = ctx.saved_tensors
+    if not (torch.is_grad_enabled() or gradient.numel() == 0 or heads[1].numel() == 0):
+        return *_backward(gradient, *heads, mask, *ctx.options), *[None] * 5
+    is_differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each gets a node of its own, since one tensor may be all three.
+        query, key, value = own = [
+            x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in heads
+        ]
+        result = _step_by_step(query, key, value, mask, *ctx.options)
+    return *torch.autograd.grad(result, own, gradient.float(), create_graph=is_differentiated), *[
+        None
+    ] * 5
+
+
+define_gradient(_forward, _save, _differentiate)
+
+
+def _dispatch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
+    """A recorded program chooses here, in each call."""
+    scale, causal, format, dtype = rest
+    check_same_device(query, key=key, value=value, mask=mask)
+    check_dtype("format", format, FLOAT_DTYPES)
+    if mask is not None:
+        check_dtype("the mask's dtype", mask.dtype, (torch.bool, *FLOAT_DTYPES))
+        if causal:
+            raise ValueError("attention takes a mask or is causal, but not both")
+    # The kernel has no rules for these.
+    learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
+    if not (learns_mask or in_func_transform() or in_forward_ad()):
+        return _forward(query, key, value, mask, *rest)
+    attended = _step_by_step(query, key, value, mask, scale, causal, format)
+    strides = new_result(query, value, dtype).stride()
+    order = sorted(range(3), key=lambda dim: -strides[dim])
+    moved = attended.permute(*order, 3).to(dtype).contiguous()
+    return moved.permute(*(order.index(dim) for dim in range(3)), 3)
+
+
+_attention = define_composite(f"_attention({_OPERANDS}, ScalarType dtype) -> Tensor", _dispatch)
 
 
 def attend_fused(
@@ -130,8 +180,11 @@ def attend_fused(
     if (
         is_plain(query, key, value)
         and is_plain(query, query, mask)
-        and not (torch.is_grad_enabled() and any(x.requires_grad for x in heads))
+        and not (
+            torch.is_grad_enabled()
+            and any(x is not None and x.requires_grad for x in arguments[:4])
+        )
         and are_materialized(*heads, mask)
     ):
-        return _fill(_new_result(*arguments), None, *arguments)
+        return run_attention(*arguments)
     return _attention(*arguments)

@@ -17,10 +17,8 @@ _patch_dynamo = private("torch._dynamo.config:patch", _FEATURE)
 _patch_shapes = private("torch.fx.experimental._config:patch", _FEATURE)
 _Tracer = private("torch._dynamo.symbolic_convert:InstructionTranslator", _FEATURE)
 
-CAPTURE_ERRORS = (
-    private("torch._dynamo.exc:TorchDynamoException", _FEATURE),
-    private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE),
-)
+TooManyGraphs = private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE)
+CAPTURE_ERRORS = private("torch._dynamo.exc:TorchDynamoException", _FEATURE), TooManyGraphs
 MAX_GRAPHS = 32  # of one model
 
 
@@ -44,6 +42,7 @@ def capture_settings(suppress_errors: bool) -> Iterator[None]:
             automatic_dynamic_shapes=False,  # It would carry over from other models.
             skip_nnmodule_hook_guards=False,
             recompile_limit=MAX_GRAPHS,
+            accumulated_recompile_limit=1 << 30,  # It counts attempts that were given up too.
             suppress_errors=suppress_errors,
             use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
         ),
@@ -52,13 +51,13 @@ def capture_settings(suppress_errors: bool) -> Iterator[None]:
         yield
 
 
-def needed_guards(guards: list[Any]) -> list[bool]:
+def needed_guards(guards: list[Any], has_gradients: bool) -> list[bool]:
     """Which to keep. Each of a module's dictionaries of hooks costs a cache miss in every call.
 
-    Those that only mark hooks go with the ones that hold them. Backward hooks need gradients.
+    Those that only mark hooks go with the ones that hold them.
     """
     idle: tuple[str, ...] = ("._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs")
-    if not torch.is_grad_enabled():
+    if not has_gradients:
         idle += ("._backward_hooks", "._backward_pre_hooks")
     return [
         not (x.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and x.name.endswith(idle)) for x in guards

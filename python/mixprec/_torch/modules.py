@@ -25,6 +25,12 @@ PAD_WIDTHS = "_reversed_padding_repeated_twice"
 _float_mask = private("torch.nn.functional:_canonical_mask", "MultiheadAttention")
 
 
+def has_global_hooks() -> bool:
+    """Whether ``register_module_forward_hook`` or its like for pre-hooks has any."""
+    tables = torch.nn.modules.module
+    return bool(tables._global_forward_hooks or tables._global_forward_pre_hooks)
+
+
 def has_forward_hooks(module: Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -15,7 +15,7 @@ from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._ops import linear
 from mixprec._ops.attention import attend, product_numerics
-from mixprec._ops.fused_attention import attend_fused, runs_fused
+from mixprec._ops.fused_attention import attend_fused
 from mixprec._torch.modules import has_packed_projections
 from mixprec.nn import _history
 from mixprec.nn._attention_call import AttentionCall, combined_mask, find_fault
@@ -75,7 +75,7 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
         own = None if setting.calibrating else setting.numerics
         numerics = None if own is None else product_numerics(own)
         dropout = self.dropout if self.training else 0.0
-        if not call.need_weights and keys > 0 and runs_fused(dropout, mask):
+        if not call.need_weights and dropout == 0 and keys > 0:
             format = torch.float32 if numerics is None else DTYPES_16_BIT[numerics.precision]
             attended, weights = attend_fused(heads, mask, causal, format, dtype), None
         else:

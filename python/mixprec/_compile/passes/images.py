@@ -5,14 +5,19 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mixprec._compile.calls import aliases_first, first_of, may_write, name_of
+from mixprec._compile.calls import (
+    FROZEN_PACKED,
+    FROZEN_PLAIN,
+    aliases_first,
+    first_of,
+    may_write,
+    name_of,
+)
 from mixprec._compile.layouts import dense_layout, have_equal_strides, strides_of
 from mixprec._compile.passes.edits import insert_before, is_plain_float
-from mixprec._ops.frozen import Scheme, multiplies_integers
+from mixprec._ops.frozen import Scheme, multiplies_integers, with_channels_last
 from mixprec._torch.capture import example_of, set_example
 
-_PLAIN = ("mp._frozen", "mp._frozen_forward")
-_PACKED = ("mp._frozen_packed", "mp._frozen_packed_forward")
 # They take images in either order, and keep it.
 _ANY_ORDER = frozenset(
     (
@@ -23,19 +28,15 @@ _ANY_ORDER = frozenset(
 )
 
 
-def with_channels_last(codes: Tensor) -> Tensor:
-    return codes.movedim(1, -1).contiguous().movedim(-1, 1)
-
-
 def _reads_channels_last(node: Node) -> bool:
     """Whether it is a convolution whose filters suit that order. They are reordered if need be."""
-    if name_of(node) not in _PLAIN + _PACKED:
+    if name_of(node) not in FROZEN_PLAIN + FROZEN_PACKED:
         return False
     arguments: Any = node.args
     codes, (*scheme, options) = example_of(arguments[1]), arguments[4 : 5 + len(Scheme._fields)]
     if not options or options[0] or options[1]:  # No program would run it.
         return False
-    if name_of(node) in _PACKED or codes.movedim(1, -1).is_contiguous():
+    if name_of(node) in FROZEN_PACKED or codes.movedim(1, -1).is_contiguous():
         return True
     if is_integer := multiplies_integers(codes, Scheme(*scheme), *options[1:3]):
         node.update_arg(1, insert_before(node, with_channels_last, arguments[1]))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from mixprec import _C
-from mixprec._compile.calls import apply, first_of, name_of
+from mixprec._compile.calls import FROZEN_PACKED, FROZEN_PLAIN, apply, first_of, name_of
 from mixprec._compile.layouts import TYPE_CODES, Layout, are_equal
 from mixprec._compile.rules.site import Site, require
 from mixprec._compile.work import (
@@ -259,10 +259,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _stock_convolution),
     "getitem": _converted,
-    # Dynamo in torch 2.9 records the operators that an export has.
-    **{
-        f"mp._frozen{codes}{end}": _quantized
-        for codes in ("", "_packed")
-        for end in ("", "_forward")
-    },
+    **dict.fromkeys(FROZEN_PLAIN + FROZEN_PACKED, _quantized),
 }

@@ -7,6 +7,7 @@ from mixprec._ops.frozen.calls import (
     frozen_operator,
     run_frozen,
     unfilled_result,
+    with_channels_last,
 )
 from mixprec._ops.frozen.integer import multiplies_integers, why_weights_only
 from mixprec._ops.frozen.scheme import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
@@ -30,4 +31,5 @@ __all__ = [
     "run_frozen",
     "unfilled_result",
     "why_weights_only",
+    "with_channels_last",
 ]

@@ -89,6 +89,10 @@ def _run_linear(
     )
 
 
+def with_channels_last(codes: Tensor) -> Tensor:
+    return codes.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def run_frozen(call: FrozenCall) -> Tensor:
     input, codes, scales, bias, scheme, options, dtype, shape = call
     if not options:
@@ -99,8 +103,7 @@ def run_frozen(call: FrozenCall) -> Tensor:
     is_integer = multiplies_integers(weight, scheme, bool(conv.transposed), conv.groups)
     if not (is_integer and shape and len(codes) == conv.groups):
         codes, shape = plain_codes(codes, shape), ()
-        in_rows = codes.movedim(1, -1).contiguous().movedim(-1, 1) if is_integer else None
-        codes = CONV.arrange(codes, geometry) if in_rows is None else in_rows
+        codes = with_channels_last(codes) if is_integer else CONV.arrange(codes, geometry)
     output = recycled(CONV.new_output(input, weight, geometry, dtype))
     _C.frozen_convolution(
         CONV.arrange(input, geometry),

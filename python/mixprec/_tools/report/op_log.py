@@ -136,7 +136,7 @@ class OpLog(DispatchMode):
         name, precision = op.__name__.partition(".")[0].lstrip("_"), None
         if op.namespace == "mp" and name == "frozen_forward":
             name, precision = "frozen", "int8" if args[1].dtype == torch.int8 else "fp8"
-        elif op.namespace == "mp" and name.startswith("attention"):
+        elif op.namespace == "mp" and name == "attention_forward":
             name, precision = "attention", _FORMAT_NAMES[DTYPES.index(args[6])]
         elif op.namespace == "mp" and name.endswith("_forward"):
             *_, settings, _geometry, _dtype, _copies = args

@@ -12,7 +12,7 @@ from torch.jit import is_tracing
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from mixprec._autocast import call_unintercepted
-from mixprec._compile.leaves import leaf_for
+from mixprec._compile.leaves import leaf_for, takes_leaves
 from mixprec._core.commits import finish
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme, multiplies_integers
 from mixprec._torch.modes import function_mode_count
@@ -77,7 +77,8 @@ class QuantizedLayer(OwnLayer):
         return self._mp_run(input, *rest) if rest else self._mp_run(input)
 
     def _mp_run(self, input: Tensor, *rest: Any) -> Any:
-        if is_dynamo_compiling() and not input.is_nested and (leaf := leaf_for(id(self))):
+        may_be_leaf = is_dynamo_compiling() and takes_leaves() and not input.is_nested
+        if may_be_leaf and (leaf := leaf_for(id(self))):
             return self._mp_call_leaf(input, *leaf)
         for name in self._mp_frozen:
             if not isinstance(self._parameters.get(name), FrozenWeight):
@@ -97,8 +98,9 @@ class QuantizedLayer(OwnLayer):
         stored, scheme = weight.stored, self._mp_frozen["weight"].scheme
         if stored.column_scales is not None:
             return ()
-        dtype = None if bias is None else bias.dtype  # A cast keeps the parameter's identity.
-        return stored.held, stored.scales, bias, dtype, scheme, stored.plain_shape
+        # Assigning its `data` keeps a parameter's identity.
+        dtype, is_dense = (None, True) if bias is None else (bias.dtype, bias.is_contiguous())
+        return stored.held, stored.scales, bias, dtype, is_dense, scheme, stored.plain_shape
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
         """Its frozen weights, but for any that pruning or ``functional_call`` has replaced."""

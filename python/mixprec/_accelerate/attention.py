@@ -1,4 +1,4 @@
-"""Fused operators. Those that we have no kernel for are fastest in stock's float32 ones."""
+"""Replacements for the kernels of stock's fused attention."""
 
 from typing import Any
 
@@ -7,10 +7,8 @@ from torch import Tensor
 
 from mixprec._core.state import Kernel
 from mixprec._ops.checks import broadcasts_to
-from mixprec._ops.fused_attention import attend_with_logsumexp
+from mixprec._ops.fused_attention import run_attention
 from mixprec._torch.dispatcher import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
-
-_aten = torch.ops.aten
 
 
 def attention(
@@ -35,10 +33,14 @@ def attention(
             return None
     if heads % key.shape[1]:
         return None
-    return attend_with_logsumexp(query, key, value, mask, scale, is_causal, dtype, dtype)
+    # In the order that stock's backward pass reads.
+    logsumexp = query.new_empty((batch, queries, heads), dtype=torch.float32).transpose(1, 2)
+    options = scale, is_causal, dtype, dtype, logsumexp.unsqueeze(3)
+    return run_attention(query, key, value, mask, *options), logsumexp
 
 
 def attention_backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...] | None:
+    """In stock's float32 kernel."""
     # The gradient, query, key, value and output are 16-bit. The logsumexp after them is not.
     tensors, dtype = arguments[:5], arguments[0].dtype
     if any(tensor.dtype is not dtype for tensor in tensors):
@@ -49,7 +51,9 @@ def attention_backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...] | 
         stored = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
         options["attn_mask"] = stored.float().expand(mask.shape)
     upcast = [tensor.float() for tensor in tensors]
-    found = getattr(_aten, FUSED_ATTENTION_BACKWARD).default(*upcast, *arguments[5:], **options)
+    found = getattr(torch.ops.aten, FUSED_ATTENTION_BACKWARD).default(
+        *upcast, *arguments[5:], **options
+    )
     return tuple(x.to(dtype) for x in found)
 
 
@@ -57,15 +61,3 @@ KERNELS: dict[str, Kernel] = {
     FUSED_ATTENTION: attention,
     FUSED_ATTENTION_BACKWARD: attention_backward,
 }
-
-
-def lstm_layer_under_autocast(*arguments: Any) -> tuple[Tensor, ...]:
-    """Autocast asks oneDNN for a 16-bit LSTM even on CPUs where it has none, which raises.
-
-    This runs above autograd, so the backward pass is float32's too.
-    """
-    dtype = torch.get_autocast_dtype("cpu")
-    with torch.autocast("cpu", enabled=False):
-        rounded = [x.to(dtype).float() if isinstance(x, Tensor) else x for x in arguments]
-        *states, workspace = _aten.mkldnn_rnn_layer.default(*rounded)
-    return *(state.to(dtype) for state in states), workspace
