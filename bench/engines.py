@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from mixprec import _C
 
-FLASH = "F" in os.environ
 _INPUTS = ("input_ids", "attention_mask")
 # transformers' names of a Llama's weights, and llama.cpp's.
 _GGUF_NAMES = {
@@ -163,7 +162,7 @@ def llama_cpp_generator(model: nn.Module, example: Tensor) -> Any:
             n_ctx=1024,
             n_threads=threads,
             n_threads_batch=threads,
-            flash_attn=FLASH,
+            flash_attn=True,  # as in llama.cpp's own programs
             verbose=False,
         )
 
