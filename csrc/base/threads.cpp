@@ -7,9 +7,11 @@
 #include <exception>
 #include <new>
 #include <thread>
+#include <utility>
 
 #include "base/openmp.h"
 #include "base/scratch.h"
+#include "base/team.h"
 
 namespace mp {
 namespace {
@@ -40,18 +42,29 @@ void prepare_team(int threads) {
   prepared = threads;
 }
 
-// Spins for a few microseconds. A longer wait may be for a thread that needs this very core.
-template <class Condition>
-void wait_until(Condition holds) {
-  constexpr int kSpins = 8192;
-  for (int spins = 0; !holds(); ++spins) {
-    if (spins < kSpins) continue;
-    std::this_thread::yield();
-    spins = 0;
-  }
-}
+thread_local Team* kept_team = nullptr;  // that this thread leads, unless it is at work
 
 }  // namespace
+
+void keep_team(int threads, const std::function<void(Team&)>& lead) {
+  Team team(threads);
+  if (forked || threads <= 1 || kept_team != nullptr) return lead(team);
+  prepare_team(threads);
+  const std::thread::id leader = std::this_thread::get_id();
+  std::exception_ptr failure;
+  run_on_team(threads, [&] {
+    if (std::this_thread::get_id() != leader) return team.serve();
+    kept_team = &team;
+    try {
+      lead(team);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    kept_team = nullptr;
+    team.dismiss();
+  });
+  if (failure) std::rethrow_exception(failure);
+}
 
 void run_in_parallel(int64_t count, int threads, const std::function<void(int64_t)>& task) {
   std::atomic<int64_t> next{0};
@@ -66,6 +79,9 @@ void run_in_parallel(int64_t count, int threads, const std::function<void(int64_
   };
   if (forked || threads <= 1) {
     work();
+  } else if (Team* const team = std::exchange(kept_team, nullptr)) {
+    team->share(std::ref(work));
+    kept_team = team;
   } else {
     prepare_team(threads);
     run_on_team(threads, work);

@@ -17,6 +17,11 @@ void parallel_for(int64_t count, int threads, const Task& task) {
   for (int64_t index = 0; index < count; ++index) task(index);
 }
 
+class Team;
+
+// Runs `lead` on this thread, while the others stay at hand for its calls of run_in_parallel.
+void keep_team(int threads, const std::function<void(Team&)>& lead);
+
 struct Phase {
   int64_t tasks;
   std::function<void(int64_t)> run;

@@ -38,6 +38,10 @@ class LayerInstruction : public Instruction {
     return steps_.key ? CodedRows::bytes(frame.context.backend, input.sizes[0], input.sizes[1]) : 0;
   }
 
+  [[nodiscard]] const View* weight(const Frame& frame) const override {
+    return &frame[steps_.weight];
+  }
+
   void run(Frame& frame) const override {
     const View& input = frame[steps_.input];
     const Pointwise rest = formula_.bind(frame);

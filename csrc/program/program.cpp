@@ -1,6 +1,8 @@
 #include "program/program.h"
 
 #include "base/arithmetic.h"
+#include "base/team.h"
+#include "base/threads.h"
 
 namespace mp {
 namespace {
@@ -8,6 +10,10 @@ namespace {
 constexpr int64_t kAlignment = 64;
 // No sum or product of a few such numbers overflows.
 constexpr int64_t kMaxCount = int64_t{1} << 48;
+// A program with fewer weights may never need another thread.
+constexpr int64_t kTeamBytes = 1 << 20;
+
+int64_t bytes_of(const View& view) { return view.count() * size_of(view.type); }
 
 int64_t bounded_product(int64_t a, int64_t b) {
   int64_t product = 0;
@@ -74,10 +80,23 @@ void Run::execute(const std::vector<Memory>& tensors, char* arena,
   for (size_t i = 0; i < offsets_.size(); ++i)
     frame_.views[i].data = starts[program_.references[i].buffer] + offsets_[i];
   frame_.codes = starts.back();
+  std::vector<const View*> weights;
+  int64_t weight_bytes = 0;
   for (const auto& instruction : program_.instructions) {
-    instruction->run(frame_);
-    after();
+    if (const View* const weight = instruction->weight(frame_)) {
+      weights.push_back(weight);
+      weight_bytes = min(weight_bytes + bytes_of(*weight), kMaxCount);
+    }
   }
+  keep_team(weight_bytes >= kTeamBytes ? frame_.context.threads : 1, [&](Team& team) {
+    size_t next = 0;
+    for (const auto& instruction : program_.instructions) {
+      if (instruction->weight(frame_) != nullptr) ++next;
+      if (next < weights.size()) team.foresee(weights[next]->data, bytes_of(*weights[next]));
+      instruction->run(frame_);
+      after();
+    }
+  });
 }
 
 }  // namespace mp

@@ -48,6 +48,8 @@ class Instruction {
   virtual void run(Frame& frame) const = 0;
   // What it needs at `Frame::codes`. The views have no addresses yet.
   [[nodiscard]] virtual int64_t code_bytes(const Frame& /*frame*/) const { return 0; }
+  // What it streams from memory, if anything.
+  [[nodiscard]] virtual const View* weight(const Frame& /*frame*/) const { return nullptr; }
 };
 
 // It never changes, so threads can share it.

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import io
+import signal
 import threading
 import warnings
 import weakref
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 import mixprec
+from mixprec._compile.timing import timed_parts
 from support.compiled import Wrapped, run_fused
 
 
@@ -228,6 +230,38 @@ def test_a_backward_hook_is_called_where_the_model_turns_gradients_on():
         with torch.no_grad():
             output = model(x)
         assert not torch.autograd.grad(output.sum(), x)[0].any()
+
+
+def deep(count):
+    """With enough weights that its threads stay together."""
+    return nn.Sequential(*[mixprec.quantize(nn.Linear(512, 512)) for _ in range(count)]).eval()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_team_of_any_size_gives_eagers_bits_and_passes_errors_on(threads, monkeypatch):
+    layers, table = deep(6), nn.Embedding(5, 8)
+    model = mixprec.compile(Wrapped(lambda x, at: (layers(x), table(at)), layers, table).eval())
+    monkeypatch.setattr("mixprec._compile.programs.get_num_threads", lambda: threads)
+    for rows in 2, 9, 100:
+        x = torch.randn(rows, 512)
+        with pytest.raises(IndexError):
+            run_fused(model, x, torch.tensor([1, 5]))
+        assert torch.equal(run_fused(model, x, torch.tensor([1, 4]))[0][0], layers(x))
+
+
+@torch.no_grad()
+def test_ctrl_c_ends_a_program_between_its_steps():
+    layers = deep(2)
+    model = mixprec.compile(nn.Sequential(*[layers] * 40).eval())
+    expected = model(small := torch.randn(2, 512))
+    timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+    with timed_parts() as parts, pytest.raises(KeyboardInterrupt):
+        timer.start()
+        for _ in range(1000):
+            parts.clear()
+            model(torch.randn(20000, 512))
+    timer.join()
+    assert not parts and torch.equal(model(small), expected)
 
 
 def test_sizes_are_parameters(captures):

@@ -52,8 +52,7 @@ def backend(
 
     def run(*inputs: Any) -> Any:
         if places:
-            operands = current.leaves.operands
-            inputs += tuple([operands[key][at] for key, at in places])
+            inputs += current.leaves.tensors(places)
         parts = timing.current.parts
         return forward(*inputs) if parts is None else timing.TimedRun(fused, parts).run(*inputs)
 

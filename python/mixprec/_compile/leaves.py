@@ -47,6 +47,7 @@ class Leaves:
         self._layers: list[Any] = []  # as weak proxies
         self._keys: dict[int, int] = {}  # by id
         self._modules: dict[int, Module] = {}  # by id, during a capture
+        self._tensors: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by the id of the places
         self._lock = threading.Lock()
 
     def add(self, identity: int) -> tuple[int, tuple[int, ...]] | None:
@@ -81,8 +82,18 @@ class Leaves:
                 return True
             if list(map(_form, old)) != list(map(_form, new)):
                 return False
-            self.operands = new
+            self.operands, self._tensors = new, {}
             return True
+
+    def tensors(self, places: list[tuple[int, int]]) -> tuple[Tensor, ...]:
+        """For each leaf's key and each place in its operands."""
+        with self._lock:
+            if id(places) not in self._tensors:
+                self._tensors[id(places)] = (
+                    places,
+                    tuple(self.operands[key][at] for key, at in places),
+                )
+            return self._tensors[id(places)][1]
 
     def call(
         self, input: Any, key: int, _sizes: Any, options: Sequence[int], dtype: torch.dtype
