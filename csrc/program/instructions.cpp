@@ -53,7 +53,7 @@ class NormInstruction : public Instruction {
     if (input.count() == 0) return;
     const Backend& backend = frame.context.backend;
     const CodedRows codes(backend, reuse_ ? rows : 0, cols, frame.codes);
-    const int64_t height = even_piece(rows, max(1, kRowsTask / cols), reuse_ ? codes.group : 1);
+    const int64_t height = task_rows(frame.context, rows, cols, reuse_ ? codes.group : 1);
     parallel_for(ceil_div(rows, height), frame.context.threads, [&](int64_t task) {
       const int64_t first = task * height;
       const int64_t count = min(height, rows - first);
@@ -178,6 +178,11 @@ class AttentionInstruction : public Instruction {
 };
 
 }  // namespace
+
+int64_t task_rows(const Context& context, int64_t rows, int64_t cols, int64_t unit) {
+  const int64_t values = std::clamp(rows * cols / context.threads, kRowsTask / 4, kRowsTask);
+  return even_piece(rows, max(1, values / cols), unit);
+}
 
 Pointwise Formula::bind(const Frame& frame) const {
   Pointwise::Operands views{};

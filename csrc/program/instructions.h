@@ -62,6 +62,10 @@ struct AttentionSteps {
   bool may_round;  // to bf16, where the backend has a unit for that
 };
 
+// How many rows a task takes, as a multiple of `unit`. They stay near the L1 cache, and a few rows
+// go to all the threads.
+int64_t task_rows(const Context& context, int64_t rows, int64_t cols, int64_t unit);
+
 InstructionPointer make_pointwise(Formula formula);
 
 InstructionPointer make_layer(LayerSteps steps, Formula formula);

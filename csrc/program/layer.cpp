@@ -113,7 +113,7 @@ class LayerInstruction : public Instruction {
            "only an integer product can share its codes");
     const CodedRows codes(context.backend, rows, depth, frame.codes);
     if (const std::array<int64_t, 3> wanted{*steps_.key, rows, depth}; frame.coded != wanted) {
-      const int64_t height = even_piece(rows, max(1, 8192 / depth), codes.group);
+      const int64_t height = task_rows(context, rows, depth, codes.group);
       parallel_for(ceil_div(rows, height), context.threads, [&](int64_t task) {
         codes.fill({input.data, input.type, input.type}, *coding, task * height,
                    min(height, rows - task * height));

@@ -12,6 +12,7 @@
 
 #include "backends/built_in.h"
 #include "backends/verify/trial.h"
+#include "base/threads.h"
 #include "case.h"
 #include "gemm/weight.h"
 #include "sharing.h"
@@ -71,7 +72,7 @@ void run_case(const Backend& backend, uint64_t seed) {
   running =
       printed("case %" PRIu64 " (%s on %s, %d threads)", seed, kind.name, backend.name, threads);
   Case test({backend, threads, turn % 7 == 0}, seed, work);
-  kind.run(test);
+  keep_team(turn % 5 == 0 ? threads : 1, [&](Team& /*team*/) { kind.run(test); });
 }
 
 template <class Fault>

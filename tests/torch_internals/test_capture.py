@@ -17,6 +17,7 @@ from mixprec._torch.capture import (
     may_have_other_parameters,
     needed_guards,
     set_example,
+    without_capturing,
 )
 from mixprec._torch.tracing import FakeTensor
 
@@ -104,6 +105,17 @@ def test_threads_leave_the_settings_as_they_were():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, [0.05, 0.1]))
     assert torch._dynamo.config.recompile_limit == before != MAX_GRAPHS
+
+
+def test_known_graphs_run_without_capturing():
+    def function(x):
+        return x + (1 if torch.compiler.is_compiling() else 2)
+
+    known = without_capturing(function)
+    assert known(torch.zeros(3))[0] == 2
+    capture(function, graphs := [])(torch.zeros(3))
+    assert known(torch.zeros(5))[0] == 1 and known(torch.zeros(2, 2))[0, 0] == 2
+    assert len(graphs) == 1
 
 
 def test_capture_errors():

@@ -14,44 +14,35 @@ from mixprec._compile.backend import backend
 from mixprec._compile.calls import tensor_of
 from mixprec._compile.leaves import Leaves, current, using
 from mixprec._core import integration
-from mixprec._torch.capture import capture_settings, needed_guards
+from mixprec._torch.capture import capture_settings, needed_guards, without_capturing
 from mixprec._torch.compile_in_place import compile_apart
 from mixprec._torch.dynamo import constant_when_compiled
 
 NOTICE_SECONDS = 3.0
 
 
-class _LookAgain(BaseException):
-    """Another thread captures, or just has. Dynamo lets only what is no Exception through."""
+class _NoGraph(BaseException):
+    """Nothing has run. Dynamo lets only what is no Exception through."""
 
 
 class _Call:
     """One thread's attempt to call the model."""
 
-    def __init__(self, captures: "Captures") -> None:
-        self.captures, self.count = captures, captures.count
+    def __init__(self, captures: "Captures", may_capture: bool) -> None:
+        self.captures, self.may_capture = captures, may_capture
         self.notice: threading.Timer | None = None  # from when it begins to capture
         self.has_gradients = True  # of the graph
 
     def begin_capture(self) -> None:
-        captures = self.captures
-        if self.notice is not None:  # Dynamo may start over.
-            return
-        if captures.count != self.count or not captures.lock.acquire(blocking=False):
-            raise _LookAgain
-        message = (
-            f"mixprec is capturing a graph of {captures.name}, for this and later calls like it"
-        )
-        self.notice = threading.Timer(
-            NOTICE_SECONDS, logging.getLogger("mixprec").warning, [message]
-        )
-        self.notice.daemon = True
-        self.notice.start()
+        if self.notice is None:  # Dynamo may start over.
+            name, log = self.captures.name, logging.getLogger("mixprec")
+            message = f"mixprec is capturing a graph of {name}, for this and later calls like it"
+            self.notice = threading.Timer(NOTICE_SECONDS, log.warning, [message])
+            self.notice.daemon = True
+            self.notice.start()
 
-    def end(self) -> None:
+    def end_notice(self) -> None:
         if self.notice is not None:
-            self.captures.count += 1
-            self.captures.lock.release()
             self.notice.cancel()
             if self.notice.is_alive():
                 self.notice.join()
@@ -68,6 +59,8 @@ _current = _Thread()
 @constant_when_compiled
 def _begin_capture() -> None:
     """Dynamo calls it while it captures, and leaves it out of the graph."""
+    if not _current.call.may_capture:
+        raise _NoGraph
     if torch.compiler.is_compiling():
         _current.call.begin_capture()
 
@@ -77,8 +70,7 @@ def _fuse(module: GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any
     call = _current.call
     call.has_gradients = any(x is not None and x.grad_fn is not None for x in tensors)
     run = backend(module, inputs, current.leaves)
-    if call.notice is not None:
-        call.notice.cancel()
+    call.end_notice()
     return run
 
 
@@ -92,8 +84,7 @@ class Captures:
 
     def __init__(self, model: Module, forward: Callable[..., Any], is_whole: bool) -> None:
         self.is_whole, self.name = is_whole, type(model).__name__
-        self.count = 0  # of the calls that have captured
-        self.lock = threading.RLock()  # Such a call holds it.
+        self._lock = threading.RLock()  # Or threads that start together would each capture.
         # Between graphs, anything could replace a weight after it was looked at.
         self._leaves = Leaves(model) if is_whole else None
 
@@ -106,28 +97,27 @@ class Captures:
             call, backend=_fuse, dynamic=True, fullgraph=is_whole, options=options
         )
 
+        self._known = without_capturing(call)
+
     def follow_weights(self) -> bool:
         return self._leaves is None or self._leaves.follow_weights()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        while True:
-            try:
-                return self._attempt(args, kwargs)
-            except _LookAgain:
-                with self.lock:
-                    continue
+        if not self.is_whole:
+            with capture_settings(suppress_errors=True):
+                return self._attempt(True, args, kwargs)
+        with integration.active.growing_cache(args, kwargs):
+            with contextlib.suppress(_NoGraph):
+                return self._attempt(False, args, kwargs)
+            with self._lock, capture_settings(suppress_errors=False):
+                return self._attempt(True, args, kwargs)
 
-    def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cache = integration.active.growing_cache(args, kwargs) if self.is_whole else None
-        outer, call = _current.call, _Call(self)
+    def _attempt(self, may_capture: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer, call = _current.call, _Call(self, may_capture)
         try:
             _current.call = call
-            with (
-                capture_settings(suppress_errors=not self.is_whole),
-                using(self._leaves),
-                cache or contextlib.nullcontext(),
-            ):
-                return self._call(*args, **kwargs)
+            with using(self._leaves):
+                return (self._call if may_capture else self._known)(*args, **kwargs)
         finally:
             _current.call = outer
-            call.end()
+            call.end_notice()

@@ -17,6 +17,9 @@ _patch_dynamo = private("torch._dynamo.config:patch", _FEATURE)
 _patch_shapes = private("torch.fx.experimental._config:patch", _FEATURE)
 _Tracer = private("torch._dynamo.symbolic_convert:InstructionTranslator", _FEATURE)
 
+# For a function that torch.compile has taken: its graphs where one fits, and otherwise itself.
+without_capturing = private("torch._dynamo:run", _FEATURE)
+
 TooManyGraphs = private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE)
 CAPTURE_ERRORS = private("torch._dynamo.exc:TorchDynamoException", _FEATURE), TooManyGraphs
 MAX_GRAPHS = 32  # of one model
@@ -42,7 +45,6 @@ def capture_settings(suppress_errors: bool) -> Iterator[None]:
             automatic_dynamic_shapes=False,  # It would carry over from other models.
             skip_nnmodule_hook_guards=False,
             recompile_limit=MAX_GRAPHS,
-            accumulated_recompile_limit=1 << 30,  # It counts attempts that were given up too.
             suppress_errors=suppress_errors,
             use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
         ),
