@@ -24,6 +24,7 @@ constexpr int64_t kMaxBlockCols = 1024;
 constexpr int64_t kMaxPacks = 2;
 // Where splitting is free, a thread gets up to this many tasks, so that a slower core takes fewer.
 constexpr int64_t kWaves = 4;
+constexpr int64_t kLeastTaskBytes = 32 << 10;  // of frozen weights
 
 // In cycles. Waking a thread takes about 4 microseconds.
 constexpr double kMinWork = 12000;
@@ -148,9 +149,12 @@ class Planner {
       max_rows = min(max_rows, kKeptBytes / (plan.depth.task * a_bytes_));
     }
     plan.rows.task = split(plan.rows.slab, max_rows, layout.down, route_.mr);
-    const int64_t max_cols = layout.shares_a && workers_ > 1
-                                 ? max(block_cols_, plan.cols.slab / (kWaves * across))
-                                 : plan.cols.slab;
+    int64_t max_cols = plan.cols.slab;
+    if (workers_ > 1 && layout.shares_a) max_cols = max(block_cols_, max_cols / (kWaves * across));
+    // A few rows, with nothing left to pack. One panel is bound by memory, whichever core reads it.
+    if (across > 1 && problem_.a.is_packed && problem_.b.is_packed && problem_.m > route_.mr) {
+      max_cols = max(kLeastTaskBytes / plan.depth.task, max_cols / (2 * kWaves * across));
+    }
     plan.cols.task = split(plan.cols.slab, max_cols, across, route_.nr);
     plan.cols.piece = split(plan.cols.task, block_cols_, 1, route_.nr);
     plan.rows.piece = split(plan.rows.task, group_rows(layout, plan), 1, route_.mr);

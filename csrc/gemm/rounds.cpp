@@ -228,7 +228,9 @@ class Round {
     if (plan_.route.unit == Unit::kInt8) {
       // Each group fetches its share of the next weights. A lone panel cannot get ahead of its own.
       if (rows_.task(place.down).count <= plan_.route.mr && plan_.b == Feed::kHeld) return {};
-      const Range cols = next_cols.count > 0 ? next_cols : cols_.piece(place.across, 0);
+      // After its last block, a thread is likely to take the first task that the others have not.
+      Range cols = next_cols.count > 0 ? next_cols : cols_.piece(place.across + plan_.workers, 0);
+      if (cols.count == 0) cols = cols_.piece(place.across, 0);
       const Bytes all = product_.b.memory(window(place.entry, cols, next_depth));
       return {all.begin + group * (all.length / groups), 1, all.length / groups, 0};
     }

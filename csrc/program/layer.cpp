@@ -107,18 +107,27 @@ class LayerInstruction : public Instruction {
     }
     const Weight weight = frozen_weight(frame, *steps_.frozen, cols, depth, 1);
     const std::optional<Coding>& coding = steps_.frozen->coding;
-    if (!steps_.key || !coding)
+    // The threads share the rounding of a few rows, and can then take small tasks.
+    constexpr int64_t kFewRows = 256;
+    const bool is_few = rows > 1 && rows <= kFewRows && weight.type == MP_I8 &&
+                        depth <= MP_INT8_DEPTH && context.threads > 1;
+    if (!(steps_.key || is_few) || !coding)
       return frozen_linear(context, {array_of(input), rows, coding}, weight, out);
     expect(weight.type == MP_I8 && depth <= MP_INT8_DEPTH,
            "only an integer product can share its codes");
-    const CodedRows codes(context.backend, rows, depth, frame.codes);
-    if (const std::array<int64_t, 3> wanted{*steps_.key, rows, depth}; frame.coded != wanted) {
+    Scratch scratch;
+    const CodedRows codes(context.backend, rows, depth,
+                          steps_.key
+                              ? frame.codes
+                              : scratch.take<char>(CodedRows::bytes(context.backend, rows, depth)));
+    const std::array<int64_t, 3> wanted{steps_.key.value_or(-1), rows, depth};
+    if (!steps_.key || frame.coded != wanted) {
       const int64_t height = task_rows(context, rows, depth, codes.group);
       parallel_for(ceil_div(rows, height), context.threads, [&](int64_t task) {
         codes.fill({input.data, input.type, input.type}, *coding, task * height,
                    min(height, rows - task * height));
       });
-      frame.coded = wanted;
+      if (steps_.key) frame.coded = wanted;
     }
     multiply(context, {codes, IntegerSource(weight, 1), MatrixSink(out, cols), 1, rows, cols, depth,
                        &*coding});
