@@ -30,6 +30,7 @@ void Team::serve() {
       memory = wanted;
       fetched = 0;
     }
+    if (memory == nullptr) return;
     const int64_t share = upcoming_bytes_ / size_;
     for (const int64_t end = min(fetched + kStepBytes, min(share, kMostBytes)); fetched < end;
          fetched += 64) {

@@ -64,14 +64,16 @@ class BoundProgram {
       const py::gil_scoped_release release;
       Clock::time_point last = Clock::now();
       Clock::time_point polled = last;
-      run.execute(tensors, static_cast<char*>(arena.array.data), [&] {
+      const auto goes_on = [&] {
         const Clock::time_point now = Clock::now();
         if (is_timed)
           times.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
-        if (now - polled < kSignalPeriod) return;
-        polled = now;
+        return now - polled < kSignalPeriod;
+      };
+      run.execute(tensors, static_cast<char*>(arena.array.data), goes_on, [&] {
         const py::gil_scoped_acquire acquire;
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        polled = Clock::now();
       });
     }
     for (const double time : times) py::reinterpret_borrow<py::list>(seconds).append(time);

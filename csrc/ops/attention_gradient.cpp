@@ -133,9 +133,11 @@ class HeadGradients {
     multiply_into(source(call_.query, head, first, false),
                   source(call_.key, head_, seen.first, false),
                   MatrixSink({weights_, MP_F32}, stride_), rows, cols, depth_);
-    multiply_into(source(call_.result, head, first, false),
-                  source(call_.value, head_, seen.first, false),
-                  MatrixSink({moves_, MP_F32}, stride_), rows, cols, features_);
+    // Exactly, since what the values have in common cancels afterwards, and an error would stay.
+    multiply(
+        {context_.backend, context_.threads, true},
+        {source(call_.result, head, first, false), source(call_.value, head_, seen.first, false),
+         MatrixSink({moves_, MP_F32}, stride_), 1, rows, cols, features_});
     constexpr int64_t kRows = 8;
     parallel_for(ceil_div(rows, kRows), context_.threads, [&](int64_t task) {
       through_softmax(task * kRows, min(kRows, rows - task * kRows), cols);

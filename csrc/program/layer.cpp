@@ -1,4 +1,6 @@
 // The instruction for a Linear or a convolution, with the formula that follows it.
+#include <utility>
+
 #include "base/arithmetic.h"
 #include "base/threads.h"
 #include "gemm/coded_rows.h"
@@ -116,21 +118,30 @@ class LayerInstruction : public Instruction {
     expect(weight.type == MP_I8 && depth <= MP_INT8_DEPTH,
            "only an integer product can share its codes");
     Scratch scratch;
-    const CodedRows codes(context.backend, rows, depth,
-                          steps_.key
-                              ? frame.codes
-                              : scratch.take<char>(CodedRows::bytes(context.backend, rows, depth)));
-    const std::array<int64_t, 3> wanted{steps_.key.value_or(-1), rows, depth};
-    if (!steps_.key || frame.coded != wanted) {
-      const int64_t height = task_rows(context, rows, depth, codes.group);
-      parallel_for(ceil_div(rows, height), context.threads, [&](int64_t task) {
-        codes.fill({input.data, input.type, input.type}, *coding, task * height,
-                   min(height, rows - task * height));
-      });
-      if (steps_.key) frame.coded = wanted;
+    multiply(context, {coded_input(frame, *coding, scratch), IntegerSource(weight, 1),
+                       MatrixSink(out, cols), 1, rows, cols, depth, &*coding});
+  }
+
+  // With a key they lie in the frame, and may be there already.
+  CodedRows coded_input(Frame& frame, const Coding& coding, Scratch& scratch) const {
+    const Context& context = frame.context;
+    const View& input = frame[steps_.input];
+    const int64_t rows = input.sizes[0];
+    const int64_t depth = input.sizes[1];
+    CodedRows codes(context.backend, rows, depth,
+                    steps_.key
+                        ? frame.codes
+                        : scratch.take<char>(CodedRows::bytes(context.backend, rows, depth)));
+    if (steps_.key) {
+      const std::array<int64_t, 3> wanted{*steps_.key, rows, depth};
+      if (std::exchange(frame.coded, wanted) == wanted) return codes;
     }
-    multiply(context, {codes, IntegerSource(weight, 1), MatrixSink(out, cols), 1, rows, cols, depth,
-                       &*coding});
+    const int64_t height = task_rows(context, rows, depth, codes.group);
+    parallel_for(ceil_div(rows, height), context.threads, [&](int64_t task) {
+      codes.fill({input.data, input.type, input.type}, coding, task * height,
+                 min(height, rows - task * height));
+    });
+    return codes;
   }
 
   void convolve(const Frame& frame, const Context& context, const ConvSteps& conv,

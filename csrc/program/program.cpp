@@ -63,7 +63,7 @@ Run::Run(const Program& program, const Context& context, const std::vector<int64
 }
 
 void Run::execute(const std::vector<Memory>& tensors, char* arena,
-                  const std::function<void()>& after) {
+                  const std::function<bool()>& goes_on, const std::function<void()>& pause) {
   expect(tensors.size() == program_.tensors, "the program takes another number of tensors");
   std::vector<char*> starts;
   starts.reserve(extents_.size());
@@ -88,15 +88,19 @@ void Run::execute(const std::vector<Memory>& tensors, char* arena,
       weight_bytes = min(weight_bytes + bytes_of(*weight), kMaxCount);
     }
   }
-  keep_team(weight_bytes >= kTeamBytes ? frame_.context.threads : 1, [&](Team& team) {
-    size_t next = 0;
-    for (const auto& instruction : program_.instructions) {
-      if (instruction->weight(frame_) != nullptr) ++next;
-      if (next < weights.size()) team.foresee(weights[next]->data, bytes_of(*weights[next]));
-      instruction->run(frame_);
-      after();
-    }
-  });
+  const auto& all = program_.instructions;
+  size_t next_weight = 0;
+  for (size_t at = 0; at < all.size();) {
+    keep_team(weight_bytes >= kTeamBytes ? frame_.context.threads : 1, [&](Team& team) {
+      do {
+        if (all[at]->weight(frame_) != nullptr) ++next_weight;
+        if (next_weight < weights.size())
+          team.foresee(weights[next_weight]->data, bytes_of(*weights[next_weight]));
+        all[at++]->run(frame_);
+      } while (goes_on() && at < all.size());
+    });
+    if (at < all.size()) pause();
+  }
 }
 
 }  // namespace mp

@@ -69,9 +69,11 @@ class Run {
   [[nodiscard]] int64_t extent(size_t tensor) const { return extents_.at(tensor); }
   [[nodiscard]] int64_t arena_bytes() const { return arena_bytes_; }
 
-  // Calls `after` when each instruction is done. Throws std::invalid_argument if a view would leave
-  // its tensor, and std::out_of_range for an index that is.
-  void execute(const std::vector<Memory>& tensors, char* arena, const std::function<void()>& after);
+  // Asks `goes_on` when each instruction is done. If it says no, `pause` is called outside any
+  // parallel region. Throws std::invalid_argument if a view would leave its tensor, and
+  // std::out_of_range for an index that is.
+  void execute(const std::vector<Memory>& tensors, char* arena,
+               const std::function<bool()>& goes_on, const std::function<void()>& pause);
 
  private:
   const Program& program_;

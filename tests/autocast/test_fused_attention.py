@@ -175,6 +175,26 @@ def test_the_operator_refuses(mask, causal, format, words):
         torch.ops.mp._attention(*grouped(), mask, None, causal, format, torch.float32)
 
 
+def test_a_tangent_of_the_gradient_is_refused():
+    output = in_region(*(heads := grouped()))
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match="forward"),
+    ):
+        gradient = torch.autograd.forward_ad.make_dual(*torch.ones(2, *output.shape))
+        torch.autograd.grad(output, heads, gradient)
+
+
+def test_a_large_feature_of_the_values_spoils_no_gradient():
+    heads = [head(1, 2, 300, 64) for _ in range(3)]
+    heads[2].detach()[..., 0] = 3008
+    gradient = torch.randn(1, 2, 300, 64).bfloat16().float()
+    found, expected = (
+        torch.autograd.grad(f(*heads), heads, gradient) for f in (in_region, exact_causal)
+    )
+    assert all(relative_error(a, b.double()) < 0.01 for a, b in zip(found, expected, strict=True))
+
+
 def test_torch_func_takes_it_step_by_step():
     heads, found = tuple(x.detach() for x in grouped()), []
     for function in in_region, exact_causal:

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import signal
+import sys
 import threading
 import warnings
 import weakref
@@ -199,6 +200,25 @@ def test_threads_that_start_together_capture_once(captures):
         results = list(pool.map(work, range(barrier.parties)))
     assert len(captures) == 1 and all(torch.equal(each, results[0]) for each in results)
     assert_agrees(model, eager)
+
+
+def test_threads_capture_no_graph_twice(captures):
+    model, inputs = pair()[0], [IDS[:rows, :length].clone() for rows in (1, 2) for length in (1, 6)]
+
+    def work(first):
+        with torch.no_grad():
+            for at in range(first, first + 400):
+                model(inputs[at % 4])
+
+    work(0)
+    count, interval = len(captures), sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(captures) == count
 
 
 @pytest.mark.parametrize("change", [mixprec.quantize, mixprec.convert])

@@ -133,7 +133,7 @@ void try_program(Case& test) {
   }
   Run run(program, test.context, {m});
   std::vector<char> arena(run.arena_bytes());
-  run.execute(tensors, arena.data(), [] {});
+  run.execute(tensors, arena.data(), [] { return false; }, [] {});
 
   std::vector<double> sums = residual.real;
   add_products(input.real, false, weight.real, false, {m, n, k}, sums.data());

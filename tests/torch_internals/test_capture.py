@@ -33,7 +33,7 @@ def capture(function, graphs):
 def test_nodes_know_their_sizes_and_equal_ones_are_not_tied():
     graphs, layer = [], torch.nn.Identity()
     function = capture(lambda x, scale: layer(x).flatten() * scale, graphs)
-    with capture_settings(suppress_errors=False):  # It calls _patch_dynamo and _patch_shapes.
+    with capture_settings():  # _patched calls _patch_dynamo and _patch_shapes.
         function(torch.ones(3, 3), 0.5), function(torch.ones(4, 5), 0.5)
         assert len(graphs) == 1
         layer.register_forward_hook(lambda *call: call[2] + 1)
@@ -88,17 +88,26 @@ def test_only_idle_guards_are_dropped(grad):
         backend=lambda module, *_, **__: module,
         options={"guard_filter_fn": choose},
     )
-    with capture_settings(suppress_errors=False), torch.set_grad_enabled(grad):
+    with capture_settings(), torch.set_grad_enabled(grad):
         function(torch.ones(3))
     assert kept["_forward_hooks"] and kept["_forward_pre_hooks"] and kept["_backward_hooks"] == grad
     assert all("hooks" in name for name, is_kept in kept.items() if not is_kept)
+
+
+def test_a_thread_may_wait_for_another_that_needs_the_settings():
+    def limit():
+        with capture_settings():
+            return torch._dynamo.config.recompile_limit
+
+    with ThreadPoolExecutor(1) as pool, capture_settings():
+        assert pool.submit(limit).result(timeout=30) == MAX_GRAPHS
 
 
 def test_threads_leave_the_settings_as_they_were():
     """Whatever _settings_are_shared finds."""
 
     def work(seconds):
-        with capture_settings(suppress_errors=False):
+        with capture_settings():
             time.sleep(seconds)
 
     before = torch._dynamo.config.recompile_limit
@@ -119,10 +128,10 @@ def test_known_graphs_run_without_capturing():
 
 
 def test_capture_errors():
-    with pytest.raises(CAPTURE_ERRORS):
+    with capture_settings(), pytest.raises(CAPTURE_ERRORS):
         capture(lambda x: x if x.sum() > 0 else -x, [])(torch.ones(3))
     function = capture(lambda x, word: x + len(word), graphs := [])
-    with capture_settings(suppress_errors=False), pytest.raises(TooManyGraphs):
+    with capture_settings(), pytest.raises(TooManyGraphs):
         for count in range(MAX_GRAPHS + 1):
             function(torch.ones(3), "a" * count)
     assert len(graphs) == MAX_GRAPHS

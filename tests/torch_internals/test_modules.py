@@ -141,7 +141,7 @@ def test_a_path_loses_the_names_of_compiled_wrappers():
     assert paths == ["", "0", "0", "0.0"]
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward_pre"])
 def test_global_hooks_are_seen(kind):
     with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(lambda *_: None):
         assert modules.has_global_hooks()

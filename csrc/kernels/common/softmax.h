@@ -91,12 +91,12 @@ void softmax_rows(const mp_softmax_args args) {
         store_several(scores + col, weights);
         MP_UNROLL
         for (const F32 weight : weights.of) totals += weight;
-        col += sizeof(weights) / 4;
       };
       const int64_t end = queries[i].end;
-      while (col + (kInterleaved - 1) * kLanes < end)
+      for (; col + (kInterleaved - 1) * kLanes < end; col += kInterleaved * kLanes) {
         weigh(load_several<kInterleaved>(scores + col));
-      while (col < end) weigh(load_several<1>(scores + col));
+      }
+      for (; col < end; col += kLanes) weigh(load_several<1>(scores + col));
       for (; col < round_up(args.cols, 32); col += kLanes) store(scores + col, F32{});
       queries[i].total = queries[i].total * factors[i] + sum_lanes(totals);
       float* const sums = args.sums + (first + i) * args.sums_stride;

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mixprec._core.state import Kernel
 from mixprec._ops.checks import broadcasts_to
-from mixprec._ops.fused_attention import run_attention
+from mixprec._ops.fused_attention import run_attention, unexpanded
 from mixprec._torch.dispatcher import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
 
 
@@ -47,9 +47,7 @@ def attention_backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...] | 
         return None
     mask = options.get("attn_mask")
     if mask is not None and mask.dtype is dtype:
-        # Copy each stored value once, rather than once for each broadcast position.
-        stored = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-        options["attn_mask"] = stored.float().expand(mask.shape)
+        options["attn_mask"] = unexpanded(mask).float().expand(mask.shape)
     upcast = [tensor.float() for tensor in tensors]
     found = getattr(torch.ops.aten, FUSED_ATTENTION_BACKWARD).default(
         *upcast, *arguments[5:], **options

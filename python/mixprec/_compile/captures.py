@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.nn import Module
 
@@ -22,7 +22,7 @@ NOTICE_SECONDS = 3.0
 
 
 class _NoGraph(BaseException):
-    """Nothing has run. Dynamo lets only what is no Exception through."""
+    """The call fits no graph, and nothing has run. It is no error of the model's."""
 
 
 class _Call:
@@ -34,6 +34,7 @@ class _Call:
         self.has_gradients = True  # of the graph
 
     def begin_capture(self) -> None:
+        self.captures.lookups_may_begin.set()
         if self.notice is None:  # Dynamo may start over.
             name, log = self.captures.name, logging.getLogger("mixprec")
             message = f"mixprec is capturing a graph of {name}, for this and later calls like it"
@@ -59,10 +60,7 @@ _current = _Thread()
 @constant_when_compiled
 def _begin_capture() -> None:
     """Dynamo calls it while it captures, and leaves it out of the graph."""
-    if not _current.call.may_capture:
-        raise _NoGraph
-    if torch.compiler.is_compiling():
-        _current.call.begin_capture()
+    _current.call.begin_capture()
 
 
 def _fuse(module: GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any]:
@@ -85,11 +83,17 @@ class Captures:
     def __init__(self, model: Module, forward: Callable[..., Any], is_whole: bool) -> None:
         self.is_whole, self.name = is_whole, type(model).__name__
         self._lock = threading.RLock()  # Or threads that start together would each capture.
+        self._callers: set[object] = set()
+        self.lookups_may_begin = threading.Event()
+        self.lookups_may_begin.set()
         # Between graphs, anything could replace a weight after it was looked at.
         self._leaves = Leaves(model) if is_whole else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            _begin_capture()
+            if is_dynamo_compiling():
+                _begin_capture()
+            elif not _current.call.may_capture:
+                raise _NoGraph
             return forward(*args, **kwargs)
 
         options = {"guard_filter_fn": _choose_guards}
@@ -104,13 +108,30 @@ class Captures:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_whole:
-            with capture_settings(suppress_errors=True):
+            with capture_settings():
                 return self._attempt(True, args, kwargs)
-        with integration.active.growing_cache(args, kwargs):
-            with contextlib.suppress(_NoGraph):
-                return self._attempt(False, args, kwargs)
-            with self._lock, capture_settings(suppress_errors=False):
+        caller = object()
+        try:
+            self._callers.add(caller)
+            self.lookups_may_begin.wait()
+            with integration.active.growing_cache(args, kwargs):
+                with contextlib.suppress(_NoGraph):
+                    return self._attempt(False, args, kwargs)
+                return self._capture(args, kwargs)
+        finally:
+            self._callers.discard(caller)
+
+    def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each lookup reorders Dynamo's graphs, and so may make another thread's miss its own."""
+        with self._lock, capture_settings():
+            try:
+                self.lookups_may_begin.clear()
+                for _ in range(len(self._callers) - 1):
+                    with contextlib.suppress(_NoGraph):
+                        return self._attempt(False, args, kwargs)
                 return self._attempt(True, args, kwargs)
+            finally:
+                self.lookups_may_begin.set()
 
     def _attempt(self, may_capture: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         outer, call = _current.call, _Call(self, may_capture)

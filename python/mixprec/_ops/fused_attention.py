@@ -115,28 +115,36 @@ _backward = define_kernel(
 )
 
 
+def unexpanded(mask: Tensor) -> Tensor:
+    """With each stored value once."""
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *heads, mask = inputs[:4]
-    if mask is not None:  # The caller may change its own, or have made it in inference mode.
-        mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())].clone()
     ctx.options = inputs[4:7]
-    ctx.save_for_backward(*heads, mask)
+    # The caller may change its own mask, or have made it in inference mode.
+    ctx.save_for_backward(*heads, None if mask is None else unexpanded(mask).clone())
+
+
+def _gradients_by_step(gradient: Tensor, heads: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    is_differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each gets a node of its own, since one tensor may be all three.
+        own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in heads]
+        result = _step_by_step(own[0], own[1], own[2], *rest)
+    return torch.autograd.grad(result, own, gradient.float(), create_graph=is_differentiated)
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     *heads, mask = ctx.saved_tensors
-    if not (torch.is_grad_enabled() or gradient.numel() == 0 or heads[1].numel() == 0):
-        return *_backward(gradient, *heads, mask, *ctx.options), *[None] * 5
-    is_differentiated = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Each gets a node of its own, since one tensor may be all three.
-        query, key, value = own = [
-            x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in heads
-        ]
-        result = _step_by_step(query, key, value, mask, *ctx.options)
-    return *torch.autograd.grad(result, own, gradient.float(), create_graph=is_differentiated), *[
-        None
-    ] * 5
+    if torch.is_grad_enabled() or gradient.numel() == 0 or heads[1].numel() == 0:
+        found = _gradients_by_step(gradient, heads, mask, *ctx.options)
+    elif in_forward_ad() and torch.autograd.forward_ad.unpack_dual(gradient).tangent is not None:
+        raise NotImplementedError("attention's backward pass has no forward-mode derivative")
+    else:
+        found = _backward(gradient, *heads, mask, *ctx.options)
+    return *found, *[None] * 5
 
 
 define_gradient(_forward, _save, _differentiate)

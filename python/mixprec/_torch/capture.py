@@ -25,32 +25,55 @@ CAPTURE_ERRORS = private("torch._dynamo.exc:TorchDynamoException", _FEATURE), To
 MAX_GRAPHS = 32  # of one model
 
 
-_one_at_a_time = threading.RLock()
+def _patched() -> contextlib.ExitStack:
+    """Floats are constants, sizes that happen to be equal may part, and new hooks are noticed."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            _patch_dynamo(
+                specialize_float=True,
+                automatic_dynamic_shapes=False,  # It would carry over from other models.
+                skip_nnmodule_hook_guards=False,
+                recompile_limit=MAX_GRAPHS,
+                suppress_errors=True,  # It does not apply where one graph is asked for.
+                use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
+            )
+        )
+        stack.enter_context(_patch_shapes(use_duck_shape=False))
+        return stack.pop_all()
+
+
+_lock = threading.RLock()
+_users: set[object] = set()  # of settings that all threads share
+_shared = contextlib.ExitStack()
 
 
 @functools.cache
 def _settings_are_shared() -> bool:
     """In older versions of torch, threads that patch them at once would leave them changed."""
-    with _one_at_a_time, _patch_dynamo(recompile_limit=-1), ThreadPoolExecutor(1) as other:
+    with _patch_dynamo(recompile_limit=-1), ThreadPoolExecutor(1) as other:
         return bool(other.submit(lambda: torch._dynamo.config.recompile_limit).result() == -1)
 
 
 @contextlib.contextmanager
-def capture_settings(suppress_errors: bool) -> Iterator[None]:
-    """Floats are constants, sizes that happen to be equal may part, and new hooks are noticed."""
-    with (
-        _one_at_a_time if _settings_are_shared() else contextlib.nullcontext(),
-        _patch_dynamo(
-            specialize_float=True,
-            automatic_dynamic_shapes=False,  # It would carry over from other models.
-            skip_nnmodule_hook_guards=False,
-            recompile_limit=MAX_GRAPHS,
-            suppress_errors=suppress_errors,
-            use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
-        ),
-        _patch_shapes(use_duck_shape=False),
-    ):
+def capture_settings() -> Iterator[None]:
+    with _lock:
+        are_shared = _settings_are_shared()
+    if not are_shared:
+        with _patched():
+            yield
+        return
+    user = object()
+    try:
+        with _lock:
+            if not _users:
+                _shared.enter_context(_patched())
+            _users.add(user)
         yield
+    finally:
+        with _lock:
+            _users.discard(user)
+            if not _users:
+                _shared.close()
 
 
 def needed_guards(guards: list[Any], has_gradients: bool) -> list[bool]:

@@ -26,9 +26,10 @@ _float_mask = private("torch.nn.functional:_canonical_mask", "MultiheadAttention
 
 
 def has_global_hooks() -> bool:
-    """Whether ``register_module_forward_hook`` or its like for pre-hooks has any."""
+    """Whether ``register_module_forward_hook`` or one of its like has any."""
     tables = torch.nn.modules.module
-    return bool(tables._global_forward_hooks or tables._global_forward_pre_hooks)
+    forward = tables._global_forward_hooks or tables._global_forward_pre_hooks
+    return bool(forward or tables._global_backward_hooks or tables._global_backward_pre_hooks)
 
 
 def has_forward_hooks(module: Module) -> bool:
