@@ -23,11 +23,16 @@ def _status_bytes(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
+def resident_bytes() -> int:
+    """Without what is free, in which a model could hide."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status_bytes("VmRSS")
+
+
 def growth(call: Callable[[], Any]) -> tuple[Any, int, int]:
     """The call's result, and how many bytes it added to the resident set and to its peak."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Else a model could hide in memory that is already held.
+    before = resident_bytes()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _status_bytes("VmRSS")
     result = call()
     return result, _status_bytes("VmRSS") - before, _status_bytes("VmHWM") - before

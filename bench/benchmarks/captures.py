@@ -17,7 +17,7 @@ from bench import harness, models, processes
 from bench.results import Row
 from bench.tools import TOOLS
 
-SHAPES = 100
+SHAPES, ROUNDS = 100, 8
 _Values = dict[str, float | str]
 
 
@@ -43,7 +43,7 @@ def _many_shapes(name: str, tiny: bool) -> _Values:
     inputs, (network, _) = source.padded(8, 128, tiny), TOOLS[name].load(source.load(tiny))
     sizes = [(rows, length) for rows in range(1, 9) for length in range(1, inputs[0].shape[1] + 1)]
 
-    def run() -> None:
+    def run() -> str:
         for rows, length in (
             (1, 1),
             (1, 5),
@@ -54,10 +54,12 @@ def _many_shapes(name: str, tiny: bool) -> _Values:
                 *(x[:rows, :length].clone(memory_format=torch.contiguous_format) for x in inputs)
             )
 
-    grown = [f"{processes.growth(run)[1] / 2**20:+.0f}" for _ in range(4)]
+        return str(processes.resident_bytes() >> 20)
+
+    resident = [run() for _ in range(ROUNDS)]
     return {
         "Captures": counters["stats"]["unique_graphs"],
-        f"Resident MB added by each {SHAPES}": ", ".join(grown),
+        f"Resident MB after each {SHAPES}": ", ".join(resident),
     }
 
 
@@ -76,7 +78,7 @@ def _find(figure: Callable[[str, bool], _Values], name: str, tiny: bool) -> _Val
 
 WORKS = {
     "SmolLM2-135M": _first_calls,
-    f"MiniLM-L6, {4 * SHAPES} shapes": _many_shapes,
+    f"MiniLM-L6, {ROUNDS * SHAPES} shapes": _many_shapes,
     **{f"{work}, hidden states": partial(_cosine, each) for work, each in models.ENCODERS.items()},
 }
 
