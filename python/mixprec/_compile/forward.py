@@ -13,7 +13,7 @@ from torch.nn import Module
 from mixprec._core import integration
 from mixprec._core.checks import check_model
 from mixprec._core.commits import finish
-from mixprec._torch.modules import has_global_hooks
+from mixprec._torch.modules import has_forward_hooks, has_global_hooks
 from mixprec._torch.tracing import is_intercepted
 
 _Model = TypeVar("_Model", bound=Module)
@@ -72,11 +72,11 @@ class CompiledForward:
             cause = f"its calls need more than {MAX_GRAPHS} graphs"
         except CAPTURE_ERRORS as error:
             cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_CAUSE_LENGTH]
-        hooks = self._count_hooks()
+        hooks = self._count_hooked()
         # Nothing has run yet. If the input is at fault, this raises the usual error.
         result = self.run_eagerly(*args, **kwargs)
         # transformers installs some when they are first needed, which Dynamo cannot follow.
-        if self._count_hooks() > hooks and not self._has_added_hooks:
+        if self._count_hooked() > hooks and not self._has_added_hooks:
             self._has_added_hooks = True
             return result
         self._start_over(captures, is_whole=False)
@@ -91,8 +91,8 @@ class CompiledForward:
                 self._captures = Captures(self.model, self.run_eagerly, is_whole)
             return self._captures
 
-    def _count_hooks(self) -> int:
-        return sum(len(module._forward_hooks) for module in self.model.modules())
+    def _count_hooked(self) -> int:
+        return sum(map(has_forward_hooks, self.model.modules()))
 
     def run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
