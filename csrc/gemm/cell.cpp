@@ -156,8 +156,8 @@ void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
 
 void Multiplier::multiply_panel(const Panels& a, int64_t row, mp_multiply_args& args,
                                 const mp_sink_args* sink) {
-  const bool stays = a.stride != 0 && args.rows == route_.mr;
-  args.a = stays           ? a.data + 2 * row * a.stride
+  const bool stays = a.stride != 0 && (is_unpacked_f32(a) || args.rows == route_.mr);
+  args.a = stays           ? a.data + route_.bytes() * row * (a.transposed ? 1 : a.stride)
            : a.stride != 0 ? a.last
                            : a.data + row / route_.mr * a.panel_bytes;
   if (a.stats.step != nullptr) args.a_scale = a.stats.step + row;
@@ -168,7 +168,6 @@ void Multiplier::multiply_panel(const Panels& a, int64_t row, mp_multiply_args& 
     hand_over(upcoming, tiles * 4 * args.depth * route_.bytes(), args);
   }
   if (is_unpacked_f32(a)) {
-    args.a = a.data + 4 * row * (a.transposed ? 1 : a.stride);
     const mp_direct_f32_args direct{args, a.stride, a.transposed ? 1 : 0};
     return backend_.direct_f32(&direct);
   }
