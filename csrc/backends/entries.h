@@ -36,7 +36,8 @@
   X(pointwise)           \
   X(normalize)           \
   X(softmax)             \
-  X(direct_f32)
+  X(direct_f32)          \
+  X(correlate)
 
 namespace mp {
 

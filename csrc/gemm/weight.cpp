@@ -81,6 +81,13 @@ void unpack_weight(const Context& context, const Weight& weight, void* to) {
   });
 }
 
+void unpack_row(const char* panels, int64_t panel_bytes, int64_t row, int64_t cols, char* to) {
+  const char* const from = panels + row / MP_PANEL_COLS * panel_bytes + row % MP_PANEL_COLS * 4;
+  for (int64_t k = 0; k < cols; ++k) {
+    to[k] = static_cast<char>(from[k / 4 * 4 * MP_PANEL_COLS + k % 4] ^ 0x80);
+  }
+}
+
 IntegerSource::IntegerSource(const Weight& weight, int64_t groups)
     : Source({MP_I8, MP_I8}), weight_(weight), group_rows_(weight.rows / groups) {
   in_place = true;

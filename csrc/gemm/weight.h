@@ -31,6 +31,9 @@ void pack_weight(const Context& context, const Weight& weight, int64_t groups, v
 // Writes the plain codes of packed ones.
 void unpack_weight(const Context& context, const Weight& weight, void* to);
 
+// The same for one row, of weights in one group.
+void unpack_row(const char* panels, int64_t panel_bytes, int64_t row, int64_t cols, char* to);
+
 // int8 codes with at most a scale for each row, as B of an integer product. Its batch is the
 // groups.
 class IntegerSource : public Source {

@@ -7,6 +7,7 @@
 #include "base/scratch.h"
 #include "base/threads.h"
 #include "gemm/coded_rows.h"
+#include "gemm/weight.h"
 #include "ops/attention.h"
 
 namespace mp {
@@ -128,7 +129,7 @@ class LookupInstruction : public Instruction {
           throw std::out_of_range("index out of range in self");
         char* const to = result.data + row * bytes;
         if (is_packed) {
-          unpack_row(table, index, cols, to);
+          unpack_row(table.data, table.sizes[1] * table.sizes[2], index, cols, to);
         } else {
           std::copy_n(table.data + index * table.strides[0] * size_of(table.type), bytes, to);
         }
@@ -137,15 +138,6 @@ class LookupInstruction : public Instruction {
   }
 
  private:
-  static void unpack_row(const View& panels, int64_t row, int64_t cols, char* to) {
-    const int64_t word_bytes = panels.sizes[2];
-    const char* from =
-        panels.data + row / MP_PANEL_COLS * panels.sizes[1] * word_bytes + row % MP_PANEL_COLS * 4;
-    for (int64_t k = 0; k < cols; ++k) {
-      to[k] = static_cast<char>(from[k / 4 * word_bytes + k % 4] ^ 0x80);
-    }
-  }
-
   static int64_t index_at(const View& indices, int64_t words, int64_t row) {
     const char* from = indices.data;
     for (int dim = indices.dims - 2; dim >= 0; row /= indices.sizes[dim--])

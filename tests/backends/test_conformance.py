@@ -47,6 +47,7 @@ FAULTS = {
     "pointwise": ["confuses_gelus", "never_steps"],
     "normalize": ["always_centres", "ignores_epsilon"],
     "softmax": ["ignores_cap", "keeps_sums", "ignores_mask", "forgets_total"],
+    "correlate": ["assumes_dense_sums", "drops_odd_k"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

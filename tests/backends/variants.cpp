@@ -307,6 +307,13 @@ void direct_f32(const mp_direct_f32_args* given) {
   }
 }
 
+void correlate(const mp_correlate_args* given) {
+  mp_correlate_args args = *given;
+  if (fault == "assumes_dense_sums") args.sums_stride = args.positions;
+  if (fault == "drops_odd_k") args.weights.depth &= ~1;
+  mp_backend_portable.correlate(&args);
+}
+
 void spoil_table(mp_backend& table, mp_gemm_kernel& gemm) {
   if (fault == "version") table.abi_version = MP_ABI_VERSION + 1;
   if (fault == "no_size") table.size = 0;
@@ -354,6 +361,7 @@ const mp_backend* mp_plugin_backend() {
   static const mp_direct_kernel kDirect = {scan, multiply_directly};
   table.direct_bf16 = &kDirect;
   table.direct_f32 = direct_f32;
+  table.correlate = correlate;
   table.measure = measure;
   table.depthwise = depthwise;
   table.depthwise_gradient = depthwise_gradient;

@@ -93,6 +93,7 @@ def test_random_geometry_keeps_the_contract(backend, precision):
         ((5, 72, 24, 24), (50, 72, 3, 3), {"padding": 1}),
         ((3, 600, 9, 9), (70, 600, 1, 1), {"stride": 2}),
         ((2, 40, 64, 112), (40, 1, 3, 3), {"stride": 2, "padding": 1, "groups": 40}),
+        ((2, 36, 61, 40), (27, 4, 3, 3), {"stride": 2, "padding": 1, "groups": 9}),
         ((1, 20, 50, 48), (20, 1, 7, 7), {"padding": 3, "groups": 20}),
         ((1, 4, 5, 5), (4, 1, 2, 2), {"padding": 90, "dilation": 92, "groups": 4}),
     ],

@@ -224,6 +224,36 @@ def test_convolution_is_that_of_the_rounded_operands(backend, data):
         assert relative_error(result, expected) < 1e-6
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("scheme", [SCHEMES[1], *SCHEMES[3:5]])
+@pytest.mark.parametrize(
+    ("groups", "filters", "channels", "stride"), [(9, 4, 4, 1), (3, 7, 5, 2), (1, 40, 3, 2)]
+)
+def test_narrow_groups_have_the_bits_of_the_product(
+    backend, channels_last, scheme, groups, filters, channels, stride
+):
+    codes, *rest = random_layer(groups * filters, channels, 3, 3)
+    input = torch.randn(2, groups * channels, 70, 37)
+    rest += [scheme, torch.float32]
+    with mixprec._ops.recording() as products:
+        images = in_layout(input, channels_last)
+        output = frozen_convolution(images, codes, *rest, stride=stride, padding=1, groups=groups)
+        # A third axis with padding takes the product, and its middle slice has the same sums.
+        options = {"stride": (1, stride, stride), "padding": 1, "groups": groups}
+        expected = frozen_convolution(input[:, :, None], codes[:, :, None], *rest, **options)
+    is_direct = [each.kernel.startswith("correlate") for each in products]
+    assert is_direct == [filters <= 16 or not channels_last, False]
+    assert torch.equal(output, expected[:, :, 1])
+
+
+def test_the_longest_narrow_sums_are_exact(backend):
+    codes = torch.full((2, 128, 2, 2), -128, dtype=torch.int8)
+    codes[1, 0, 0, 0] = -127
+    input, scheme = torch.full((1, 128, 3, 3), 255.0), Scheme(STATIC, 1.0, 0)
+    output = frozen_convolution(input, codes, torch.ones(2), None, scheme, torch.float32)
+    assert output[0, :, 0, 0].tolist() == [-255 * 128 * 512, 255 - 255 * 128 * 512]
+
+
 @pytest.mark.parametrize("activations", [DYNAMIC, PER_ROW])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(

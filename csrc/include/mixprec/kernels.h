@@ -519,6 +519,15 @@ typedef struct mp_direct_f32_args {
   int a_transposed;
 } mp_direct_f32_args;
 
+/* sums[f][p] = sum over k of weights(f, k) * input[offsets[k] + p], in fp32. */
+typedef struct mp_correlate_args {
+  const float* input;
+  const int64_t* offsets;
+  mp_block weights;
+  float* sums;
+  int64_t positions, sums_stride; /* `positions` is a multiple of 16 */
+} mp_correlate_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -561,6 +570,7 @@ typedef struct mp_backend {
   void (*normalize)(const mp_normalize_args*);
   void (*softmax)(const mp_softmax_args*);
   void (*direct_f32)(const mp_direct_f32_args*);
+  void (*correlate)(const mp_correlate_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

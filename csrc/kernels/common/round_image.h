@@ -147,6 +147,12 @@ class ImageRounder {
         for (int i = 0; i < channels % 4; ++i) words[channels / 4] |= next() << 8 * i;
         transpose_lanes(words);
         int8_t* to = args_.dst + row * args_.dst_stride + first;
+        // A whole vector is quicker to store, if later rows overwrite its excess.
+        if (channels == args_.dst_stride && (rows - kLanes + 1) * channels >= kVectorBytes) {
+          MP_UNROLL
+          for (const U32 word : words) store(step_past(to, channels), word);
+          continue;
+        }
         MP_UNROLL
         for (int64_t i = 0; i < kLanes; ++i) {
           if (i < rows) store_partial(step_past(to, args_.dst_stride), words[i], channels);

@@ -4,6 +4,7 @@
 #include "kernels/common/block_cast.h"
 #include "kernels/common/block_integer.h"
 #include "kernels/common/convert.h"
+#include "kernels/common/correlate.h"
 #include "kernels/common/depthwise.h"
 #include "kernels/common/gemv.h"
 #include "kernels/common/microkernel.h"
@@ -50,6 +51,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.pointwise = pointwise;
   table.normalize = normalize;
   table.softmax = softmax;
+  table.correlate = correlate;
   return table;
 }
 

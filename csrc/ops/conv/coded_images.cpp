@@ -55,6 +55,29 @@ Verdict round_stretch(const Backend& backend, const mp_round_image_args& args) {
   return worst;
 }
 
+// The same for codes that stay in planes: the kernel takes a group's channels for its rows.
+Verdict round_planes(const Backend& backend, mp_round_image_args args, int8_t* codes) {
+  const mp_block all = args.src;
+  const int64_t per_group = min(args.group_depth, MP_IMAGE_VALUES / kStretch);
+  args.dst_stride = all.stride;
+  args.group_depth = all.rows;
+  Verdict worst = Verdict::kFine;
+  for (int64_t channel = 0; channel < all.depth; channel += per_group) {
+    mp_code_counts counts{};
+    args.src = {advance(all.data, channel * all.stride * size_of(all.type)),
+                min(per_group, all.depth - channel),
+                all.rows,
+                all.stride,
+                all.type,
+                0};
+    args.dst = codes + channel * all.stride;
+    args.counts = &counts;
+    backend.round_image(&args);
+    worst = std::max(worst, judge(counts));
+  }
+  return worst;
+}
+
 void choose_scales(const Context& context, const Array& values, int64_t images, float* scales) {
   const int64_t size = values.count / images;
   const int64_t pieces = ceil_div(size, kTaskValues);
@@ -74,7 +97,7 @@ void choose_scales(const Context& context, const Array& values, int64_t images, 
 }  // namespace
 
 CodedImages::CodedImages(const Context& context, const ConvShape& shape, const Array& values,
-                         const Coding& coding, Scratch& scratch)
+                         const Coding& coding, bool keeps_planes, Scratch& scratch)
     : codes(scratch.take<int8_t>(values.count)),
       scales(scratch.take<float>(shape.batch)),
       is_coarse(scratch.take_zeroed<bool>(shape.batch)) {
@@ -101,9 +124,16 @@ CodedImages::CodedImages(const Context& context, const ConvShape& shape, const A
                              is_first ? plane : channels,
                              values.type,
                              is_first ? 1 : 0};
-      const Verdict verdict =
-          round_stretch(context.backend, {stretch, codes + at, channels, scales[image], coding.zero,
-                                          nullptr, chooses ? channels / shape.groups : channels});
+      const mp_round_image_args args{stretch,
+                                     codes + at,
+                                     channels,
+                                     scales[image],
+                                     coding.zero,
+                                     nullptr,
+                                     chooses ? channels / shape.groups : channels};
+      const Verdict verdict = keeps_planes && is_first
+                                  ? round_planes(context.backend, args, codes + from)
+                                  : round_stretch(context.backend, args);
       verdicts[task] = std::max(verdicts[task], verdict);
     }
   });

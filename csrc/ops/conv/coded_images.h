@@ -1,4 +1,4 @@
-// A batch of images as 8-bit codes, channels last.
+// A batch of images as 8-bit codes.
 #pragma once
 
 #include "gemm/product.h"
@@ -10,9 +10,10 @@ namespace mp {
 class CodedImages {
  public:
   // `values` holds `shape.batch` images. Unless the coding gives a scale, each gets its own: its
-  // amax / 127.
+  // amax / 127. The codes have their channels last, unless `keeps_planes`: then the values' are
+  // first, and a group has at most 512.
   CodedImages(const Context& context, const ConvShape& shape, const Array& values,
-              const Coding& coding, Scratch& scratch);
+              const Coding& coding, bool keeps_planes, Scratch& scratch);
 
   int8_t* const codes;
   float* const scales;    // NaN for an image with a value that is not finite

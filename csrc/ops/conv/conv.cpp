@@ -7,6 +7,7 @@
 #include "base/formats.h"
 #include "base/threads.h"
 #include "ops/conv/depthwise.h"
+#include "ops/conv/direct.h"
 #include "ops/conv/filters.h"
 #include "ops/conv/image_sink.h"
 #include "ops/conv/patches.h"
@@ -22,6 +23,8 @@ void correlate(const Context& context, const ConvShape& shape, const Walks& walk
                const Values& images, const Channels& from, const Source& filters, const Output& out,
                const Channels& to) {
   if (walks.positions() == 0) return;
+  const Correlation work{shape.batch, walks, images, from, filters, to};
+  if (prefers_direct(context.backend, work)) return correlate_directly(context, work, out);
   const PatchSource patches(images, from, walks, Rows::kPositions);
   const ImageSink sink(out, to, walks);
   const int64_t positions = shape.batch * walks.positions();

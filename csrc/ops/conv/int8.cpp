@@ -1,14 +1,13 @@
 #include "ops/conv/int8.h"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
-#include <optional>
 
 #include "base/arithmetic.h"
 #include "base/formats.h"
 #include "base/threads.h"
 #include "ops/conv/coded_images.h"
+#include "ops/conv/direct.h"
 #include "ops/conv/image_sink.h"
 #include "ops/conv/patches.h"
 
@@ -74,33 +73,6 @@ const void* channels_last(const Context& context, const ConvShape& shape, const 
   return copy;
 }
 
-// Groups that are narrower than a panel are joined, with zeros between their weights. The unit has
-// no more to do than with padding, and the sums are the same, but there are fewer products.
-struct JoinedGroups {
-  JoinedGroups(const ConvShape& shape, const Weight& given, Scratch& scratch)
-      : groups(shape.groups), weight(given) {
-    const int64_t filters = given.rows / groups;
-    int64_t count = given.packed_groups > 0 ? 1 : max(1, MP_PANEL_COLS / filters);
-    count = min(count, max(1, MP_INT8_DEPTH / given.cols));  // for one exact sum
-    while (groups % count != 0) --count;
-    if (count == 1) return;
-    const int64_t channels = shape.in_channels / groups;
-    auto* const codes = scratch.take_zeroed<int8_t>(given.rows * given.cols * count);
-    for (int64_t line = 0; line < given.rows * shape.taps(); ++line) {
-      const int64_t place = line / shape.taps() / filters % count;
-      std::memcpy(codes + (line * count + place) * channels, advance(given.codes, line * channels),
-                  channels);
-    }
-    groups /= count;
-    weight.codes = codes;
-    weight.cols *= count;
-    weight.scales.cols = weight.cols;
-  }
-
-  int64_t groups;
-  Weight weight;
-};
-
 // Some images of a batch, which follow each other.
 struct Images {
   ConvShape shape;
@@ -120,10 +92,16 @@ struct Images {
 };
 
 void convolve_images(const Context& context, const Images& all, const Coding& coding,
-                     const Weight& weight, const JoinedGroups& joined) {
+                     const Weight& weight) {
   Scratch scratch;
   const int64_t count = all.shape.batch;
-  const CodedImages coded(context, all.shape, all.input, coding, scratch);
+  const Walks walks = forward_walks(all.shape);
+  const IntegerSource filters(weight, all.shape.groups);
+  Values codes{nullptr, MP_I8, MP_I8};
+  codes.zero_byte = static_cast<uint8_t>(coding.zero);
+  Correlation work{0, walks, codes, input_channels(all.shape), filters, output_channels(all.shape)};
+  const bool is_direct = prefers_direct(context.backend, work);
+  const CodedImages coded(context, all.shape, all.input, coding, is_direct, scratch);
   // Neighbours that are rounded the same way share a product.
   for (int64_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && coded.is_coarse[end] == coded.is_coarse[begin]) ++end;
@@ -132,13 +110,15 @@ void convolve_images(const Context& context, const Images& all, const Coding& co
       convolve_patches(context, shape, input, coding, weight, out);
       continue;
     }
-    Values codes{coded.codes + begin * (all.input.count / count), MP_I8, MP_I8};
-    codes.zero_byte = static_cast<uint8_t>(coding.zero);
-    ConvShape wider = shape;
-    wider.groups = joined.groups;
-    multiply_patches(context, wider,
-                     CodedPatches(codes, coded.scales + begin, wider, forward_walks(shape)),
-                     {Coding::Rule::kImage, 1.0F, coding.zero}, joined.weight, out);
+    codes.data = coded.codes + begin * (all.input.count / count);
+    work.batch = shape.batch;
+    work.image_scales = coded.scales + begin;
+    if (is_direct) {
+      correlate_directly(context, work, out);
+    } else {
+      multiply_patches(context, shape, CodedPatches(codes, work.image_scales, shape, walks),
+                       {Coding::Rule::kImage, 1.0F, coding.zero}, weight, out);
+    }
   }
 }
 
@@ -167,16 +147,13 @@ void int8_convolution(const Context& context, const ConvShape& shape, const Arra
                          std::all_of(walks.begin(), walks.end(), std::mem_fn(&Walk::is_identity));
   const bool by_patch = coding.rule == Coding::Rule::kGiven ? is_linear : is_signal(shape);
   const size_t traced = context.traces != nullptr ? context.traces->size() : 0;
-  Scratch scratch;
-  std::optional<JoinedGroups> joined;
-  if (!by_patch) joined.emplace(shape, weight, scratch);
   const Images all{shape, input, out};
   const int64_t pass =
       even_piece(shape.batch, max(1, kPassValues / max(1, input.count / shape.batch)), 1);
   for (int64_t first = 0; first < shape.batch; first += pass) {
     const Images some = all.part(first, min(pass, shape.batch - first));
     by_patch ? convolve_patches(context, some.shape, some.input, coding, weight, some.out)
-             : convolve_images(context, some, coding, weight, *joined);
+             : convolve_images(context, some, coding, weight);
   }
   if (context.traces == nullptr) return;
   // One trace for the layer: that of patches, if there are any, which says more.
