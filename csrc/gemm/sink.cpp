@@ -59,6 +59,10 @@ mp_sink_args MatrixSink::place_of(const Tile& tile) const {
   args.dst = advance(args.dst, offset * size_of(args.dst_type));
   args.rows = tile.rows;
   args.cols = tile.cols;
+  if (output_.adds) {
+    args.addend = static_cast<const float*>(args.dst);
+    args.addend_stride = args.dst_stride;
+  }
   if (args.row_scales != nullptr) args.row_scales += tile.row;
   if (args.col_bias != nullptr) args.col_bias += tile.col;
   return args;

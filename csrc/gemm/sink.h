@@ -50,6 +50,7 @@ struct Output {
   const float* bias = nullptr;            // for each channel
   const float* sample_factors = nullptr;  // for each row or image, in place of `scale`
   const Epilogue* epilogue = nullptr;
+  bool adds = false;  // to the fp32 values that are there. Only a MatrixSink does.
 
   // Short of the sums, the destination, and all that depends on the layout.
   [[nodiscard]] mp_sink_args arguments() const;

@@ -5,7 +5,6 @@
 
 #include "base/threads.h"
 #include "ops/attention_block.h"
-#include "ops/visible_keys.h"
 
 namespace mp {
 namespace {
@@ -66,12 +65,8 @@ class Tasks {
                    query);
   }
 
-  [[nodiscard]] Values values_of(const View& view, const char* data) const {
-    return {data, view.type, format_ == MP_F32 ? view.type : format_};
-  }
-
   [[nodiscard]] Head shared_head(const View& view, int64_t head) const {
-    return {values_of(view, head_of(view, head / view.sizes[1], head % view.sizes[1])),
+    return {rounded_to(format_, view, head_of(view, head / view.sizes[1], head % view.sizes[1])),
             view.strides[2], view.sizes[3]};
   }
 
@@ -81,7 +76,7 @@ class Tasks {
     auto* const rows = kernel != nullptr ? scratch.take<float>(count * group_ * stride)
                                          : scratch.take_zeroed<float>(count * group_ * stride);
     for (int64_t member = 0; member < group_; ++member) {
-      mp_convert_args args = values_of(query, nullptr).conversion(MP_F32);
+      mp_convert_args args = rounded_to(format_, query, nullptr).conversion(MP_F32);
       args.src = rows_of(query, head, member, first);
       args.dst = rows + member * stride;
       args.rows = count;
@@ -93,22 +88,12 @@ class Tasks {
     return rows;
   }
 
-  // A row's mask, and the keys that it may see.
-  struct Sight {
-    const char* mask;
-    Keys keys;
-  };
-
   const Sight* find_sights(int64_t head, int64_t first, int64_t rows, Scratch& scratch) const {
     auto* const sights = scratch.take<Sight>(rows);
+    const int64_t shared = call_.key.sizes[1];
     for (int64_t row = 0; row < rows; ++row) {
-      const int64_t query = first + row / group_;
-      Sight& sight = sights[row] = {nullptr, {0, call_.causal ? min(query + 1, keys_) : keys_}};
-      if (!call_.mask) continue;
-      sight.mask = rows_of(*call_.mask, head, row % group_, query);
-      const bool is_known = row > 0 && sights[row - 1].mask == sight.mask && !call_.causal;
-      sight.keys = is_known ? sights[row - 1].keys
-                            : visible_keys(sight.mask, call_.mask->type, sight.keys.end);
+      sights[row] = call_.sight(head / shared, head % shared * group_ + row % group_,
+                                first + row / group_, row > 0 ? sights[row - 1] : Sight{});
     }
     return sights;
   }
@@ -253,6 +238,14 @@ void Attention::check() const {
 
 float Attention::logit_scale() const {
   return scale.value_or(static_cast<float>(1 / std::sqrt(query.sizes[3])));
+}
+
+Sight Attention::sight(int64_t batch, int64_t head, int64_t position, const Sight& previous) const {
+  const int64_t end = causal ? min(position + 1, key.sizes[2]) : key.sizes[2];
+  if (!mask) return {nullptr, {0, end}};
+  const char* const row = head_of(*mask, batch, head, position);
+  return row == previous.mask && !causal ? previous
+                                         : Sight{row, visible_keys(row, mask->type, end)};
 }
 
 void attend(const Context& context, const Attention& call) {

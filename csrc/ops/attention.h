@@ -4,9 +4,17 @@
 #include <optional>
 
 #include "backends/context.h"
+#include "gemm/matrix.h"
 #include "ops/view.h"
+#include "ops/visible_keys.h"
 
 namespace mp {
+
+// A query's row of the mask, if there is one, and the keys that it may see.
+struct Sight {
+  const char* mask;
+  Keys keys;
+};
 
 // The views are [batch, heads, length, features], with adjacent features. Keys and values may have
 // fewer heads, each of which serves a run of the query's. A query that sees no key gets zeros.
@@ -27,12 +35,20 @@ struct Attention {
   // Throws std::invalid_argument if the views do not fit each other.
   void check() const;
   [[nodiscard]] float logit_scale() const;
+  // That of the `previous` query saves a second look at the same row of the mask.
+  [[nodiscard]] Sight sight(int64_t batch, int64_t head, int64_t position,
+                            const Sight& previous) const;
 };
 
 inline char* head_of(const View& view, int64_t batch, int64_t head, int64_t position = 0) {
   return view.data +
          (batch * view.strides[0] + head * view.strides[1] + position * view.strides[2]) *
              size_of(view.type);
+}
+
+// fp32 as a format rounds nothing.
+inline Values rounded_to(mp_dtype format, const View& view, const char* data) {
+  return {data, view.type, format == MP_F32 ? view.type : format};
 }
 
 void attend(const Context& context, const Attention& call);

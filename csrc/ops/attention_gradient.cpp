@@ -5,9 +5,6 @@
 
 #include "base/scratch.h"
 #include "base/threads.h"
-#include "gemm/legacy.h"
-#include "gemm/matrix.h"
-#include "ops/visible_keys.h"
 
 namespace mp {
 namespace {
@@ -15,34 +12,11 @@ namespace {
 constexpr int64_t kGradientScores = 32768;  // of a block, whose two arrays then stay in L2
 constexpr int64_t kLeastGradientRows = 96;  // which share the packing of keys and values
 
-// Adds to fp32 sums.
-class TotalsSink : public Sink {
- public:
-  TotalsSink(float* totals, int64_t stride) : totals_(totals), stride_(stride) {}
-
-  bool describe(const Tile& tile, mp_sink_args& args) const override {
-    args = Output{nullptr, MP_F32}.arguments();
-    args.dst = totals_ + tile.row * stride_ + tile.col;
-    args.addend = static_cast<const float*>(args.dst);
-    args.rows = tile.rows;
-    args.cols = tile.cols;
-    args.dst_stride = args.addend_stride = stride_;
-    return true;
-  }
-
-  void store(const Backend& backend, const Tile& tile, const float* sums,
-             int64_t stride) const override {
-    mp_sink_args args;
-    describe(tile, args);
-    args.sums = sums;
-    args.sums_stride = stride;
-    run_sink(backend, args);
-  }
-
- private:
-  float* const totals_;
-  const int64_t stride_;
-};
+MatrixSink adding_to(float* totals, int64_t stride) {
+  Output output{totals, MP_F32};
+  output.adds = true;
+  return {output, stride};
+}
 
 // The gradients of one head of keys and values, and of all the queries that it serves.
 //
@@ -85,9 +59,8 @@ class HeadGradients {
   // With the positions as its rows or, if `crossed`, along its depth.
   [[nodiscard]] MatrixSource source(const View& view, int64_t head, int64_t first,
                                     bool crossed) const {
-    const Values values{head_of(view, batch_, head, first), view.type,
-                        call_.format == MP_F32 ? view.type : call_.format};
-    return {values, crossed ? 1 : view.strides[2], crossed ? view.strides[2] : 1};
+    return {rounded_to(call_.format, view, head_of(view, batch_, head, first)),
+            crossed ? 1 : view.strides[2], crossed ? view.strides[2] : 1};
   }
 
   // Only a bf16 unit is worth rounding these for.
@@ -106,10 +79,10 @@ class HeadGradients {
   // Starts each query's softmax, and returns the keys that any of them sees.
   Keys find_keys(int64_t head, int64_t first, int64_t rows) {
     Keys seen{0, 0};
+    Sight sight{};
     for (int64_t row = 0; row < rows; ++row) {
-      Keys keys{0, call_.causal ? min(first + row + 1, keys_) : keys_};
-      const char* mask = call_.mask ? head_of(*call_.mask, batch_, head, first + row) : nullptr;
-      if (call_.mask) keys = visible_keys(mask, call_.mask->type, keys.end);
+      sight = call_.sight(batch_, head, first + row, sight);
+      const auto& [mask, keys] = sight;
       states_[row] = {mask, keys.is_empty() ? 0 : keys.end, -INFINITY, 0.0F};
       seen = seen.with(keys);
     }
@@ -147,9 +120,9 @@ class HeadGradients {
     multiply_into(scores(moves_, false), source(call_.key, head_, seen.first, true),
                   MatrixSink(queries, out_.query.strides[2]), rows, depth_, cols);
     multiply_into(scores(moves_, true), source(call_.query, head, first, true),
-                  TotalsSink(key_totals_ + seen.first * depth_, depth_), cols, depth_, rows);
+                  adding_to(key_totals_ + seen.first * depth_, depth_), cols, depth_, rows);
     multiply_into(scores(weights_, true), source(call_.result, head, first, true),
-                  TotalsSink(value_totals_ + seen.first * features_, features_), cols, features_,
+                  adding_to(value_totals_ + seen.first * features_, features_), cols, features_,
                   rows);
   }
 

@@ -80,6 +80,12 @@ class Evaluation {
   Lines gather(const Lines& from) {
     Lines to = room(from.type == MP_F32 ? pending_ : kMaxPending);
     to.type = from.type;
+    if (from.stride == 1 && size_of(from.type) > 1) {
+      const mp_transpose_args args{from.data, to.data,           cols_, rows_, from.step,
+                                   to.stride, size_of(from.type)};
+      backend_.transpose(&args);
+      return to;
+    }
     with_unsigned(size_of(from.type), [&](auto zero) {
       using Bits = decltype(zero);
       for (int64_t row = 0; row < rows_; ++row) {

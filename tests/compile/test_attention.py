@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mixprec
 from mixprec import _C
 from mixprec._compile.layouts import TYPE_CODES
 from support.compiled import compiled, run_fused
@@ -184,3 +185,17 @@ def test_weights_that_are_returned_stay_in_stock():
     result, fused, _ = run_fused(compiled(function), *inputs)
     assert fused == []
     torch.testing.assert_close(result, function(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "region", "expected"),
+    [(torch.float32, False, True), (torch.float16, False, False), (torch.float32, True, False)],
+)
+def test_only_plain_attention_may_be_rounded_to_bf16(monkeypatch, dtype, region, expected):
+    asked, make = [], _C.attention_instruction
+    monkeypatch.setattr(_C, "attention_instruction", lambda *x: asked.append(x[-1]) or make(*x))
+    layer = mixprec.convert(torch.nn.Sequential(torch.nn.Linear(8, 8)), "fp16").to(dtype)
+    model = compiled(lambda x: F.scaled_dot_product_attention(layer(x), x, x))
+    with torch.no_grad(), mixprec.autocast("fp16", enabled=region):
+        model(torch.randn(1, 2, 12, 8).to(dtype))
+    assert asked == [expected]

@@ -82,7 +82,9 @@ def _attention(
         if terms is not None:
             both = zip(terms.sizes, (*query.sizes[:3], key.sizes[2]), strict=True)
             terms = terms.expanded([whole if own == 1 else own for own, whole in both])
-        rounding = DTYPES.index(format or result.dtype), writer.is_low_precision
+        # Whoever chose a format, or fp16, gets no coarser one.
+        may_round = writer.is_low_precision and not format and result.dtype is not torch.float16
+        rounding = DTYPES.index(format or result.dtype), may_round
         return Step(
             "attention",
             _C.attention_instruction,
