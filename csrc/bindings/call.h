@@ -106,5 +106,6 @@ void bind_frozen(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_instructions(py::module_& module);
 void bind_program(py::module_& module);
+void bind_watch(py::module_& module);
 
 }  // namespace mp

@@ -14,4 +14,5 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_optim(module);
   mp::bind_instructions(module);
   mp::bind_program(module);
+  mp::bind_watch(module);
 }

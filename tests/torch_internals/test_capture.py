@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from mixprec._core.watch import Watch
 from mixprec._torch.capture import (
     CAPTURE_ERRORS,
     MAX_GRAPHS,
@@ -15,10 +16,10 @@ from mixprec._torch.capture import (
     expression_of,
     fake_beside,
     may_have_other_parameters,
-    needed_guards,
     set_example,
     without_capturing,
 )
+from mixprec._torch.guards import hand_over, is_idle
 from mixprec._torch.tracing import FakeTensor
 
 
@@ -79,7 +80,7 @@ def test_only_idle_guards_are_dropped(grad):
     layer, kept = torch.nn.Identity(), {}
 
     def choose(guards):
-        choices = needed_guards(guards, grad)
+        choices = [not is_idle(x, grad) for x in guards]
         kept.update(zip((x.name.rpartition(".")[2] for x in guards), choices, strict=True))
         return choices
 
@@ -92,6 +93,28 @@ def test_only_idle_guards_are_dropped(grad):
         function(torch.ones(3))
     assert kept["_forward_hooks"] and kept["_forward_pre_hooks"] and kept["_backward_hooks"] == grad
     assert all("hooks" in name for name, is_kept in kept.items() if not is_kept)
+
+
+def test_guards_on_modules_are_handed_over():
+    model, watch, left = (
+        torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(2, 2)),
+        Watch(),
+        [],
+    )
+
+    def choose(guards):
+        taken = hand_over(guards, "model", model, watch)
+        left.extend(x.name for x, y in zip(guards, taken, strict=True) if not y)
+        return [True] * len(guards)
+
+    options = {"backend": lambda module, *_, **__: module, "options": {"guard_filter_fn": choose}}
+    with capture_settings():
+        torch.compile(lambda model, x: model(x), **options)(model, torch.ones(2))
+    watch.commit()
+    assert not [name for name in left if name.startswith("model._modules['0']")]
+    assert "model._modules['1']._parameters['weight']" in left and watch.holds()
+    model[0].p = 0.25
+    assert not watch.holds()
 
 
 def test_a_thread_may_wait_for_another_that_needs_the_settings():

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from mixprec._compile import passes, timing
 from mixprec._compile.assembly import assemble
 from mixprec._compile.calls import name_of, note_aliasing
-from mixprec._compile.leaves import Leaves, current
+from mixprec._compile.leaves import current
 from mixprec._compile.passes.leaves import expand
 from mixprec._compile.roles import assign_roles
 from mixprec._compile.schedule import schedule
@@ -32,9 +32,7 @@ _RESHAPES_IN_PLACE = frozenset(
 )
 
 
-def backend(
-    module: GraphModule, example_inputs: list[Any], leaves: Leaves | None = None
-) -> Callable[..., Any]:
+def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     graph = copy.deepcopy(module.graph)  # Dynamo goes on to read the inputs of its own.
     for node in graph.nodes:
         if name_of(node) in _RESHAPES_IN_PLACE:
@@ -44,7 +42,7 @@ def backend(
             options = dict(node.kwargs)  # All else looks for it in the first place.
             node.args, node.kwargs = (options.pop("input"),), options
         note_aliasing(node)
-    places = [] if leaves is None else expand(graph, leaves)
+    places = expand(graph, current.leaves)
     passes.run_all(graph)
     roles = assign_roles(graph)
     fused = GraphModule(module, assemble(schedule(graph, roles), roles))

@@ -44,21 +44,8 @@ VIEWS = CASTS | {
 _PURE = VIEWS | {
     *("add", "sub", "mul", "div", "neg", "pow", "square", "tanh", "erf", "sigmoid", "exp", "sqrt"),
     *("rsqrt", "mean", "matmul", "softmax", "masked_fill", "repeat_interleave", "tensor"),
-    *(
-        "size",
-        "numel",
-        "dim",
-        "eq",
-        "ne",
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "and_",
-        "or_",
-        "not_",
-        "floordiv",
-    ),
+    *("size", "numel", "dim", "floordiv"),
+    *("eq", "ne", "gt", "ge", "lt", "le", "and_", "or_", "not_"),
 }
 # They write to an argument, though their names do not say so.
 _WRITERS = frozenset(

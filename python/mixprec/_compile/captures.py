@@ -12,11 +12,13 @@ from torch.nn import Module
 
 from mixprec._compile.backend import backend
 from mixprec._compile.calls import tensor_of
-from mixprec._compile.leaves import Leaves, current, using
+from mixprec._compile.leaves import Leaves, using
 from mixprec._core import integration
-from mixprec._torch.capture import capture_settings, needed_guards, without_capturing
+from mixprec._core.watch import Watch
+from mixprec._torch.capture import capture_settings, without_capturing
 from mixprec._torch.compile_in_place import compile_apart
 from mixprec._torch.dynamo import constant_when_compiled
+from mixprec._torch.guards import hand_over, is_idle
 
 NOTICE_SECONDS = 3.0
 
@@ -53,7 +55,7 @@ class _Thread(threading.local):
     call: Any = None
 
 
-# Dynamo keeps the next three for good, so they may not refer to a model.
+# Dynamo never lets go of the functions below, so they find the model through this.
 _current = _Thread()
 
 
@@ -67,27 +69,37 @@ def _fuse(module: GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any
     tensors = (tensor_of(node) for node in module.graph.nodes)
     call = _current.call
     call.has_gradients = any(x is not None and x.grad_fn is not None for x in tensors)
-    run = backend(module, inputs, current.leaves)
+    run = backend(module, inputs)
     call.end_notice()
     return run
 
 
 def _choose_guards(guards: list[Any]) -> list[bool]:
     call = _current.call
-    return needed_guards(guards, call.has_gradients or not call.captures.is_whole)
+    has_gradients = call.has_gradients or not call.captures.is_whole
+    needed = [x for x in guards if not is_idle(x, has_gradients)]
+    kept = set(map(id, call.captures.unwatched(needed)))
+    return [id(x) in kept for x in guards]
 
 
 class Captures:
-    """Either each call is one graph, or what cannot be captured runs eagerly between graphs."""
+    """If `is_whole`, each call is one graph. If not, some code runs eagerly between graphs.
 
-    def __init__(self, model: Module, forward: Callable[..., Any], is_whole: bool) -> None:
+    If it `watches`, the graphs have no guards on their modules' attributes: they all end when one
+    of those changes.
+    """
+
+    def __init__(
+        self, model: Module, forward: Callable[..., Any], is_whole: bool, watches: bool
+    ) -> None:
         self.is_whole, self.name = is_whole, type(model).__name__
         self._lock = threading.RLock()  # Or threads that start together would each capture.
         self._callers: set[object] = set()
         self.lookups_may_begin = threading.Event()
         self.lookups_may_begin.set()
         # Between graphs, anything could replace a weight after it was looked at.
-        self._leaves = Leaves(model) if is_whole else None
+        self._leaves = Leaves(model, watches) if is_whole else None
+        self._model, self._watch = model, Watch() if is_whole and watches else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
@@ -103,7 +115,18 @@ class Captures:
 
         self._known = without_capturing(call)
 
-    def follow_weights(self) -> bool:
+    def unwatched(self, guards: list[Any]) -> list[Any]:
+        if self._watch is None:
+            return guards
+        taken = hand_over(guards, "forward.__self__.model", self._model, self._watch)
+        kept = [x for x, is_taken in zip(guards, taken, strict=True) if not is_taken]
+        self._watch.commit()
+        return kept
+
+    def follow_model(self) -> bool:
+        """Takes the leaves' tensors of now. False if the graphs no longer suit the model."""
+        if self._watch is not None and not self._watch.holds():
+            return False
         return self._leaves is None or self._leaves.follow_weights()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -18,6 +18,8 @@ from mixprec._torch.tracing import is_intercepted
 
 _Model = TypeVar("_Model", bound=Module)
 _CAUSE_LENGTH = 300  # Dynamo's errors go on for pages.
+# A model that keeps changing is better off with guards, which keep a graph for each of its states.
+_WATCHED_STARTS = 3
 _starting = threading.Lock()
 
 
@@ -28,6 +30,7 @@ class CompiledForward:
         self.model = model
         self.replaced = replaced  # an attribute that already hid the class's `forward`
         self._captures: Any = None
+        self._starts = 0
         self._has_added_hooks = False
         self._warned: set[str] = set()
 
@@ -62,7 +65,7 @@ class CompiledForward:
         from mixprec._torch.capture import CAPTURE_ERRORS, MAX_GRAPHS, TooManyGraphs
 
         captures = self._captures
-        if captures is None or not captures.follow_weights():
+        if captures is None or not captures.follow_model():
             captures = self._start_over(captures, is_whole=True)
         if not captures.is_whole:
             return captures.run(args, kwargs)
@@ -88,7 +91,9 @@ class CompiledForward:
 
         with _starting:
             if self._captures is old:
-                self._captures = Captures(self.model, self.run_eagerly, is_whole)
+                self._starts += 1
+                watches = self._starts <= _WATCHED_STARTS
+                self._captures = Captures(self.model, self.run_eagerly, is_whole, watches)
             return self._captures
 
     def _count_hooked(self) -> int:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from mixprec._core.watch import Watch
 from mixprec._ops.frozen import FrozenCall, Scheme, run_frozen, unfilled_result
 from mixprec._ops.library import define_kernel
 from mixprec._torch.dynamo import constant_when_compiled
@@ -32,22 +33,28 @@ def _form(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 _operands_of = operator.methodcaller("_mp_operands")
+_dtype_of = operator.attrgetter("dtype")
 
 
 class Leaves:
     """Those of one model's graphs. A leaf's key is its place in ``operands``.
 
     A layer's ``_mp_operands`` gives its codes, scales, bias, what is known of the bias, its
-    scheme and its `plain_shape`, or else nothing.
+    scheme and its `plain_shape`, or else nothing. Its ``_mp_watch`` names the objects that
+    those come from.
     """
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, watches: bool) -> None:
         self.operands: list[tuple[Any, ...]] = []
         self._model = model
         self._layers: list[Any] = []  # as weak proxies
         self._keys: dict[int, int] = {}  # by id
         self._modules: dict[int, Module] = {}  # by id, during a capture
         self._tensors: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by the id of the places
+        self._watches = watches
+        self._watch: Watch | None = None
+        self._biases: list[Tensor] = []
+        self._forms: list[Any] = []  # of those
         self._lock = threading.Lock()
 
     def add(self, identity: int) -> tuple[int, tuple[int, ...]] | None:
@@ -66,24 +73,42 @@ class Leaves:
             key = self._keys.setdefault(identity, len(self._layers))
             if key == len(self._layers):
                 self._layers.append(weakref.proxy(layer))
-                self.operands = [*self.operands, found]
+                self.operands, self._watch = [*self.operands, found], None
             return key, tuple(found[-1] or found[0].shape)
 
     def follow_weights(self) -> bool:
         """Takes each layer's tensors of now. False if the graphs do not suit them."""
         with self._lock:
             self._modules = {}
+            if (
+                self._watch is not None
+                and self._watch.holds()
+                and self._bias_forms() == self._forms
+            ):
+                return True
             try:
                 old, new = self.operands, list(map(_operands_of, self._layers))
             except (AttributeError, ReferenceError):  # A layer was reverted, or is gone.
                 return False
             flat = itertools.chain.from_iterable
-            if all(new) and all(map(operator.is_, flat(old), flat(new))):
-                return True
-            if list(map(_form, old)) != list(map(_form, new)):
-                return False
-            self.operands, self._tensors = new, {}
+            if not (all(new) and all(map(operator.is_, flat(old), flat(new)))):
+                if list(map(_form, old)) != list(map(_form, new)):
+                    return False
+                self.operands, self._tensors = new, {}
+            if self._watches:
+                self._watch_layers()
             return True
+
+    def _watch_layers(self) -> None:
+        watch, self._watch = Watch(), None
+        for layer in self._layers:
+            layer._mp_watch(watch)
+        watch.commit()
+        self._biases = [x[2] for x in self.operands if x[2] is not None]
+        self._forms, self._watch = self._bias_forms(), watch
+
+    def _bias_forms(self) -> list[Any]:
+        return [*map(_dtype_of, self._biases), *map(Tensor.is_contiguous, self._biases)]
 
     def tensors(self, places: list[tuple[int, int]]) -> tuple[Tensor, ...]:
         """For each leaf's key and each place in its operands."""

@@ -76,19 +76,6 @@ def capture_settings() -> Iterator[None]:
                 _shared.close()
 
 
-def needed_guards(guards: list[Any], has_gradients: bool) -> list[bool]:
-    """Which to keep. Each of a module's dictionaries of hooks costs a cache miss in every call.
-
-    Those that only mark hooks go with the ones that hold them.
-    """
-    idle: tuple[str, ...] = ("._forward_hooks_with_kwargs", "._forward_pre_hooks_with_kwargs")
-    if not has_gradients:
-        idle += ("._backward_hooks", "._backward_pre_hooks")
-    return [
-        not (x.guard_type == "EMPTY_NN_MODULE_HOOKS_DICT" and x.name.endswith(idle)) for x in guards
-    ]
-
-
 def may_have_other_parameters(module: torch.nn.Module) -> bool:
     """Whether the code traced so far could have swapped them. The real ones still stand."""
     effects = _Tracer.current_tx().output.side_effects

@@ -1,6 +1,5 @@
 """Takes sizes from the graph's inputs, since asking a tensor for one would end its program."""
 
-import functools
 from typing import Any
 
 import sympy
@@ -44,14 +43,10 @@ def _from_inputs(node: Node, inputs: dict[Any, Node]) -> Node | int:
     return new
 
 
-def _swap(old: Node, new: Any, node: Node) -> Any:
-    return new if node is old else node
-
-
 def run(graph: Graph) -> None:
     inputs = size_inputs(graph)
+    sizes: dict[Node, Any] = {}
     for node in list(graph.nodes):
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda x: sizes.get(x, x))
         if isinstance(example_of(node), (int, torch.SymInt)) and _asks_a_tensor(node):
-            swap = functools.partial(_swap, node, _from_inputs(node, inputs))
-            for user in list(node.users):
-                user.args, user.kwargs = map_arg(user.args, swap), map_arg(user.kwargs, swap)
+            sizes[node] = _from_inputs(node, inputs)

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from mixprec._autocast import call_unintercepted
 from mixprec._compile.leaves import leaf_for, takes_leaves
 from mixprec._core.commits import finish
+from mixprec._core.watch import Watch
 from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme, multiplies_integers
 from mixprec._torch.modes import function_mode_count
 from mixprec.nn._frozen import state_dict as state
@@ -90,7 +91,7 @@ class QuantizedLayer(OwnLayer):
         return self._mp_compute(input, *rest) if rest else self._mp_compute(input)
 
     def _mp_operands(self) -> tuple[Any, ...]:
-        """For `Leaves`, which asks before each call."""
+        """For `Leaves`, which asks again when anything in `_mp_watch` has changed."""
         own = self._parameters
         weight, bias = own.get("weight"), own.get("bias")
         if self._mp_call_leaf is None or not isinstance(weight, FrozenWeight) or "bias" not in own:
@@ -101,6 +102,14 @@ class QuantizedLayer(OwnLayer):
         # Assigning its `data` keeps a parameter's identity.
         dtype, is_dense = (None, True) if bias is None else (bias.dtype, bias.is_contiguous())
         return stored.held, stored.scales, bias, dtype, is_dense, scheme, stored.plain_shape
+
+    def _mp_watch(self, watch: Watch) -> None:
+        own: Any = self._parameters
+        watch.attributes(self, "_parameters", "_mp_frozen")
+        watch.entry(own, "weight")
+        watch.entry(own, "bias")
+        watch.attributes(own["weight"], "stored")
+        watch.attributes(own["weight"].stored, "held", "scales", "column_scales", "plain_shape")
 
     def _mp_weights(self) -> dict[str, FrozenWeight]:
         """Its frozen weights, but for any that pruning or ``functional_call`` has replaced."""

@@ -1,0 +1,82 @@
+"""A compiled model follows every change to its modules."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+import mixprec
+
+
+class Block(nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.act, self.scale = nn.Linear(64, 64), nn.LeakyReLU(0.1), 2.0
+
+    def forward(self, x):
+        return self.act(self.layer(x)) * self.scale + self.shift + hasattr(self, "scale")
+
+
+def double(module, inputs, output):
+    return 2 * output
+
+
+def replace_dict(block):
+    block.act.__dict__ = vars(block.act) | {"negative_slope": 0.7}
+
+
+CHANGES = {
+    "a constant": lambda block: setattr(block, "scale", 3.0),
+    "a child's constant": lambda block: setattr(block.act, "negative_slope", 0.5),
+    "a class's default": lambda block: setattr(block, "shift", 1.0),
+    "a child": lambda block: setattr(block, "act", nn.Tanh()),
+    "the children": lambda block: setattr(block, "_modules", block._modules | {"act": nn.Tanh()}),
+    "a class": lambda block: setattr(block.act, "__class__", nn.Tanh),
+    "a __dict__": replace_dict,
+    "a forward": lambda block: setattr(block.layer, "forward", torch.sin),
+    "a hook": lambda block: block.layer.register_forward_hook(double),
+    "an early hook": lambda block: block.act.register_forward_pre_hook(lambda _, x: -x[0]),
+    "the hooks": lambda block: setattr(
+        block.act, "_forward_hooks", collections.OrderedDict({0: double})
+    ),
+    "the parameters": lambda block: setattr(
+        block.layer, "_parameters", block.layer._parameters | {"bias": None}
+    ),
+}
+
+
+def compiled():
+    return mixprec.compile(mixprec.quantize(nn.Sequential(Block()).eval()))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_is_seen(change):
+    model, input = compiled(), torch.randn(3, 64)
+    model(input)
+    before = model(input)
+    CHANGES[change](model[0])
+    expected = model.forward.run_eagerly(input)
+    assert not torch.allclose(expected, before)
+    torch.testing.assert_close(model(input), expected)
+
+
+@torch.no_grad()
+def test_a_model_that_keeps_changing_stops_capturing(captures):
+    model, input = compiled(), torch.randn(3, 64)
+    for scale in [2.0, 3.0] * 5:
+        model[0].scale = scale
+        torch.testing.assert_close(model(input), model.forward.run_eagerly(input))
+    assert len(captures) == 5
+
+
+@torch.no_grad()
+def test_what_the_graph_does_not_read_may_change(captures):
+    model, input = compiled(), torch.randn(3, 64)
+    for step in range(3):
+        model[0].step = step
+        model.train().eval()(input)
+    assert len(captures) == 1
