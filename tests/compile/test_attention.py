@@ -1,5 +1,6 @@
 """The attention kernel against float64, and the spellings that lead to it."""
 
+import contextlib
 import math
 
 import pytest
@@ -196,6 +197,6 @@ def test_only_plain_attention_may_be_rounded_to_bf16(monkeypatch, dtype, region,
     monkeypatch.setattr(_C, "attention_instruction", lambda *x: asked.append(x[-1]) or make(*x))
     layer = mixprec.convert(torch.nn.Sequential(torch.nn.Linear(8, 8)), "fp16").to(dtype)
     model = compiled(lambda x: F.scaled_dot_product_attention(layer(x), x, x))
-    with torch.no_grad(), mixprec.autocast("fp16", enabled=region):
+    with torch.no_grad(), mixprec.autocast("fp16") if region else contextlib.nullcontext():
         model(torch.randn(1, 2, 12, 8).to(dtype))
     assert asked == [expected]
