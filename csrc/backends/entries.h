@@ -37,7 +37,11 @@
   X(normalize)           \
   X(softmax)             \
   X(direct_f32)          \
-  X(correlate)
+  X(correlate)           \
+  X(normalize_gradient)  \
+  X(dropout)             \
+  X(rotate)              \
+  X(moments)
 
 namespace mp {
 

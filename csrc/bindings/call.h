@@ -101,6 +101,7 @@ void bind_linear(py::module_& module);
 void bind_matmul(py::module_& module);
 void bind_conv(py::module_& module);
 void bind_attention(py::module_& module);
+void bind_fused(py::module_& module);
 void bind_weight(py::module_& module);
 void bind_frozen(py::module_& module);
 void bind_optim(py::module_& module);

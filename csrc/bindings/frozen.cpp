@@ -52,7 +52,7 @@ py::object linear(py::handle input_object, py::handle codes, py::handle scales,
 }
 
 py::object linear_gradient(py::handle gradient_object, py::handle codes, py::handle scales,
-                           const BlockSides& block, py::handle dtype, int threads) {
+                           const BlockSides& block, bool rotates, py::handle dtype, int threads) {
   const Tensor gradient(gradient_object, "the output's gradient");
   const Weight weight = read_matrix(codes, scales, block, {});
   gradient.require(gradient.size(-1) == weight.rows && !is_fp8(gradient.type), "match the weight");
@@ -62,7 +62,7 @@ py::object linear_gradient(py::handle gradient_object, py::handle codes, py::han
   const Context context = make_context(threads);
   {
     const ReleaseGil release(values.count + weight.rows * weight.cols + output.array.count);
-    frozen_linear_gradient(context, values, count_rows(gradient), weight,
+    frozen_linear_gradient(context, values, count_rows(gradient), weight, rotates,
                            {output.array.data, output.array.type});
   }
   return output.object;

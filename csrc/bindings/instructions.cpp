@@ -2,27 +2,21 @@
 #include "program/instructions.h"
 
 #include "bindings/scheme.h"
+#include "bindings/terms.h"
 
 namespace mp {
 namespace {
 
 using Sizes = std::vector<int64_t>;
-// The result, the operands, and each term's kind, index and constant.
-using FormulaFields =
-    std::tuple<size_t, std::vector<size_t>, std::vector<std::tuple<int, int, float>>>;
+// The result, the operands, and the terms.
+using FormulaFields = std::tuple<size_t, std::vector<size_t>, TermFields>;
 // In the order of ConvSteps.
 using ConvFields = std::tuple<size_t, Sizes, Sizes, Sizes, Sizes, int64_t, bool>;
 // The scales, the scheme, the codes' type, and whether the product is integer and the codes packed.
 using FrozenFields = std::tuple<size_t, Scheme, int, bool, bool>;
 
 Formula formula_of(const FormulaFields& fields) {
-  Formula formula{std::get<0>(fields), std::get<1>(fields), {}};
-  for (const auto& [kind, index, constant] : std::get<2>(fields)) {
-    expect(kind >= 0 && kind <= static_cast<int>(Term::Kind::kFunction),
-           "a term is of an unknown kind");
-    formula.terms.push_back({static_cast<Term::Kind>(kind), index, constant});
-  }
-  return formula;
+  return {std::get<0>(fields), std::get<1>(fields), terms_of(std::get<2>(fields))};
 }
 
 InstructionPointer layer_instruction(size_t input, size_t weight, std::optional<size_t> bias,

@@ -1,20 +1,28 @@
 #include "base/formats.h"
 #include "bindings/call.h"
 #include "ops/block_linear.h"
+#include "ops/int8_linear.h"
 
 namespace mp {
 namespace {
 
-// The length of a block, and whether the weight's blocks are square.
-using BlockOptions = std::optional<std::pair<int64_t, bool>>;
+// For fp8 in blocks, their length and whether the weight's are square. For int8, its products.
+using Variant = std::variant<std::monostate, std::pair<int64_t, bool>, int>;
 
-// A Linear of either kind.
+// A Linear of any kind.
 class AnyLinear {
  public:
-  AnyLinear(const Tensor& weight, const Tensor& rows_of, const BlockOptions& blocks,
+  AnyLinear(const Tensor& weight, const Tensor& rows_of, const Variant& variant,
             const Settings& settings)
       : shape(shape_of(weight, rows_of)), plain_(shape) {
-    if (!blocks) return;
+    if (const int* const products = std::get_if<int>(&variant)) {
+      rows_of.require(
+          !is_fp8(weight.type) && !is_fp8(rows_of.type) && settings.forward_format == MP_BF16,
+          "be float, as must the weight");
+      in_int8_.emplace(shape, *products);
+    }
+    const auto* const blocks = std::get_if<1>(&variant);
+    if (blocks == nullptr) return;
     const int64_t length = blocks->first;
     rows_of.require(rows_of.dims == 2 && length > 0 && length < (1LL << 48) && length % 32 == 0 &&
                         is_fp8(settings.forward_format) && is_fp8(settings.gradient_format) &&
@@ -24,15 +32,27 @@ class AnyLinear {
     head_rows_ = 4 * ceil_div(shape.rows, length);
   }
 
-  [[nodiscard]] const Layer& layer() const { return in_blocks_ ? *in_blocks_ : plain_; }
+  [[nodiscard]] const Layer& layer() const {
+    if (in_int8_) return *in_int8_;
+    return in_blocks_ ? *in_blocks_ : plain_;
+  }
 
-  // That hold the scales, in a saved input of this type.
-  [[nodiscard]] int64_t head_rows(mp_dtype type) const { return is_fp8(type) ? head_rows_ : 0; }
+  [[nodiscard]] NewTensor new_copy(py::handle like, const Tensor& input, mp_dtype type) const {
+    if (in_int8_ && in_int8_->has_8_bit_copy()) return {like, {in_int8_->copy_bytes()}, MP_E4M3};
+    std::vector<int64_t> sizes = input.sizes_ending_in(shape.in_features);
+    if (is_fp8(type)) sizes[0] += head_rows_;
+    return {like, sizes, type};
+  }
 
   [[nodiscard]] Array inputs(const Tensor& tensor) const {
-    tensor.require(tensor.count == (head_rows(tensor.type) + shape.rows) * shape.in_features,
-                   "match the weight and the output");
-    tensor.require(head_rows(tensor.type) == 0 || reinterpret_cast<uintptr_t>(tensor.data) % 4 == 0,
+    const bool has_scales = is_fp8(tensor.type) && (in_blocks_ || in_int8_);
+    const int64_t count = has_scales && in_int8_
+                              ? in_int8_->copy_bytes()
+                              : ((has_scales ? head_rows_ : 0) + shape.rows) * shape.in_features;
+    tensor.require(
+        tensor.count == count && (!has_scales || !in_int8_ || in_int8_->has_8_bit_copy()),
+        "match the weight and the output");
+    tensor.require(!has_scales || reinterpret_cast<uintptr_t>(tensor.data) % 4 == 0,
                    "be aligned for its scales");
     return {tensor.contiguous().data, tensor.type, shape.rows * shape.in_features};
   }
@@ -49,19 +69,20 @@ class AnyLinear {
 
   const Linear plain_;
   std::optional<BlockLinear> in_blocks_;
-  int64_t head_rows_ = 0;
+  std::optional<Int8Linear> in_int8_;
+  int64_t head_rows_ = 0;  // that hold the scales of an fp8 copy
 };
 
 // Returns the output, the rounded input if `copies`, and the scales. It allocates here, and
 // refuses all but the usual arguments, so that a small layer spends little time in Python.
 py::tuple linear_forward(py::handle input_object, py::handle weight_object, py::handle bias_object,
                          py::handle input_scale, py::handle weight_scale, py::handle history,
-                         const Settings::Fields& fields, const BlockOptions& blocks,
-                         py::handle dtype, bool copies, int threads) {
+                         const Settings::Fields& fields, const Variant& variant, py::handle dtype,
+                         bool copies, int threads) {
   const Settings settings(fields, history);
   const Tensor input(input_object, "input");
   const Tensor weight(weight_object, "weight");
-  const AnyLinear linear(weight, input, blocks, settings);
+  const AnyLinear linear(weight, input, variant, settings);
   input.require(input.size(-1) == linear.shape.in_features, "match the weight");
   Forward pass{settings.operand(input, input.contiguous()),
                settings.operand(weight, weight.dense()),
@@ -74,9 +95,7 @@ py::tuple linear_forward(py::handle input_object, py::handle weight_object, py::
   pass.output = output.array;
   py::object copy = py::none();
   if (copies) {
-    std::vector<int64_t> sizes = input.sizes_ending_in(linear.shape.in_features);
-    sizes[0] += linear.head_rows(settings.copy_type());
-    const NewTensor tensor(input_object, sizes, settings.copy_type());
+    const NewTensor tensor = linear.new_copy(input_object, input, settings.copy_type());
     copy = tensor.object;
     pass.copy = tensor.array;
   }
@@ -92,12 +111,12 @@ py::tuple linear_forward(py::handle input_object, py::handle weight_object, py::
 py::object linear_backward(py::handle gradient_object, py::handle input_object,
                            py::handle weight_object, const std::optional<Scales>& scales,
                            py::handle history, const Settings::Fields& fields,
-                           const BlockOptions& blocks, py::handle input_gradient,
+                           const Variant& variant, py::handle input_gradient,
                            py::handle weight_gradient, bool for_bias, int threads) {
   const Settings settings(fields, history);
   const Tensor gradient(gradient_object, "the output's gradient");
   const Tensor weight(weight_object, "weight");
-  const AnyLinear linear(weight, gradient, blocks, settings);
+  const AnyLinear linear(weight, gradient, variant, settings);
   gradient.require(gradient.size(-1) == linear.shape.out_features, "match the weight");
   Backward pass{gradient.contiguous(), {}, weight.dense(), std::nullopt, std::nullopt, nullptr};
   if (const auto tensor = optional_tensor(input_gradient, "the input's gradient")) {

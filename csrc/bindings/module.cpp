@@ -9,6 +9,7 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_matmul(module);
   mp::bind_conv(module);
   mp::bind_attention(module);
+  mp::bind_fused(module);
   mp::bind_weight(module);
   mp::bind_frozen(module);
   mp::bind_optim(module);

@@ -5,6 +5,7 @@ namespace mp {
 namespace {
 
 // The weight, its low bits, the gradient, the mean, the square and the peak, all laid out alike.
+// Adam's mean and square may both be pairs of 8-bit codes and their tops.
 // Then the noise, and the factors in the order of `Factors` in Python.
 using UpdateFields = std::tuple<py::object, py::object, py::object, py::object, py::object,
                                 py::object, uint32_t, std::array<float, 11>>;
@@ -18,7 +19,16 @@ T* companion(py::handle object, const char* name, mp_dtype type, int64_t count, 
   return static_cast<T*>(tensor.dense().data);
 }
 
-mp_update_args read_update(mp_update_rule rule, const UpdateFields& fields) {
+MomentCodes read_codes_and_tops(py::handle pair, int64_t count) {
+  const auto [codes_object, tops] = pair.cast<std::pair<py::object, py::object>>();
+  const int64_t blocks = ceil_div(count, MP_MOMENT_BLOCK);
+  const Tensor codes(codes_object, "a moment's codes", Tensor::Kind::kCodes);
+  codes.require(codes.count == blocks * MP_MOMENT_BLOCK, "cover the parameter, in whole blocks");
+  return {static_cast<uint8_t*>(codes.contiguous().data),
+          companion<float>(tops, "a moment's tops", MP_F32, blocks, true)};
+}
+
+Update read_update(mp_update_rule rule, const UpdateFields& fields) {
   const auto& [weight_object, low, gradient_object, mean, square, peak, noise, factors] = fields;
   const Tensor weight(weight_object, "parameter");
   weight.require(weight.type == MP_BF16, "be bfloat16");
@@ -26,12 +36,18 @@ mp_update_args read_update(mp_update_rule rule, const UpdateFields& fields) {
   const Tensor gradient(gradient_object, "gradient");
   gradient.require(gradient.count == count && (gradient.type == MP_BF16 || gradient.type == MP_F32),
                    "have the parameter's size, in bfloat16 or float32");
-  mp_update_args args{};
+  Update update{};
+  mp_update_args& args = update.args;
   args.weight = static_cast<uint16_t*>(weight.dense().data);
   args.low = companion<int16_t>(low, "low bits", MP_BF16, count, false);
   args.gradient = gradient.dense().data;
-  args.mean = companion<float>(mean, "optimizer state", MP_F32, count, rule == MP_ADAM);
-  args.square = companion<float>(square, "optimizer state", MP_F32, count, rule != MP_SGD);
+  if (rule == MP_ADAM && py::isinstance<py::tuple>(mean)) {
+    update.mean = read_codes_and_tops(mean, count);
+    update.square = read_codes_and_tops(square, count);
+  } else {
+    args.mean = companion<float>(mean, "optimizer state", MP_F32, count, rule == MP_ADAM);
+    args.square = companion<float>(square, "optimizer state", MP_F32, count, rule != MP_SGD);
+  }
   args.peak = companion<float>(peak, "optimizer state", MP_F32, count, false);
   args.count = count;
   args.gradient_type = gradient.type;
@@ -44,28 +60,47 @@ mp_update_args read_update(mp_update_rule rule, const UpdateFields& fields) {
     *factor = factors[next++];
   }
   args.nesterov = factors[next] != 0.0F ? 1 : 0;
-  return args;
+  return update;
 }
 
 // Checks every tensor before it changes any.
 void update(int rule, const std::vector<UpdateFields>& all_fields, int threads) {
   if (rule < MP_SGD || rule > MP_ADAM) throw py::value_error("unknown update rule");
-  std::vector<mp_update_args> updates;
+  std::vector<Update> updates;
   updates.reserve(all_fields.size());
   int64_t total = 0;
   for (const UpdateFields& fields : all_fields) {
     updates.push_back(read_update(static_cast<mp_update_rule>(rule), fields));
-    total += updates.back().count;
+    total += updates.back().args.count;
   }
   const Context context = make_context(threads);
   const ReleaseGil release(total);
   update_all(context, updates);
 }
 
+// Values that are levels already keep their bits.
+void recode_moment(py::handle values_object, py::handle pair, bool is_signed, bool encodes) {
+  const Tensor values(values_object, "a moment");
+  values.require(values.type == MP_F32 && values.count % MP_MOMENT_BLOCK == 0,
+                 "be whole blocks of float32");
+  const MomentCodes moment = read_codes_and_tops(pair, values.count);
+  const mp_moments_args args{static_cast<float*>(values.contiguous().data),
+                             moment.codes,
+                             moment.tops,
+                             values.count / MP_MOMENT_BLOCK,
+                             is_signed ? 1 : 0,
+                             encodes ? 1 : 0,
+                             0};
+  const Context context = make_context(1);
+  const ReleaseGil release(values.count);
+  if (args.blocks > 0) context.backend.moments(&args);
+}
+
 }  // namespace
 
 void bind_optim(py::module_& module) {
   module.def("update", &update);
+  module.def("recode_moment", &recode_moment);
   module.def("prefer_huge_pages",
              [](py::handle object) { static_cast<void>(Tensor(object, "tensor").result()); });
 }

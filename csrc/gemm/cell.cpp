@@ -83,7 +83,7 @@ void Multiplier::multiply_integers(const Work& work) {
   const Tile& tile = cell.guard.tile();
   mp_multiply_codes_args args{a.data,
                               reinterpret_cast<const uint8_t*>(b.data),
-                              step.depth,
+                              product_.rotates() ? round_up(step.depth, 32) : step.depth,
                               b.panel_bytes,
                               {},
                               upcoming.begin,

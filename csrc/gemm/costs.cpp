@@ -8,7 +8,8 @@ namespace mp {
 namespace {
 
 int64_t block_depth(const Route& route, const Problem& problem) {
-  if (route.unit == Unit::kInt8) return min(round_up(problem.k, 64), MP_INT8_DEPTH);
+  if (route.unit == Unit::kInt8)
+    return min(round_up(problem.k, 64), problem.rotates ? MP_ROTATED_DEPTH : MP_INT8_DEPTH);
   int64_t limit = route.kernel->depth_block;
   if (route.unit == Unit::kBlockInteger) limit = min(limit, MP_INTEGER_BLOCK);
   // A block must lie within the reach of one factor.
@@ -50,7 +51,10 @@ Costs::Costs(const Rates& rates, const Route& route, const Problem& problem)
       sum(route.unit == Unit::kBlockInteger ? 0.45 : 0.15),
       fetch(0.04 * static_cast<double>(route.bytes())),
       depth(block_depth(route, problem)) {
-  if (route.unit == Unit::kInt8) {
+  if (problem.rotates) {
+    pack_a = 1.2;
+    pack_b = problem.b.is_packed ? 0 : 0.9;
+  } else if (route.unit == Unit::kInt8) {
     pack_a = problem.a.is_packed ? 0 : problem.a.format == MP_I8 ? 0.25 : 0.9;
     pack_b = 0.15;
   } else {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "base/formats.h"
 #include "gemm/dither.h"
@@ -75,6 +76,15 @@ Packer::Packer(const Backend& backend, const Plan& plan, const Source& source, c
   if (source_.is_packed) return;
   // A piece follows the source's lines, and is small enough to stay near the L1 cache.
   const int64_t depth = plan.depth.piece;
+  if (rotates()) {
+    piece_rows_ = std::lcm(width_, MP_ROTATED_ROWS);
+    piece_depth_ = depth;
+    if (!source_.in_place)
+      staging_ = scratch.take<char>(
+          max(staging_bytes(depth, piece_rows_), staging_bytes(piece_rows_, depth)));
+    if (side == Side::kA) integers_ = scratch.take<int16_t>(piece_rows_ * depth / 2);
+    return;
+  }
   const bool integer = plan.route.unit == Unit::kBlockInteger;
   const int64_t transposed_rows = integer ? kTransposedIntegerRows : kTransposedRows;
   const int64_t rows = source_.transposed ? transposed_rows : max(1, kPieceValues / depth);
@@ -119,6 +129,8 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
     char* const to = panels.room + row / width_ * panels.panel_bytes;
     if (unit == Unit::kBlockInteger) {
       pack_integers(piece, panels, row, to);
+    } else if (rotates()) {
+      pack_rotated(piece, panels, row, to);
     } else if (unit == Unit::kInt8) {
       pack_codes(piece, panels, row, to);
     } else {
@@ -241,14 +253,45 @@ void Packer::pack_codes(const Window& window, Panels& panels, int64_t first_row,
     }
     block = {integers_, block.rows, block.depth, stride, is_wide ? MP_I16 : MP_I8, 0};
   }
+  pack_rows(block, to, panels.panel_bytes);
+}
+
+void Packer::pack_rotated(const Window& window, Panels& panels, int64_t first_row, char* to) const {
+  const bool is_b = side_ == Side::kB;
+  const int64_t stride = is_b ? panels.panel_bytes : plan_.depth.piece;
+  panels.factors = panels.factor_room;
+  rotate_rows(backend_, {source_.read(backend_, window, source_.cheapest_type, staging_),
+                         is_b ? static_cast<void*>(to) : integers_, stride, is_b ? 1 : 0,
+                         panels.factor_room + first_row, nullptr});
+  if (!is_b)
+    pack_rows({integers_, window.rows, round_up(window.depth, 32), stride, MP_I8, 0}, to,
+              panels.panel_bytes);
+}
+
+void Packer::pack_rows(const mp_block& codes, char* to, int64_t panel_bytes) const {
   const auto pack_a = codes_kernel(backend_).pack_a;
-  for (int64_t row = 0; row < window.rows; row += width_, to += panels.panel_bytes) {
+  for (int64_t row = 0; row < codes.rows; row += width_, to += panel_bytes) {
     const mp_pack_codes_args args{
-        {advance(block.data, row * block.stride * size_of(block.type)),
-         min(width_, window.rows - row), block.depth, block.stride, block.type, 0},
+        {advance(codes.data, row * codes.stride * size_of(codes.type)),
+         min(width_, codes.rows - row), codes.depth, codes.stride, codes.type, 0},
         to,
         coding_->zero};
     pack_a(&args);
+  }
+}
+
+void rotate_rows(const Backend& backend, mp_rotate_args args) {
+  Scratch scratch;
+  args.workspace = scratch.take<float>(int64_t{MP_ROTATED_ROWS} * MP_ROTATED_DEPTH);
+  const int64_t row_bytes =
+      (args.src.transposed != 0 ? 1 : args.src.stride) * size_of(args.src.type);
+  for (int64_t left = args.src.rows; left > 0; left -= MP_ROTATED_ROWS) {
+    args.src.rows = min(left, MP_ROTATED_ROWS);
+    backend.rotate(&args);
+    args.src.data = advance(args.src.data, MP_ROTATED_ROWS * row_bytes);
+    args.dst = advance(
+        args.dst, MP_ROTATED_ROWS / (args.as_weights != 0 ? MP_PANEL_COLS : 1) * args.dst_stride);
+    args.scales += MP_ROTATED_ROWS;
   }
 }
 

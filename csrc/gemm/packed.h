@@ -64,6 +64,11 @@ class Packer {
   void pack_floats(const Window& window, Panels& panels, char* to) const;
   void pack_integers(const Window& window, Panels& panels, int64_t first_row, char* to) const;
   void pack_codes(const Window& window, Panels& panels, int64_t first_row, char* to) const;
+  void pack_rotated(const Window& window, Panels& panels, int64_t first_row, char* to) const;
+  void pack_rows(const mp_block& codes, char* to, int64_t panel_bytes) const;
+  [[nodiscard]] bool rotates() const {
+    return coding_ != nullptr && coding_->rule == Coding::Rule::kRotated;
+  }
   [[nodiscard]] mp_block read_along_k(const Window& window) const;
 
   const Backend& backend_;
@@ -76,6 +81,9 @@ class Packer {
   char* staging_ = nullptr;
   int16_t* integers_ = nullptr;
 };
+
+// `rotate`, on any number of rows. It takes its own workspace.
+void rotate_rows(const Backend& backend, mp_rotate_args args);
 
 // Of a panel of int8 weights.
 constexpr int64_t weight_panel_bytes(int64_t depth) { return MP_PANEL_COLS * round_up(depth, 64); }

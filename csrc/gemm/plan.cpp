@@ -262,7 +262,7 @@ auto fields_of(const Traits& t) {
 bool is_same(const Problem& p, const Problem& q) {
   const auto fields = [](const Problem& x) {
     return std::tuple_cat(
-        std::tie(x.batch, x.m, x.n, x.k, x.is_integer, x.exact, x.threads, x.l2_bytes),
+        std::tie(x.batch, x.m, x.n, x.k, x.is_integer, x.exact, x.threads, x.l2_bytes, x.rotates),
         fields_of(x.a), fields_of(x.b));
   };
   return fields(p) == fields(q);

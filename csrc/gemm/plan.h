@@ -18,6 +18,7 @@ struct Problem {
   bool is_integer, exact;
   int threads;
   int64_t l2_bytes;
+  bool rotates = false;  // an integer product rounds both operands, block by block
 };
 
 enum class Unit : uint8_t { kGemv, kFma, kBlockInteger, kBf16, kInt8 };

@@ -31,7 +31,8 @@ Problem problem_of(const Context& context, const Product& product, const Tile& r
           product.coding != nullptr,
           context.exact,
           context.threads,
-          this_cpu().l2_bytes};
+          this_cpu().l2_bytes,
+          product.rotates()};
 }
 
 void run(const Context& context, const Plan& plan, const Product& given, Tile region,

@@ -15,6 +15,7 @@ struct Coding {
     kPerRow,   // `round_i8`, with a scale for each row
     kGiven,    // `round_i8`, with `scale` and `zero`
     kImage,    // they are patches of codes, from `round_image`
+    kRotated,  // `rotate`, for B's floats too, with a scale for each MP_ROTATED_DEPTH of K
   };
 
   Rule rule;
@@ -38,9 +39,13 @@ struct Product {
   const Sink& out;
   int64_t batch, m, n, k;
   // If given, B is int8, and the sums are exact integers. The few float steps after them have a
-  // fixed order, so the bits then depend on neither backend, threads nor batch. Neither source may
-  // be transposed, and the sink may have no scale.
+  // fixed order, so the bits then depend on neither backend, threads nor batch. Only rotated
+  // sources may be transposed, and the sink may have no scale.
   const Coding* coding = nullptr;
+
+  [[nodiscard]] bool rotates() const {
+    return coding != nullptr && coding->rule == Coding::Rule::kRotated;
+  }
 };
 
 void multiply(const Context& context, const Product& product);

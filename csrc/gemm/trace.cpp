@@ -9,6 +9,7 @@ namespace {
 
 bool int8_uses(Entry entry, const Backend& backend, const Product& product) {
   if (entry == Entry::gemm_codes) return backend.gemm_i8 == nullptr;
+  if (product.rotates()) return entry == Entry::rotate;
   if (product.coding->rule == Coding::Rule::kImage) return entry == Entry::round_image;
   return entry ==
          (product.coding->rule == Coding::Rule::kDynamic ? Entry::round_i16 : Entry::round_i8);
@@ -71,6 +72,7 @@ Trace trace_product(const Backend& backend, const Product& product, const Plan& 
   if (product.coding != nullptr && product.coding->rule == Coding::Rule::kDynamic) {
     reason += ", with 16 bits for a row's outliers";
   }
+  if (product.rotates()) reason += ", of rotated blocks";
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
   return {kernel_name(backend, product, plan), backend.name, reason, redone};
 }

@@ -133,7 +133,7 @@ class Tasks {
     const mp_dtype mask_type = call_.mask ? call_.mask->type : MP_F32;
     int64_t cols = 0;
     for (int64_t i = 0; i < rows; ++i) {
-      const auto& [mask, keys] = sights[i];
+      const auto& [mask, keys, line] = sights[i];
       states[i].mask = mask != nullptr ? mask + loaded.first * size_of(mask_type) : nullptr;
       states[i].end =
           keys.first >= loaded.end ? 0 : max(0, min(keys.end, loaded.end) - loaded.first);
@@ -148,6 +148,10 @@ class Tasks {
                                scale_,       call_.cap,
                                mask_type};
     backend_.softmax(&args);
+    for (int64_t i = 0; call_.dropout && i < rows; ++i) {
+      call_.dropout->apply(backend_, sights[i].line, loaded.first, states[i].end,
+                           block.scores + i * block.scores_stride);
+    }
     block.multiply_values(row, rows, cols);
   }
 
@@ -242,10 +246,11 @@ float Attention::logit_scale() const {
 
 Sight Attention::sight(int64_t batch, int64_t head, int64_t position, const Sight& previous) const {
   const int64_t end = causal ? min(position + 1, key.sizes[2]) : key.sizes[2];
-  if (!mask) return {nullptr, {0, end}};
+  const int64_t line = (batch * query.sizes[1] + head) * query.sizes[2] + position;
+  if (!mask) return {nullptr, {0, end}, line};
   const char* const row = head_of(*mask, batch, head, position);
-  return row == previous.mask && !causal ? previous
-                                         : Sight{row, visible_keys(row, mask->type, end)};
+  return {row, row == previous.mask && !causal ? previous.keys : visible_keys(row, mask->type, end),
+          line};
 }
 
 void attend(const Context& context, const Attention& call) {

@@ -5,6 +5,7 @@
 
 #include "backends/context.h"
 #include "gemm/matrix.h"
+#include "ops/dropout.h"
 #include "ops/view.h"
 #include "ops/visible_keys.h"
 
@@ -14,6 +15,7 @@ namespace mp {
 struct Sight {
   const char* mask;
   Keys keys;
+  int64_t line;  // of dropout
 };
 
 // The views are [batch, heads, length, features], with adjacent features. Keys and values may have
@@ -31,6 +33,7 @@ struct Attention {
   // fp32 [batch, heads, queries, 1], for stock's backward pass. It is 0 for a query that sees no
   // key.
   std::optional<View> logsumexp = std::nullopt;
+  std::optional<Dropout> dropout = std::nullopt;  // of the weights
 
   // Throws std::invalid_argument if the views do not fit each other.
   void check() const;

@@ -82,7 +82,8 @@ class HeadGradients {
     Sight sight{};
     for (int64_t row = 0; row < rows; ++row) {
       sight = call_.sight(batch_, head, first + row, sight);
-      const auto& [mask, keys] = sight;
+      const auto& [mask, keys, line] = sight;
+      if (row == 0) first_line_ = line;
       states_[row] = {mask, keys.is_empty() ? 0 : keys.end, -INFINITY, 0.0F};
       seen = seen.with(keys);
     }
@@ -113,7 +114,7 @@ class HeadGradients {
          MatrixSink({moves_, MP_F32}, stride_), 1, rows, cols, features_});
     constexpr int64_t kRows = 8;
     parallel_for(ceil_div(rows, kRows), context_.threads, [&](int64_t task) {
-      through_softmax(task * kRows, min(kRows, rows - task * kRows), cols);
+      through_softmax(task * kRows, min(kRows, rows - task * kRows), seen);
     });
     const Output queries{head_of(out_.query, batch_, head, first), out_.query.type,
                          call_.logit_scale()};
@@ -127,8 +128,9 @@ class HeadGradients {
   }
 
   // Turns scores into weights, and the weights' gradients into the logits'.
-  void through_softmax(int64_t first, int64_t rows, int64_t cols) const {
+  void through_softmax(int64_t first, int64_t rows, Keys seen) const {
     const Backend& backend = context_.backend;
+    const int64_t cols = seen.end - seen.first;
     alignas(64) float unused[32] = {};
     const mp_softmax_args args{weights_ + first * stride_,
                                unused,
@@ -150,6 +152,11 @@ class HeadGradients {
         const mp_pointwise_args each{values, other, values, 1, cols, 0, 0, 0, step, function};
         backend.pointwise(&each);
       };
+      const auto drop = [&](float* values) {
+        if (call_.dropout)
+          call_.dropout->apply(backend, first_line_ + row, seen.first, states_[row].end, values);
+      };
+      drop(moves);
       const float total = states_[row].total;
       const float share = total == 0.0F ? 0.0F : 1.0F / total;
       apply(MP_MULTIPLY, weights, &share, 0);
@@ -159,6 +166,7 @@ class HeadGradients {
       backend.few_rows(&dot);
       apply(MP_SUBTRACT, moves, mean, 0);
       apply(MP_MULTIPLY, moves, weights, 1);
+      drop(weights);
     }
   }
 
@@ -172,6 +180,7 @@ class HeadGradients {
   float* const key_totals_;
   float* const value_totals_;
   mp_softmax_row* const states_;
+  int64_t first_line_ = 0;  // of the block, for dropout
 };
 
 }  // namespace

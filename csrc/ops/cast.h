@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "backends/context.h"
+#include "base/arithmetic.h"
+#include "base/formats.h"
 #include "base/scratch.h"
 
 namespace mp {
@@ -12,6 +14,10 @@ struct Array {
   void* data;
   mp_dtype type;
   int64_t count;
+
+  [[nodiscard]] Array part(int64_t first, int64_t length) const {
+    return {advance(data, first * size_of(type)), type, length};
+  }
 };
 
 // to = round(from / divisor * multiplier). If `amax` is given, it receives finite_amax(from).

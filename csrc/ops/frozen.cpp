@@ -10,7 +10,7 @@
 #include "ops/conv/conv.h"
 #include "ops/conv/depthwise.h"
 #include "ops/conv/int8.h"
-#include "ops/linear.h"
+#include "ops/int8_linear.h"
 
 namespace mp {
 namespace {
@@ -88,10 +88,16 @@ void frozen_linear(const Context& context, const FrozenInput& input, const Weigh
 }
 
 void frozen_linear_gradient(const Context& context, const Array& gradient, int64_t rows,
-                            const Weight& weight, const Output& out) {
+                            const Weight& weight, bool rotates, const Output& out) {
+  const Values values{gradient.data, gradient.type, gradient.type};
+  // A single line has no transposed form.
+  if (rotates && weight.cols > 1) {
+    return multiply_rotated(context, MatrixSource(values, weight.rows, 1),
+                            MatrixSource(weight.values(MP_F32), 1, weight.cols),
+                            MatrixSink(out, weight.cols), rows, weight.cols, weight.rows);
+  }
   Linear({rows, weight.cols, weight.rows, false})
-      .multiply_input_gradient(context, {gradient.data, gradient.type, gradient.type},
-                               weight.values(MP_F32), out);
+      .multiply_input_gradient(context, values, weight.values(MP_F32), out);
 }
 
 void frozen_convolution(const Context& context, const ConvShape& shape, bool transposed,

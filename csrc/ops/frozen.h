@@ -22,8 +22,9 @@ struct FrozenInput {
 void frozen_linear(const Context& context, const FrozenInput& input, const Weight& weight,
                    Output out);
 
+// If it `rotates`, the product is that of int8 training.
 void frozen_linear_gradient(const Context& context, const Array& gradient, int64_t rows,
-                            const Weight& weight, const Output& out);
+                            const Weight& weight, bool rotates, const Output& out);
 
 // The weight has one scale for each row, and is in the images' memory format, or channels last for
 // an integer product. If `transposed`, `shape` is the mirrored convolution's.

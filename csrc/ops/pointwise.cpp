@@ -161,7 +161,7 @@ void check_terms(const std::vector<Term>& terms, size_t operands, bool has_produ
   for (const Term& term : terms) {
     const auto index = static_cast<size_t>(term.index);
     if (term.kind == Term::Kind::kFunction) {
-      expect(index <= MP_GELU_TANH, "a formula has an unknown function");
+      expect(index <= MP_GELU_TANH_SLOPE, "a formula has an unknown function");
       pending -= index < MP_RSQRT ? 2 : 1;
     }
     expect(term.kind != Term::Kind::kOperand || index < operands, "a formula lacks an operand");

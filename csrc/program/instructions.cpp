@@ -82,7 +82,8 @@ class NormInstruction : public Instruction {
                                  rows.stride,
                                  stride,
                                  epsilon_,
-                                 centres_ ? 1 : 0};
+                                 centres_ ? 1 : 0,
+                                 nullptr};
     backend.normalize(&args);
     const View& result = rest.result;
     rest.finish(backend, {values.data, MP_F32, stride, 1},

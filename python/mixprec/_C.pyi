@@ -58,7 +58,7 @@ def linear_forward(
     weight_scale: Tensor | None,
     history: Tensor | None,
     settings: Sequence[int],
-    blocks: _BlockOptions,
+    variant: _BlockOptions | int,
     output_dtype: dtype,
     copies: bool,
     threads: int,
@@ -71,7 +71,7 @@ def linear_backward(
     scales: _Scales | None,
     history: Tensor | None,
     settings: Sequence[int],
-    blocks: _BlockOptions,
+    variant: _BlockOptions | int,
     input_gradient: Tensor | None,
     weight_gradient: Tensor | None,
     for_bias: bool,
@@ -171,6 +171,7 @@ def frozen_linear_gradient(
     codes: Tensor,
     scales: Tensor,
     block: tuple[int, int],
+    rotates: bool,
     output_dtype: dtype,
     threads: int,
     /,
@@ -191,8 +192,9 @@ def frozen_convolution(
     /,
 ) -> None: ...
 
+_Moment = Tensor | tuple[Tensor, Tensor] | None
 _Update = tuple[
-    Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None, int, Sequence[float]
+    Tensor, Tensor | None, Tensor, _Moment, _Moment, Tensor | None, int, Sequence[float]
 ]
 
 class Instruction: ...
@@ -226,6 +228,7 @@ def attention(
     scale: float | None,
     causal: bool,
     format: int,
+    dropout: tuple[float, int] | None,
     logsumexp: Tensor | None,
     threads: int,
     /,
@@ -239,6 +242,7 @@ def attention_backward(
     scale: float | None,
     causal: bool,
     format: int,
+    dropout: tuple[float, int] | None,
     found: Sequence[Tensor],
     exact: bool,
     threads: int,
@@ -280,5 +284,58 @@ class Program:
 
 def entries_hold(entries: tuple[object, ...], absent: object, /) -> bool: ...
 def owners_hold(owners: tuple[object, ...], /) -> bool: ...
+def evaluate(
+    terms: Sequence[tuple[int, int, float]],
+    operands: Sequence[Tensor],
+    result: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def dropout(
+    input: Tensor,
+    residual: Tensor | None,
+    result: Tensor,
+    probability: float,
+    seed: int,
+    threads: int,
+    /,
+) -> None: ...
+def norm_forward(
+    normalized: Tensor,
+    factors: Tensor,
+    weight: Tensor | None,
+    centres: bool,
+    input: Tensor,
+    bias: Tensor | None,
+    epsilon: float,
+    result: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def norm_backward(
+    normalized: Tensor,
+    factors: Tensor,
+    weight: Tensor | None,
+    centres: bool,
+    gradient: Tensor,
+    input_gradient: Tensor,
+    totals: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignored: int,
+    smoothing: float,
+    losses: Tensor,
+    weights: Tensor | None,
+    gradient: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def recode_moment(
+    values: Tensor, codes: tuple[Tensor, Tensor], is_signed: bool, encodes: bool, /
+) -> None: ...
 def prefer_huge_pages(untouched: Tensor, /) -> None: ...
 def update(rule: int, updates: Sequence[_Update], threads: int, /) -> None: ...

@@ -10,7 +10,7 @@ from mixprec._autocast import autocast, exact
 from mixprec._compile import compile
 from mixprec._core import aliases as _aliases
 from mixprec._core.backends import backends, set_backend
-from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format
+from mixprec._core.recipes import BlockScaling, CurrentScaling, DelayedScaling, Format, Int8Recipe
 from mixprec._core.version import VERSION as __version__  # noqa: F401
 from mixprec._hf import integration as _integration
 from mixprec._hf.callbacks import master_weights_callback
@@ -34,6 +34,7 @@ __all__ = [
     "Executor",
     "Format",
     "GradScaler",
+    "Int8Recipe",
     "accelerate",
     "autocast",
     "backends",

@@ -48,6 +48,10 @@ FAULTS = {
     "normalize": ["always_centres", "ignores_epsilon"],
     "softmax": ["ignores_cap", "keeps_sums", "ignores_mask", "forgets_total"],
     "correlate": ["assumes_dense_sums", "drops_odd_k"],
+    "normalize_gradient": ["always_centres", "skips_a_row"],
+    "dropout": ["ignores_first", "ignores_gain"],
+    "rotate": ["drops_the_last", "hides_non_finite"],
+    "moments": ["ignores_noise", "always_signed"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

@@ -78,7 +78,7 @@ def test_gradients_against_float64(backend, heads, sizes, features, kind, dtype,
     found = [torch.full(x.shape, math.nan, dtype=dtype) for x in (query, key, value)]
     whole = None if mask is None else mask.expand(*query.shape[:3], keys)
     options = 0.3, kind == "causal", TYPE_CODES[dtype], found, False, threads
-    _C.attention_backward(query, key, value, whole, gradient, *options)
+    _C.attention_backward(query, key, value, whole, gradient, *options[:3], None, *options[3:])
     wide = [x.double().requires_grad_() for x in (query, key, value)]
     mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):

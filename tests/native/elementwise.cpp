@@ -157,10 +157,10 @@ void try_update(Case& test) {
   const mp_update_rule rule = test.pick({MP_SGD, MP_ADAGRAD, MP_ADAM});
   const int64_t count = test.size(6);
   std::vector<Parameter> parameters;
-  std::vector<mp_update_args> updates;
+  std::vector<Update> updates;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t size = test.size(test.work / kElementCost / count) - 1;
-    updates.push_back(parameters.emplace_back(test, rule, size).args);
+    updates.push_back({parameters.emplace_back(test, rule, size).args, {}, {}});
   }
   update_all(test.context, updates);
   for (Parameter& parameter : parameters) parameter.check();

@@ -170,7 +170,7 @@ void try_frozen_linear(Case& test) {
   if (forward) {
     frozen_linear(test.context, operands.input, operands.weight, result.output());
   } else {
-    frozen_linear_gradient(test.context, operands.input.values, rows, operands.weight,
+    frozen_linear_gradient(test.context, operands.input.values, rows, operands.weight, false,
                            result.output());
   }
   add_products(operands.samples.real, false, operands.codes.real, !forward, {rows, to, from},

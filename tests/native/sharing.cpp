@@ -160,9 +160,9 @@ double check_pieces(Case& test) {
   NotedRuns::take(array);
   cast(context, array, array);
   const double of_cast = balance(NotedRuns::take(array), threads, "a cast");
-  std::vector<mp_update_args> updates;
-  for (int64_t first = 0; first < array.count; first += updates.back().count) {
-    mp_update_args& update = updates.emplace_back();
+  std::vector<Update> updates;
+  for (int64_t first = 0; first < array.count; first += updates.back().args.count) {
+    mp_update_args& update = updates.emplace_back().args;
     update.gradient = update.weight = kMemory.as<uint16_t>() + first;
     update.gradient_type = MP_BF16;
     update.count = test.size(array.count - first);

@@ -323,4 +323,6 @@ def test_a_convolution_and_a_gradient_check_their_sizes():
     with pytest.raises(RuntimeError, match="weight must match the images"):
         _C.frozen_convolution(images, codes, torch.ones(4), None, *form, images, *rest)
     with pytest.raises(RuntimeError, match="gradient must match the weight"):
-        _C.frozen_linear_gradient(images, codes.flatten(1), torch.ones(4), (0, 0), images.dtype, 1)
+        _C.frozen_linear_gradient(
+            images, codes.flatten(1), torch.ones(4), (0, 0), False, images.dtype, 1
+        )

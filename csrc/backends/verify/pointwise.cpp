@@ -35,9 +35,16 @@ double exact_function(mp_function function, double a, double b) {
     case MP_GELU:
       return a * std::erfc(-a / std::sqrt(2.0)) / 2;
     case MP_GELU_TANH:
+      return a * (1 + std::tanh(std::sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2;
+    case MP_SILU_SLOPE:
+    case MP_GELU_SLOPE:
+    case MP_GELU_TANH_SLOPE:
       break;
   }
-  return a * (1 + std::tanh(std::sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2;
+  const auto primitive = static_cast<mp_function>(function - MP_SILU_SLOPE + MP_SILU);
+  const double step = 1e-5 * std::max(1.0, std::fabs(a));
+  return (exact_function(primitive, a + step, b) - exact_function(primitive, a - step, b)) /
+         (2 * step);
 }
 
 void check_function(Trial& trial, const mp_backend& table, mp_function function, int64_t cols,
@@ -61,7 +68,10 @@ void check_function(Trial& trial, const mp_backend& table, mp_function function,
     const double exact = exact_function(function, x, b.get(row, col * b_step));
     if (function < MP_RSQRT)
       return trial.expect("dst", row, col, dst.get(row, col), static_cast<float>(exact));
-    const double floor = function >= MP_SILU ? std::fabs(x) : function == MP_RSQRT ? 0 : 1;
+    const double floor = function >= MP_SILU_SLOPE ? 5
+                         : function >= MP_SILU     ? std::fabs(x)
+                         : function == MP_RSQRT    ? 0
+                                                   : 1;
     trial.expect("dst", row, col, dst.get(row, col), exact, 1e-6 * std::fabs(exact) + 2e-7 * floor);
   });
 }
@@ -69,7 +79,7 @@ void check_function(Trial& trial, const mp_backend& table, mp_function function,
 }  // namespace
 
 void check_pointwise(Trial& trial, const mp_backend& table) {
-  for (int function = MP_ADD; function <= MP_GELU_TANH; ++function) {
+  for (int function = MP_ADD; function <= MP_GELU_TANH_SLOPE; ++function) {
     for (const int64_t cols : trial.sizes(67, {37})) {
       for (int64_t b_step = 0; b_step < (function < MP_RSQRT ? 2 : 1); ++b_step) {
         check_function(trial, table, static_cast<mp_function>(function), cols, b_step);

@@ -463,12 +463,15 @@ typedef enum mp_function {
   MP_TANH,
   MP_SILU,
   MP_GELU,
-  MP_GELU_TANH
+  MP_GELU_TANH,
+  MP_SILU_SLOPE, /* the derivatives of the three above */
+  MP_GELU_SLOPE,
+  MP_GELU_TANH_SLOPE
 } mp_function;
 
 /* dst = function(a, b), in fp32. Up to MP_MINIMUM the result is correctly rounded. The others may
- * be off by 1e-6 of the result and, from MP_SIGMOID on, by 2e-7 more, or 2e-7 of `a` for the last
- * three. `dst` may be `a` or `b`, with the same strides. */
+ * be off by 1e-6 of the result and, from MP_SIGMOID on, by 2e-7 more, or 2e-7 of `a` for SiLU and
+ * the GELUs, or 1e-6 for their slopes. `dst` may be `a` or `b`, with the same strides. */
 typedef struct mp_pointwise_args {
   const float* a;
   const float* b;
@@ -486,7 +489,71 @@ typedef struct mp_normalize_args {
   int64_t rows, cols, src_stride, dst_stride;
   float epsilon;
   int centres;
+  float* factors; /* if not NULL, set to each row's 1 / sqrt(...) */
 } mp_normalize_args;
+
+/* Turns each row g of `gradient` into that of the input of `normalize`, whose results y were then
+ * multiplied by `weight`. With h = g * weight, it is (h - y * mean(h * y) - mean(h)) * factor,
+ * where the last mean counts only if `centres`. g * y and g are added to the two totals. */
+typedef struct mp_normalize_gradient_args {
+  float* gradient;
+  const float* normalized;
+  const float* factors;
+  const float* weight;
+  float* weight_totals;
+  float* bias_totals;
+  int64_t rows, cols, stride; /* all rows are padded with zeros to a multiple of 16 */
+  int centres;
+} mp_normalize_gradient_args;
+
+/* values[i] *= h(first + i) >> 8 < threshold ? 0 : gain, where h(x) is, modulo 2^32:
+ * x = (x + key[0]) * 0x9E3779B1, x = ((x ^ x >> 15) + key[1]) * 0x85EBCA6B,
+ * x = (x ^ x >> 13) * 0xC2B2AE35. */
+typedef struct mp_dropout_args {
+  float* values;
+  int64_t count;
+  uint32_t first, key[2], threshold;
+  float gain;
+} mp_dropout_args;
+
+#define MP_ROTATED_ROWS 32
+#define MP_ROTATED_DEPTH 512
+#define MP_ROTATION_SIGNS 0x6B1D9C72U
+
+/* Rotates rows of fp32, bf16 or fp16, and rounds them to int8, in unfused fp32 arithmetic.
+ * A row is padded with zeros to a multiple of 64. In each 32 values, value i is multiplied by 2^-6,
+ * and by -1 if bit i of MP_ROTATION_SIGNS is set. Then, for d = 1, 2, 4, 8 and 16, each two values
+ * (a, b) that lie d apart become (a + b, a - b). A code is y * (1 / step), rounded to nearest even.
+ *   Weights: step = the row's amax / 127, and scale = 16 * step. `dst` is their panels, see
+ *            MP_PANEL_COLS, and `dst_stride` the bytes of one.
+ *   Others:  step = the largest |a|, |b| or |a + b| of the pairs (2i, 2i + 1), / 126, and
+ *            scale = 8 * step. `dst` is rows.
+ * A step is at least 2^-126. A row that is not all finite gets a scale of NaN, and zeros. */
+typedef struct mp_rotate_args {
+  mp_block src; /* at most MP_ROTATED_ROWS x MP_ROTATED_DEPTH */
+  void* dst;
+  int64_t dst_stride;
+  int as_weights;
+  float* scales;
+  float* workspace; /* for that many values, 64-byte aligned */
+} mp_rotate_args;
+
+#define MP_MOMENT_BLOCK 256
+
+/* Optimizer state at 8 bits. The level of a value is the bits of its magnitude >> 20: its exponent
+ * and three bits of fraction. A block's `top` is its amax, rounded up to a level. A code is
+ * level - top's level + 255, or + 127 and the sign as its bit 7 if `is_signed`. Code 0 is zero.
+ * To encode value i, 16 * (h(noise + i) >> 16) is first added to its bits, with the h of
+ * mp_update_args. What is too small for code 1 becomes zero if `is_signed`, and otherwise only zero
+ * does. NaN stays NaN. */
+typedef struct mp_moments_args {
+  float* values;
+  uint8_t* codes;
+  float* tops;
+  int64_t blocks;
+  int is_signed, encodes;
+  uint32_t noise;
+} mp_moments_args;
 
 /* One query of an online softmax. It starts with a `peak` of minus infinity and a `total` of 0. */
 typedef struct mp_softmax_row {
@@ -571,6 +638,10 @@ typedef struct mp_backend {
   void (*softmax)(const mp_softmax_args*);
   void (*direct_f32)(const mp_direct_f32_args*);
   void (*correlate)(const mp_correlate_args*);
+  void (*normalize_gradient)(const mp_normalize_gradient_args*);
+  void (*dropout)(const mp_dropout_args*);
+  void (*rotate)(const mp_rotate_args*);
+  void (*moments)(const mp_moments_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

@@ -108,20 +108,24 @@ MP_INLINE Several<N> hyperbolic_tangent(const Several<N>& x) {
   return each(choose, x, small, series);
 }
 
+template <int N>
+MP_INLINE Several<N> bell_curve(const Several<N>& x) {
+  return exp_of_negative(each([](F32 at) { return at * at * -0.5F; }, x));
+}
+
 // The normal distribution's function, by formula 7.1.26 of Abramowitz and Stegun.
 template <int N>
-MP_INLINE Several<N> normal_cdf(const Several<N>& x) {
+MP_INLINE Several<N> normal_cdf(const Several<N>& x, const Several<N>& bell) {
   const auto t = each(
       [](F32 at) {
         return 1.0F /
                multiply_add(negative_magnitude(at), splat<F32>(-0.23164189F), splat<F32>(1.0F));
       },
       x);
-  const auto density = exp_of_negative(each([](F32 at) { return at * at * -0.5F; }, x));
   const auto series =
       polynomial(t, 0.5307027145F, -0.7265760135F, 0.7107068705F, -0.142248368F, 0.127414796F);
   return each([](F32 at, F32 tail) { return at < 0.0F ? tail : 1.0F - tail; }, x,
-              times(times(t, series), density));
+              times(times(t, series), bell));
 }
 
 }  // namespace

@@ -17,15 +17,39 @@ MP_INLINE F32 arithmetic(F32 a, F32 b) {
   return 1.0F / square_root(a);
 }
 
+// The slope of x * sigmoid(u), given x times the slope of u. The sigmoid's own slope is even, and
+// is taken on the side where nothing cancels.
+template <int N>
+MP_INLINE Several<N> gated_slope(const Several<N>& u, const Several<N>& rise) {
+  const auto slope = [](F32 at, F32 small, F32 gain) {
+    const F32 large = 1.0F / (small + 1.0F);
+    const F32 bend = small == 0.0F ? F32{} : gain * small * large * large;
+    return (at < 0.0F ? small * large : large) + bend;
+  };
+  return each(slope, u, exp_of_negative(each([](F32 at) { return negative_magnitude(at); }, u)),
+              rise);
+}
+
 template <mp_function Function, int N>
 MP_INLINE Several<N> evaluate(const Several<N>& a, const Several<N>& b) {
   if constexpr (Function == MP_SIGMOID) return sigmoid(a);
   if constexpr (Function == MP_TANH) return hyperbolic_tangent(a);
   if constexpr (Function == MP_SILU) return times(a, sigmoid(a));
-  if constexpr (Function == MP_GELU) return times(a, normal_cdf(a));
+  if constexpr (Function == MP_GELU) return times(a, normal_cdf(a, bell_curve(a)));
   // 1 + tanh(u) is 2 sigmoid(2u).
   if constexpr (Function == MP_GELU_TANH)
     return times(a, sigmoid(times(a, polynomial(times(a, a), 0.0713548163F, 1.59576912F))));
+  if constexpr (Function == MP_SILU_SLOPE) return gated_slope(a, a);
+  if constexpr (Function == MP_GELU_SLOPE) {
+    const auto density = bell_curve(a);
+    return each([](F32 at, F32 bell, F32 cdf) { return cdf + at * bell * 0.398942280F; }, a,
+                density, normal_cdf(a, density));
+  }
+  if constexpr (Function == MP_GELU_TANH_SLOPE) {
+    const auto square = times(a, a);
+    return gated_slope(times(a, polynomial(square, 0.0713548163F, 1.59576912F)),
+                       times(a, polynomial(square, 3 * 0.0713548163F, 1.59576912F)));
+  }
   return each([](F32 x, F32 y) { return arithmetic<Function>(x, y); }, a, b);
 }
 
@@ -56,7 +80,7 @@ void map_rows(const mp_pointwise_args args) {
 template <int Index = 0>
 MP_INLINE void map_function(const mp_pointwise_args& args) {
   constexpr auto kFunction = static_cast<mp_function>(Index);
-  if constexpr (kFunction < MP_GELU_TANH) {
+  if constexpr (kFunction < MP_GELU_TANH_SLOPE) {
     if (args.function != kFunction) return map_function<Index + 1>(args);
   }
   if constexpr (kFunction < MP_RSQRT) {

@@ -6,11 +6,14 @@
 #include "kernels/common/convert.h"
 #include "kernels/common/correlate.h"
 #include "kernels/common/depthwise.h"
+#include "kernels/common/dropout.h"
 #include "kernels/common/gemv.h"
 #include "kernels/common/microkernel.h"
+#include "kernels/common/moments.h"
 #include "kernels/common/normalize.h"
 #include "kernels/common/pointwise.h"
 #include "kernels/common/rescale.h"
+#include "kernels/common/rotate.h"
 #include "kernels/common/round_i16.h"
 #include "kernels/common/round_i8.h"
 #include "kernels/common/round_image.h"
@@ -52,6 +55,10 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.normalize = normalize;
   table.softmax = softmax;
   table.correlate = correlate;
+  table.normalize_gradient = normalize_gradient;
+  table.dropout = dropout;
+  table.rotate = rotate;
+  table.moments = moments;
   return table;
 }
 

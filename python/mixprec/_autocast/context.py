@@ -82,6 +82,11 @@ class autocast:
         calibrating: bool = False,
     ) -> None:
         numerics = parse_numerics(precision, recipe)
+        if numerics.precision == "int8":
+            raise ValueError(
+                "a region has no precision 'int8': call mixprec.convert(model, 'int8') to train, "
+                "or mixprec.quantize(model, 'int8') to freeze"
+            )
         check_flag("enabled", enabled)
         check_flag("calibrating", calibrating)
         allowed, denied = parse_lists(numerics.precision, level, allow, deny)

@@ -44,6 +44,7 @@ VIEWS = CASTS | {
 _PURE = VIEWS | {
     *("add", "sub", "mul", "div", "neg", "pow", "square", "tanh", "erf", "sigmoid", "exp", "sqrt"),
     *("rsqrt", "mean", "matmul", "softmax", "masked_fill", "repeat_interleave", "tensor"),
+    *("cat", "gelu", "silu", "dropout", "layer_norm", "rms_norm", "mp.normalize_rms"),
     *("size", "numel", "dim", "floordiv"),
     *("eq", "ne", "gt", "ge", "lt", "le", "and_", "or_", "not_"),
 }
@@ -69,7 +70,7 @@ def _name_of_target(target: Any) -> str:
     module = getattr(target, "__module__", None) or ""
     if module == "torch._ops.mp":
         return str(target).removesuffix(".default")
-    if module.startswith(("mixprec._compile.", "mixprec._ops.frozen.")):
+    if module.startswith(("mixprec._compile.", "mixprec._ops.frozen.", "mixprec._ops.training.")):
         return f"mp.{target.__name__}"
     return _name_of_target(target.__name__) if module in _KNOWN_MODULES else ""
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from mixprec._compile.layouts import Layout, Size, have_equal_strides
-from mixprec._compile.work import Apply, Formula, Function, Joined, Producer, leaves, map_leaves
+from mixprec._compile.work import Apply, Formula, Joined, Producer, leaves, map_leaves
+from mixprec._ops.formulas import CONSTANT, FUNCTION, OPERAND, PRODUCED, Function
 
 # As in csrc/ops/pointwise.h.
-_OPERAND, _PRODUCED, _CONSTANT, _FUNCTION = range(4)
 _MAX_OPERANDS, _MAX_PENDING = 8, 6
 _MAX_TERMS = 48  # An operand that is used twice is computed twice.
 
@@ -83,11 +83,11 @@ def fields(formula: Formula, result: Layout) -> tuple[Any, ...]:
             )
             for operand in part.operands[:: -1 if swaps else 1]:
                 yield from terms(operand)
-            yield _FUNCTION, part.function, 0.0
+            yield FUNCTION, part.function, 0.0
         elif isinstance(part, Layout):
-            yield _OPERAND, operands.setdefault(part, len(operands)), 0.0
+            yield OPERAND, operands.setdefault(part, len(operands)), 0.0
         else:
-            yield (_PRODUCED, 0, 0.0) if isinstance(part, Producer) else (_CONSTANT, 0, part)
+            yield (PRODUCED, 0, 0.0) if isinstance(part, Producer) else (CONSTANT, 0, part)
 
     listed = list(terms(formula))
     views: list[Any] = [result, *operands]

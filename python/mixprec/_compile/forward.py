@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._core.checks import check_model
+from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import finish
 from mixprec._torch.modules import has_forward_hooks, has_global_hooks
 from mixprec._torch.tracing import is_intercepted
@@ -26,8 +26,10 @@ _starting = threading.Lock()
 class CompiledForward:
     """A model's ``forward`` attribute. A deep copy of the model captures graphs of its own."""
 
-    def __init__(self, model: Module, replaced: Callable[..., Any] | None) -> None:
-        self.model = model
+    def __init__(
+        self, model: Module, replaced: Callable[..., Any] | None, logits: bool = True
+    ) -> None:
+        self.model, self.logits = model, logits
         self.replaced = replaced  # an attribute that already hid the class's `forward`
         self._captures: Any = None
         self._starts = 0
@@ -35,7 +37,7 @@ class CompiledForward:
         self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledForward, (self.model, self.replaced)
+        return CompiledForward, (self.model, self.replaced, self.logits)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -56,12 +58,15 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or is_intercepted() or has_global_hooks():
             return self.run_eagerly(*args, **kwargs)
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self.model.parameters()):
-            if not self.model.training:
-                self._warn_once(
-                    "runs eagerly while gradients are on; call it under torch.no_grad()"
-                )
-            return self.run_eagerly(*args, **kwargs)
+        if (
+            not self.model.training
+            and torch.is_grad_enabled()
+            and any(p.requires_grad for p in self.model.parameters())
+        ):
+            self._warn_once(
+                "prepares for a backward pass while gradients are on; "
+                "for inference, call it under torch.no_grad()"
+            )
         from mixprec._torch.capture import CAPTURE_ERRORS, MAX_GRAPHS, TooManyGraphs
 
         captures = self._captures
@@ -75,6 +80,11 @@ class CompiledForward:
             cause = f"its calls need more than {MAX_GRAPHS} graphs"
         except CAPTURE_ERRORS as error:
             cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_CAUSE_LENGTH]
+        if self.model.training:  # A checkpoint around it must draw the same masks each time.
+            pieces = self._new_captures(is_whole=False)
+            result, self._captures = pieces.run(args, kwargs), pieces
+            self._warn_of_pieces(cause)
+            return result
         hooks = self._count_hooked()
         # Nothing has run yet. If the input is at fault, this raises the usual error.
         result = self.run_eagerly(*args, **kwargs)
@@ -83,17 +93,22 @@ class CompiledForward:
             self._has_added_hooks = True
             return result
         self._start_over(captures, is_whole=False)
-        self._warn_once(f"cannot be captured as one graph ({cause}), so parts of it run eagerly")
+        self._warn_of_pieces(cause)
         return result
 
-    def _start_over(self, old: Any, is_whole: bool) -> Any:
+    def _warn_of_pieces(self, cause: str) -> None:
+        self._warn_once(f"cannot be captured as one graph ({cause}), so parts of it run eagerly", 4)
+
+    def _new_captures(self, is_whole: bool) -> Any:
         from mixprec._compile.captures import Captures  # It imports Dynamo.
 
+        self._starts += 1
+        return Captures(self.model, self.run_eagerly, is_whole, self._starts <= _WATCHED_STARTS)
+
+    def _start_over(self, old: Any, is_whole: bool) -> Any:
         with _starting:
             if self._captures is old:
-                self._starts += 1
-                watches = self._starts <= _WATCHED_STARTS
-                self._captures = Captures(self.model, self.run_eagerly, is_whole, watches)
+                self._captures = self._new_captures(is_whole)
             return self._captures
 
     def _count_hooked(self) -> int:
@@ -101,28 +116,37 @@ class CompiledForward:
 
     def run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
-            return self.replaced(*args, **kwargs)
-        return type(self.model).forward(self.model, *args, **kwargs)
+            result = self.replaced(*args, **kwargs)
+        else:
+            result = type(self.model).forward(self.model, *args, **kwargs)
+        return result if self.logits else integration.active.without_logits(result, kwargs)
 
-    def _warn_once(self, problem: str) -> None:
+    def _warn_once(self, problem: str, stacklevel: int = 3) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
-            warnings.warn(f"the compiled {type(self.model).__name__} {problem}", stacklevel=3)
+            warnings.warn(
+                f"the compiled {type(self.model).__name__} {problem}", stacklevel=stacklevel
+            )
 
 
-def compile(model: _Model) -> _Model:
-    """Fuses the model's inference, in place, and returns the model.
+def compile(model: _Model, *, logits: bool = True) -> _Model:
+    """Fuses the model's calls, in place, and returns the model.
 
-    A call without gradients is captured, and then runs as native programs. The precision is that of
-    the layers, so `quantize` or `convert` the model too. `revert` undoes it.
+    Inference runs as native programs, and training as fused operators under autograd. The precision
+    is that of the layers, so `quantize` or `convert` the model too. With ``logits=False``, a
+    language model that is given labels returns no logits, and never holds them. `revert` undoes it.
     """
     check_model(model)
+    check_flag("logits", logits)
+    forwards = []
     parts: list[Module] = [model, *integration.active.called_alone(model)]
-    forwards = [
-        CompiledForward(part, vars(part).get("forward"))
-        for part in dict.fromkeys(parts)
-        if not isinstance(vars(part).get("forward"), CompiledForward)
-    ]
+    for part in dict.fromkeys(parts):
+        old = vars(part).get("forward")
+        keeps_logits = logits or not integration.active.is_language_model(part)
+        if not isinstance(old, CompiledForward):
+            forwards.append(CompiledForward(part, old, keeps_logits))
+        elif old.logits != keeps_logits:
+            forwards.append(CompiledForward(part, old.replaced, keeps_logits))
     finish(lambda: [vars(each.model).update(forward=each) for each in forwards])
     return model
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from mixprec._core.watch import Watch
+from mixprec._ops.capturing import current
 from mixprec._ops.frozen import FrozenCall, Scheme, run_frozen, unfilled_result
 from mixprec._ops.library import define_kernel
 from mixprec._torch.dynamo import constant_when_compiled
@@ -126,13 +127,6 @@ class Leaves:
         """What the operator's arguments stand for."""
         codes, scales, bias, *_, scheme, shape = self.operands[key]
         return FrozenCall(input, codes, scales, bias, scheme, tuple(options), dtype, shape)
-
-
-class _Thread(threading.local):
-    leaves: Any = None  # of the model that is being called
-
-
-current = _Thread()
 
 
 @contextlib.contextmanager

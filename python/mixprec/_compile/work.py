@@ -2,23 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 from torch.fx import Node
 
 from mixprec._compile.layouts import Layout, Size
+from mixprec._ops.formulas import Function
 
 
 class Unsupported(Exception):
     """The node stays in stock, for the reason given."""
-
-
-class Function(IntEnum):
-    """As mp_function, in the C header."""
-
-    ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM = range(6)
-    RSQRT, SIGMOID, TANH, SILU, GELU, GELU_TANH = range(6, 12)
 
 
 class Step(NamedTuple):

@@ -61,5 +61,10 @@ def install() -> None:
     # torch.load(weights_only=True) matches an allowed class by its `__module__`, and imports
     # nothing. So the recipes keep the one that released files name.
     sys.modules["mixprec._recipes"] = recipes
-    for cls in (recipes.Format, recipes.Recipe, *recipes.Recipe.__subclasses__()):
+    for cls in (
+        recipes.Format,
+        recipes.Int8Recipe,
+        recipes.Recipe,
+        *recipes.Recipe.__subclasses__(),
+    ):
         cls.__module__ = "mixprec._recipes"

@@ -22,6 +22,9 @@ class Integration(NamedTuple):
 
     # The parts of a model that are called without it, and so are compiled too.
     called_alone: Callable[[Module], list[Module]]
+    is_language_model: Callable[[Module], bool]
+    # Such a model's result for these keyword arguments, with no logits if it has a loss.
+    without_logits: Callable[[Any, dict[str, Any]], Any]
     # Surrounds a captured call with these arguments.
     growing_cache: Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[None]]
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from mixprec._core.recipes import (
+    AnyRecipe,
     BlockScaling,
     CurrentScaling,
     DelayedScaling,
     Format,
-    Recipe,
+    Int8Recipe,
     parse_format,
 )
 from mixprec._core.state import thread
@@ -25,6 +26,7 @@ FP8_DTYPES = DTYPES[3:]
 _FORMAT_CODES = {
     "bf16": (1, 1),
     "fp16": (2, 2),
+    "int8": (1, 1),  # for all products but those of `Int8LinearKernels`
     Format.E4M3.value: (3, 3),
     Format.E5M2.value: (4, 4),
     Format.HYBRID.value: (3, 4),
@@ -55,16 +57,16 @@ class KernelSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Numerics:
-    """A precision, and for fp8 its recipe."""
+    """A precision, and for fp8 and int8 its recipe."""
 
     precision: str
-    recipe: Recipe | None = None
+    recipe: AnyRecipe | None = None
     # By `exact` and `notes_amax`. Building one in each call would slow a small layer.
     _settings: list[list[KernelSettings]] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.precision == "fp8":
-            recipe = self.recipe or CurrentScaling()
+        recipe = self.recipe or CurrentScaling()
+        if self.precision == "fp8" and not isinstance(recipe, Int8Recipe):
             margin, most_recent = 0, False
             if isinstance(recipe, DelayedScaling):
                 margin, most_recent = recipe.margin, recipe.amax_compute_algo == "most_recent"
@@ -126,17 +128,20 @@ _DTYPE_NAMES = {
 }
 
 
-def parse_numerics(precision: Precision, recipe: Recipe | None) -> Numerics:
+def parse_numerics(precision: Precision, recipe: AnyRecipe | None) -> Numerics:
     name = _DTYPE_NAMES.get(precision) if isinstance(precision, torch.dtype) else precision
-    if name == "int8":
+    if name not in ("bf16", "fp16", "fp8", "int8"):
         raise ValueError(
-            "precision 'int8' needs frozen, quantized weights: call mixprec.quantize(model, "
-            "'int8'), or use 'bf16', 'fp16' or 'fp8' for a trainable layer or a region"
+            "precision must be 'bf16', 'fp16', 'fp8', 'int8' or a matching torch dtype, "
+            f"got {precision!r}"
         )
-    if name not in ("bf16", "fp16", "fp8"):
-        raise ValueError(
-            f"precision must be 'bf16', 'fp16', 'fp8' or a matching torch dtype, got {precision!r}"
-        )
+    if name == "int8" or isinstance(recipe, Int8Recipe):
+        if name != "int8" or not isinstance(recipe, (Int8Recipe, type(None))):
+            raise ValueError(
+                f"precision 'int8' and Int8Recipe go only with each other, "
+                f"got {precision!r} and {recipe!r}"
+            )
+        return Numerics(name, recipe or Int8Recipe())
     if not isinstance(recipe, (CurrentScaling, DelayedScaling, BlockScaling, type(None))):
         raise TypeError(
             "recipe must be a CurrentScaling, DelayedScaling or BlockScaling object, "

@@ -1,4 +1,4 @@
-"""fp8 recipes: plain data that says which formats to use and how to choose their scales."""
+"""Recipes: plain data that says which formats to use and how to choose their scales."""
 
 import enum
 from dataclasses import dataclass
@@ -104,3 +104,19 @@ class BlockScaling(Recipe):
     def mxfp8(cls, **options: Any) -> "BlockScaling":
         """MXFP8: each 32 values share a power-of-two scale, in weights too."""
         return cls(block_size=32, square_weight_blocks=False, power_of_two_scales=True, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Int8Recipe:
+    """Which of a Linear layer's three products stay in bf16 when it trains in int8."""
+
+    bf16_forward: bool = False
+    bf16_input_gradient: bool = False
+    bf16_weight_gradient: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_flag(name, value)
+
+
+AnyRecipe = Recipe | Int8Recipe

@@ -24,6 +24,7 @@ def master_weights_callback(
     seed: int = 0,
     fused: bool = True,
     exclude: Patterns = None,
+    state_bits: int = 32,
 ) -> Any:
     """A callback for that library's ``Trainer``, which must be set to bf16 mixed precision.
 
@@ -32,8 +33,11 @@ def master_weights_callback(
     if library not in _CALLBACKS:
         raise ValueError(f"library must be one of {list(_CALLBACKS)}, got {library!r}")
     flags = {"fp32_gradients": fp32_gradients, "stochastic_rounding": stochastic_rounding}
-    check_options(fp32_gradients, stochastic_rounding, seed, fused)
-    return _new(library, {**flags, "seed": seed, "fused": fused, "exclude": exclude})
+    check_options(fp32_gradients, stochastic_rounding, seed, fused, state_bits)
+    return _new(
+        library,
+        {**flags, "seed": seed, "fused": fused, "exclude": exclude, "state_bits": state_bits},
+    )
 
 
 class _Callback:

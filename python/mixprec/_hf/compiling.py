@@ -20,6 +20,18 @@ def called_alone(model: Module) -> list[Module]:
     ]
 
 
+def is_language_model(model: Any) -> bool:
+    return model in pretrained_models(model)[:1] and model.get_output_embeddings() is not None
+
+
+def without_logits(result: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(result, tuple):
+        return result if kwargs.get("labels") is None else (result[0], None, *result[2:])
+    if getattr(result, "loss", None) is None or getattr(result, "logits", None) is None:
+        return result
+    return type(result)(**{name: x for name, x in result.items() if name != "logits"})
+
+
 def growing_cache(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> contextlib.AbstractContextManager[None]:

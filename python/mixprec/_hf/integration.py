@@ -21,6 +21,8 @@ def install() -> None:
         after_revert=update_configs,
         after_master_weights=master_weights.save_as_fp32,
         called_alone=compiling.called_alone,
+        is_language_model=compiling.is_language_model,
+        without_logits=compiling.without_logits,
         growing_cache=compiling.growing_cache,
         before_freezing=adapters.watch_new_adapters,
         offload=offloading.offload,

@@ -1,17 +1,19 @@
 """softmax(Q K^T) V step by step, in float32, on heads of [batch, heads, length, features]."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mixprec._core.numerics import BF16, Numerics
+from mixprec._ops.capturing import is_captured_for_fusion
 from mixprec._ops.matmul import matmul
 
 
 def product_numerics(numerics: Numerics) -> Numerics:
-    return BF16 if numerics.precision == "fp8" else numerics
+    return BF16 if numerics.precision in ("fp8", "int8") else numerics
 
 
 def additive(mask: Tensor | None) -> Tensor | None:
@@ -28,12 +30,17 @@ def attend(
     need_weights: bool,
     numerics: Numerics | None,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
+    drop: Callable[[Tensor, float], Tensor] = F.dropout,
+) -> tuple[Tensor, Tensor | None]:
     """The attended values and the weights. Without numerics, the products are stock's.
 
     As in stock, a fully masked query gives NaN with ``need_weights`` and zeros without.
     """
     query, key, value = heads
+    if dropout > 0 and numerics is not None and not need_weights and is_captured_for_fusion():
+        return F.scaled_dot_product_attention(
+            query, key, value, None if causal else mask, dropout, causal, scale=scale
+        ), None
     visible = None
     if causal:
         mask = query.new_full(
@@ -49,7 +56,7 @@ def attend(
         scores = _product(query, key.transpose(-2, -1), numerics) * scale
     weights = (scores if mask is None else scores + mask).softmax(-1)
     if dropout > 0:
-        weights = F.dropout(weights, dropout)
+        weights = drop(weights, dropout)
     attended = _product(weights, value, numerics)
     return (attended if visible is None else attended * visible), weights
 

@@ -1,13 +1,16 @@
 """Runs a bilinear product with its gradients: in eager mode, compiled, or under torch.func."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from mixprec._core.numerics import FP8_DTYPES, KernelSettings
+from mixprec._core.numerics import KernelSettings
 from mixprec._ops.bilinear import Bilinear, BilinearCall, Operands, Saved
+from mixprec._ops.capturing import is_captured_for_fusion
 from mixprec._ops.checks import is_plain
 from mixprec._ops.library import define_composite
 from mixprec._torch.dynamo import never_compiled_alone
@@ -15,6 +18,8 @@ from mixprec._torch.tensors import NO_HANDLER, are_materialized, is_lazy
 from mixprec._torch.tracing import in_forward_ad, in_func_transform, is_recorded
 
 _NO_GRADIENTS = (None,) * 4
+# By the name of a recorded operator, a function that does the same by the shortest way.
+WITHOUT_DISPATCHER: dict[str, Callable[..., Tensor]] = {}
 
 
 def _needs_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -56,7 +61,7 @@ def run(operands: Operands, call: BilinearCall) -> Tensor:
 def run_with_options(operands: Operands, call: BilinearCall) -> Tensor:
     """`run`, for a call that has options in place of a geometry. A trace or export keeps those."""
     kind, options = call.kind, call.geometry
-    if is_recorded():
+    if is_recorded() or (is_captured_for_fusion() and _needs_gradient(*operands[:3])):
         name = f"_{kind.name}" if operands.history is None else f"_{kind.name}_delayed"
         return getattr(torch.ops.mp, name)(*operands, list(call.settings), options, call.dtype)
     geometry = kind.geometry(operands.input, operands.weight, options)
@@ -71,24 +76,24 @@ def define_recorded(kind: Bilinear, delayed: bool = False) -> None:
     history to the first one, so that adds to it too.
     """
 
-    def function(input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    def function(way: Any, input: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         *tensors, fields, options, dtype = rest
         settings = KernelSettings(*fields).with_notes(torch.is_grad_enabled())
         call = BilinearCall(kind, settings, kind.geometry(input, weight, options), dtype)
-        return _dispatch(Operands(input, weight, *tensors), call)
+        return way(Operands(input, weight, *tensors), call)
 
     suffix, history = ("_delayed", "Tensor(a!)") if delayed else ("", "Tensor?")
     define_composite(
         f"_{kind.name}{suffix}(Tensor input, Tensor weight, Tensor? bias, Tensor? input_scale,"
         f" Tensor? weight_scale, {history} history, int[] settings, int[] options,"
         " ScalarType dtype) -> Tensor",
-        function,
+        functools.partial(function, _dispatch),
     )
 
+    def run_product(*arguments: Any) -> Tensor:
+        return function(run, *arguments)
 
-def _needs_copy(input: Tensor, settings: KernelSettings) -> bool:
-    dtype = input.dtype
-    return dtype is torch.float32 or dtype not in (settings.copy_dtype(), *FP8_DTYPES)
+    WITHOUT_DISPATCHER[f"mp._{kind.name}{suffix}"] = run_product
 
 
 def _remember(ctx: Any, input: Tensor, history: Tensor | None, call: BilinearCall) -> None:
@@ -135,7 +140,7 @@ class _Eager(torch.autograd.Function):
         is_direct: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
         for_input, for_weight, _, _, _, _ = ctx.needs_input_grad
-        copies = for_weight and _needs_copy(input, call.settings)
+        copies = for_weight and call.kind.needs_copy(input, call)
         output, copy, scales = (
             NO_HANDLER(call.kind.run_forward, (), (operands, call, copies))
             if is_direct
@@ -284,7 +289,7 @@ class _Compiled(torch.autograd.Function):
     ) -> Tensor:
         operands = Operands(input, weight, bias, input_scale, weight_scale, history)
         for_weight = ctx.needs_input_grad[1]
-        copies = for_weight and _needs_copy(input, call.settings)
+        copies = for_weight and call.kind.needs_copy(input, call)
         output, copy, scales = call.kind.dispatch_forward(operands, call, copies)
         _remember(ctx, input, history, call)
         ctx.save_for_backward(copy if copies else input if for_weight else None, weight, scales)

@@ -97,6 +97,11 @@ class Bilinear(ABC):
     @abstractmethod
     def new_weight(self, weight: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor: ...
 
+    def needs_copy(self, input: Tensor, call: BilinearCall) -> bool:
+        """Whether a rounded copy would be smaller than the input."""
+        dtype = input.dtype
+        return dtype is torch.float32 or dtype not in (call.settings.copy_dtype(), *FP8_DTYPES)
+
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         """An unfilled tensor for the rounded input that the backward pass keeps."""
         return torch.empty_like(input, dtype=dtype, memory_format=torch.contiguous_format)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from mixprec._core.numerics import FP8_DTYPES
 from mixprec._ops.bilinear import BilinearCall, Geometry
-from mixprec._ops.linear_kernels import LinearKernels, block_options
+from mixprec._ops.linear_kernels import LinearKernels
+
+_WHOLE = 1 << 40  # a block length that no row reaches
 
 
 def _scale_rows(geometry: Geometry) -> int:
@@ -24,6 +26,9 @@ class BlockLinearKernels(LinearKernels):
     def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
         return (*options, input.shape[0])
 
+    def variant(self, geometry: Geometry) -> tuple[int, bool]:
+        return geometry[0] or _WHOLE, bool(geometry[1])
+
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         head = _scale_rows(geometry) if dtype in FP8_DTYPES else 0
         return input.new_empty((head + input.shape[0], input.shape[1]), dtype=dtype)
@@ -33,5 +38,5 @@ class BlockLinearKernels(LinearKernels):
             return copy[len(copy) - call.geometry[2] :].float()
         head, codes = copy.contiguous().tensor_split([_scale_rows(call.geometry)])
         scales = head.flatten().view(torch.float32).view(-1, codes.shape[1])
-        blocks = torch.arange(len(codes), device=copy.device) // block_options(call.geometry)[0]
+        blocks = torch.arange(len(codes), device=copy.device) // self.variant(call.geometry)[0]
         return codes.float() * scales[blocks]

@@ -15,6 +15,7 @@ from mixprec._ops.attention import additive, attend
 from mixprec._ops.checks import check_dtype, check_same_device, is_plain
 from mixprec._ops.library import define_composite, define_gradient, define_kernel
 from mixprec._ops.recycling import recycled
+from mixprec._ops.training.dropout import dropout
 from mixprec._torch.tensors import are_materialized
 from mixprec._torch.tracing import in_forward_ad, in_func_transform
 
@@ -39,7 +40,7 @@ def _adjacent(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _for_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
+def for_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
     if mask is not None:
         keys = key.shape[2]
         mask = _adjacent(mask.expand(-1, -1, -1, keys)).expand(*query.shape[:3], keys)
@@ -59,11 +60,12 @@ def run_attention(
 ) -> Tensor:
     result = recycled(new_result(query, value, dtype))
     operands: Any = (
-        *_for_kernel(query, key, value, mask),
+        *for_kernel(query, key, value, mask),
         result,
         scale,
         causal,
         DTYPES.index(format),
+        None,
         logsumexp,
         torch.get_num_threads(),
     )
@@ -75,31 +77,34 @@ def _new_gradients(gradient: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     return tuple(new_result(x, x, x.dtype) for x in operands[:3])
 
 
-def _run_backward(gradient: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+def run_backward(
+    gradient: Tensor, *operands: Any, drawn: tuple[float, int] | None = None
+) -> tuple[Tensor, ...]:
     scale, causal, format = operands[4:]
     found = tuple(map(recycled, _new_gradients(gradient, *operands)))
     options = (
         scale,
         causal,
         DTYPES.index(format),
+        drawn,
         found,
         thread.state.exact_in_backward,
         torch.get_num_threads(),
     )
-    arguments: Any = *_for_kernel(*operands[:4]), _adjacent(gradient), *options
+    arguments: Any = *for_kernel(*operands[:4]), _adjacent(gradient), *options
     _C.attention_backward(*arguments)
     return found
 
 
-def _step_by_step(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any
+def step_by_step(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, p: float = 0.0
 ) -> Tensor:
     """In float32, with every kind of derivative."""
     scale, causal, format = options
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (x.repeat_interleave(group, 1) for x in (key, value))
     return attend(
-        [query, key, value], additive(mask), causal, 0.0, False, _NUMERICS[format], scale
+        [query, key, value], additive(mask), causal, p, False, _NUMERICS[format], scale, dropout
     )[0]
 
 
@@ -110,7 +115,7 @@ _forward = define_kernel(
 )
 _backward = define_kernel(
     f"_attention_backward(Tensor gradient, {_OPERANDS}) -> (Tensor, Tensor, Tensor)",
-    _run_backward,
+    run_backward,
     _new_gradients,
 )
 
@@ -132,7 +137,7 @@ def _gradients_by_step(gradient: Tensor, heads: list[Tensor], *rest: Any) -> tup
     with torch.enable_grad():
         # Each gets a node of its own, since one tensor may be all three.
         own = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in heads]
-        result = _step_by_step(own[0], own[1], own[2], *rest)
+        result = step_by_step(own[0], own[1], own[2], *rest)
     return torch.autograd.grad(result, own, gradient.float(), create_graph=is_differentiated)
 
 
@@ -163,7 +168,7 @@ def _dispatch(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *r
     learns_mask = mask is not None and mask.requires_grad and torch.is_grad_enabled()
     if not (learns_mask or in_func_transform() or in_forward_ad()):
         return _forward(query, key, value, mask, *rest)
-    attended = _step_by_step(query, key, value, mask, scale, causal, format)
+    attended = step_by_step(query, key, value, mask, scale, causal, format)
     strides = new_result(query, value, dtype).stride()
     order = sorted(range(3), key=lambda dim: -strides[dim])
     moved = attended.permute(*order, 3).to(dtype).contiguous()

@@ -11,7 +11,7 @@ from mixprec._core.numerics import (
     delayed_numerics,
     fp8_numerics,
 )
-from mixprec._core.recipes import BlockScaling
+from mixprec._core.recipes import BlockScaling, Int8Recipe
 from mixprec._ops.autograd import define_recorded, run_directly, run_with_options
 from mixprec._ops.bilinear import BilinearCall, Operands, float_dtype
 from mixprec._ops.block_linear import BlockLinearKernels
@@ -23,12 +23,15 @@ from mixprec._ops.checks import (
     prepare_scale,
 )
 from mixprec._ops.history import DELAYED_ARGUMENTS, adds_to_history, check_history
+from mixprec._ops.int8_linear import Int8LinearKernels, int8_products
 from mixprec._ops.library import define_composite
 from mixprec._ops.linear_kernels import LinearKernels
 from mixprec._torch.tensors import NO_HANDLER, are_materialized
 
 _LINEAR = LinearKernels("linear")
 _BLOCK_LINEAR = BlockLinearKernels("block_linear")
+_INT8_LINEAR = Int8LinearKernels("int8_linear")
+define_recorded(_INT8_LINEAR)
 define_recorded(_LINEAR)
 define_recorded(_LINEAR, delayed=True)
 define_recorded(_BLOCK_LINEAR)
@@ -81,7 +84,8 @@ def linear(
     call = BilinearCall(_LINEAR, settings, (), out_dtype)
     operands = Operands(input, weight, bias, input_scale, weight_scale, history)
     recipe = numerics.recipe
-    if is_plain(input, weight, bias) and not isinstance(recipe, BlockScaling):
+    has_blocks = isinstance(recipe, (BlockScaling, Int8Recipe))
+    if is_plain(input, weight, bias) and not has_blocks:
         try:
             if NO_HANDLER(_suit_kernels, (), (input, weight, bias)):
                 return run_directly(operands, call)
@@ -89,7 +93,7 @@ def linear(
             # The kernel checks its arguments far more quickly, but `_check` explains them better.
             _check(input, weight, bias, numerics.operand_dtypes)
             raise
-    dtypes = FLOAT_DTYPES if isinstance(recipe, BlockScaling) else numerics.operand_dtypes
+    dtypes = FLOAT_DTYPES if has_blocks else numerics.operand_dtypes
     _check(input, weight, bias, dtypes)
     if not _is_usual(weight, bias):
         matrix = weight.unsqueeze(0) if weight.dim() == 1 else weight
@@ -98,12 +102,14 @@ def linear(
         output = output.squeeze(-1) if weight.dim() == 1 else output
         return (output if bias is None else output + bias).to(out_dtype)
     if isinstance(recipe, BlockScaling):
-        rows = input.unsqueeze(0).flatten(0, -2)
         options = (recipe.block_size or 0, int(recipe.square_weight_blocks))
         call = BilinearCall(_BLOCK_LINEAR, settings, options, out_dtype)
-        output = run_with_options(Operands(rows, weight, bias), call)
-        return output.view(*input.shape[:-1], weight.shape[0])
-    return run_with_options(operands, call)
+    elif isinstance(recipe, Int8Recipe):
+        call = BilinearCall(_INT8_LINEAR, settings, (int8_products(recipe),), out_dtype)
+    else:
+        return run_with_options(operands, call)
+    output = run_with_options(Operands(input.unsqueeze(0).flatten(0, -2), weight, bias), call)
+    return output.view(*input.shape[:-1], weight.shape[0])
 
 
 def _fp8_linear(

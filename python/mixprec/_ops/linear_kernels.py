@@ -1,4 +1,4 @@
-"""The shapes and kernels of a Linear layer. It has a geometry only if it is scaled in blocks."""
+"""The shapes and kernels of a Linear layer. Only its subclasses have a geometry."""
 
 import math
 
@@ -9,13 +9,6 @@ from mixprec import _C
 from mixprec._ops.bilinear import Bilinear, BilinearCall, Geometry, Operands, Saved, Scales
 from mixprec._ops.library import define_kernel
 from mixprec._torch.tracing import in_forward_ad
-
-_WHOLE = 1 << 40  # a block length that no row reaches
-
-
-def block_options(geometry: Geometry) -> tuple[int, bool]:
-    """The length of a block, and whether the weight's blocks are square."""
-    return geometry[0] or _WHOLE, bool(geometry[1])
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -49,6 +42,10 @@ def channel_sums(values: Tensor) -> Tensor:
 
 
 class LinearKernels(Bilinear):
+    def variant(self, geometry: Geometry) -> tuple[int, bool] | int | None:
+        """What tells the extension of a subclass's way to round."""
+        return None
+
     def new_output(
         self, input: Tensor, weight: Tensor, geometry: Geometry, dtype: torch.dtype
     ) -> Tensor:
@@ -79,7 +76,7 @@ class LinearKernels(Bilinear):
             weight_scale,
             history,
             call.settings[:],  # The extension reads a plain tuple more quickly than a named one.
-            block_options(call.geometry) if call.geometry else None,
+            self.variant(call.geometry) if call.geometry else None,
             call.dtype,
             copies,
             torch.get_num_threads(),
@@ -102,7 +99,7 @@ class LinearKernels(Bilinear):
             scales,
             history,
             call.settings[:],
-            block_options(call.geometry) if call.geometry else None,
+            self.variant(call.geometry) if call.geometry else None,
             input_gradient,
             weight_gradient,
             for_bias,

@@ -40,18 +40,21 @@ def master_weights(
     seed: int = 0,
     fused: bool = True,
     exclude: Patterns = None,
+    state_bits: int = 32,
 ) -> tuple[_Model, _Optimizer]:
     """Store the trained parameters as bf16 or fp16, and go on updating their fp32 values.
 
     Both objects change in place. Frozen parameters, normalisation layers and buffers keep their
     dtype. ``model.state_dict()`` holds the fp32 values. ``stochastic_rounding`` keeps no such
-    values, and rounds each update at random instead, by ``seed``.
+    values, and rounds each update at random instead, by ``seed``. ``state_bits=8`` holds the
+    moments of Adam and AdamW in one byte each.
     ``optimizer.update_paths()`` says how each parameter is updated, and why.
     """
     check_narrowable(model)
     check_optimizer(optimizer, model)
-    check_options(fp32_gradients, stochastic_rounding, seed, fused)
+    check_options(fp32_gradients, stochastic_rounding, seed, fused, state_bits)
     storage = Storage(_parse_dtype(dtype), fp32_gradients, stochastic_rounding)
+    _check_state_bits(state_bits, optimizer, storage, fused)
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
     left_alone = parameters_left_alone(model, exclude)
     masters = {m.parameter: m for module in model.modules() for m in masters_of(module)}
@@ -64,7 +67,7 @@ def master_weights(
             masters.pop(parameter, None)
         elif master is None or master.storage != storage:
             masters[parameter] = new_master(parameter, storage)
-    plan = Plan(seed, fused, masters, names, left_alone, dtype=storage.dtype)
+    plan = Plan(seed, fused, masters, names, left_alone, dtype=storage.dtype, state_bits=state_bits)
     if isinstance(optimizer, MasterOptimizer):  # It trains another model too.
         earlier = optimizer._mp_plan
         plan.masters, plan.names = earlier.masters | masters, earlier.names | names
@@ -86,12 +89,24 @@ def master_weights(
     return model, optimizer
 
 
-def check_options(fp32_gradients: bool, stochastic_rounding: bool, seed: int, fused: bool) -> None:
+def check_options(
+    fp32_gradients: bool, stochastic_rounding: bool, seed: int, fused: bool, state_bits: int
+) -> None:
     check_flag("fp32_gradients", fp32_gradients)
     check_flag("stochastic_rounding", stochastic_rounding)
     check_flag("fused", fused)
     if type(seed) is not int:
         raise TypeError(f"seed must be an integer, got {seed!r}")
+    if type(state_bits) is not int or state_bits not in (8, 32):
+        raise ValueError(f"state_bits must be 8 or 32, got {state_bits!r}")
+
+
+def _check_state_bits(bits: int, optimizer: Optimizer, storage: Storage, fused: bool) -> None:
+    kind = getattr(optimizer, "_mp_stock_class", type(optimizer))
+    if bits == 8 and kind not in (torch.optim.Adam, torch.optim.AdamW):
+        raise ValueError(f"state_bits=8 needs torch's Adam or AdamW, got {kind.__name__}")
+    if bits == 8 and not (fused and storage.dtype is torch.bfloat16):
+        raise ValueError("state_bits=8 needs the fused update, and so bf16 and fused=True")
 
 
 def _parse_dtype(dtype: Precision) -> torch.dtype:

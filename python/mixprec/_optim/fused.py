@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._core.commits import Action, commit
+from mixprec._optim import moments
 from mixprec._optim.masters import Master, SplitMaster, allocate_like, is_dense
 from mixprec._torch.optim import add_to_each
 
@@ -37,7 +39,7 @@ class Job(NamedTuple):
 
     master: Master
     group: Options
-    noise: int  # The seed of its stochastic rounding.
+    noise: int  # The seed of its stochastic rounding, of weights or of moments.
 
 
 class Rule(NamedTuple):
@@ -122,7 +124,9 @@ def why_not(parameter: Tensor, gradient: Tensor | None) -> str | None:
     return None if parameter.is_contiguous() or is_dense(parameter) else "its memory is not dense"
 
 
-def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -> Action:
+def prepare(
+    optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job], state_bits: int
+) -> Action:
     """Changes nothing. The result takes the step, once however often it is called."""
     updates: list[Any] = []
     counters = []
@@ -134,6 +138,11 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
         weight = master.parameter
         keys = known_keys[id(group)]
         state: Any = optimizer.state[weight] if any(keys) else {}
+        codes = moments.codes_in(state)
+        if bool(codes) != (state_bits == 8 and moments.suits_codes(weight)):
+            state = (moments.decoded if codes else moments.encoded)(state, weight)
+            pending.append(partial(setitem, optimizer.state, weight, state))
+            codes = moments.codes_in(state)
         if rule.counts_steps:
             if (counter := state.get("step")) is None:
                 counter = torch.zeros((), dtype=torch.float32)
@@ -150,8 +159,8 @@ def prepare(optimizer: torch.optim.Optimizer, rule: Rule, jobs: Sequence[Job]) -
             low, weight = master.low_bits(), master.plain
             split.append(master)
         shape, strides = weight.shape, weight.stride()
-        buffers = []
-        for key in keys:
+        buffers: list[Any] = codes
+        for key in keys[len(codes) :]:
             buffer = state.get(key)
             if key and (buffer is None or not _fits(buffer, shape, strides)):
                 buffer = _new_buffer(optimizer, key, buffer, weight)

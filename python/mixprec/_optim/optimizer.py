@@ -1,6 +1,7 @@
 """What an optimizer gains from ``master_weights``: it becomes a subclass of its own class."""
 
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from mixprec._accelerate.advice import warn_after_step
 from mixprec._core.commits import Action, commit, finish
-from mixprec._optim import fused, general
+from mixprec._optim import fused, general, moments
 from mixprec._optim.ddp import follow_later_wrappers
 from mixprec._optim.masters import Master, is_distributed
 from mixprec._optim.rounding import noise_for
@@ -33,6 +34,7 @@ class Plan:
     left_alone: dict[Tensor, str] = field(default_factory=dict)  # With the reason for each.
     steps: int = 0  # It tells a scaler whether an interrupted step took place.
     dtype: torch.dtype | None = None  # Of the trained parameters. Older pickles lack it.
+    state_bits: int = 32  # They lack this too.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -61,6 +63,7 @@ class MasterOptimizer(Optimizer):
         rule = fused.RULES.get(self._mp_stock_class)
         if rule is None or args or kwargs:
             jobs, count = self._mp_jobs()
+            self._mp_decode_moments(())
             return general.step(self, own_step, closure, jobs, (), count)
 
         # These optimizers call the closure once, first, and skip what has no gradient.
@@ -71,6 +74,7 @@ class MasterOptimizer(Optimizer):
         if hidden is None:
             without_handlers(finish, rest)
         else:
+            self._mp_decode_moments(hidden)
             general.step(self, own_step, None, slow, hidden, rest)
         return loss
 
@@ -93,12 +97,45 @@ class MasterOptimizer(Optimizer):
             if (gradient := parameter.grad) is not None:
                 why = reasons[id(job.group)] or fused.why_not(parameter, gradient)
                 (slow if why else fast).append(job)
-        rest = _in_turn([fused.prepare(self, rule, fast), count]) if fast else count
+        rest = (
+            _in_turn([fused.prepare(self, rule, fast, self._mp_plan.state_bits), count])
+            if fast
+            else count
+        )
         if len(fast) == len(held):
             return slow, None, rest
         hidden = {id(job.master.parameter) for job in fast}
         has_work = any(p.grad is not None for p in held if id(p) not in hidden)
         return slow, hidden if has_work else None, rest
+
+    def _mp_decode_moments(self, hidden: Collection[int]) -> None:
+        """For the parameters that the optimizer's own code is about to update."""
+        for parameter, state in list(self.state.items()):
+            if (
+                self._mp_has_codes(parameter)
+                and id(parameter) not in hidden
+                and parameter.grad is not None
+            ):
+                self.state[parameter] = moments.decoded(state, parameter)
+
+    def _mp_has_codes(self, parameter: Tensor) -> bool:
+        return self._mp_stock_class in fused.RULES and bool(
+            moments.codes_in(self.state.get(parameter, {}))
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Moments that are held at 8 bits are given in fp32, as torch's optimizers load them."""
+
+        def decode(_: Optimizer, saved: dict[str, Any]) -> None:
+            numbers = (number for group in saved["param_groups"] for number in group["params"])
+            for number, parameter in zip(numbers, parameters_of(self), strict=True):
+                if self._mp_has_codes(parameter):
+                    saved["state"][number] = moments.decoded(self.state[parameter], parameter)
+
+        if not any(map(self._mp_has_codes, self.state)):
+            return super().state_dict()
+        with self.register_state_dict_post_hook(decode, prepend=True):
+            return super().state_dict()
 
     def update_paths(self) -> dict[str, str]:
         """For each parameter, by name: "fused", "general: why" or "stock: why"."""
@@ -176,7 +213,7 @@ class MasterOptimizer(Optimizer):
             if master is None or not master.is_live():
                 continue
             noise = 0
-            if master.storage.stochastic_rounding:
+            if master.storage.stochastic_rounding or self._mp_plan.state_bits == 8:
                 # They are kept in a group, so that the optimizer's state dict has them.
                 counted = {"rounding_seed": seed, "rounding_step": number}
                 noise = noise_for(seed, number, index)

@@ -34,6 +34,8 @@ def _patched() -> contextlib.ExitStack:
                 automatic_dynamic_shapes=False,  # It would carry over from other models.
                 skip_nnmodule_hook_guards=False,
                 recompile_limit=MAX_GRAPHS,
+                skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # Or they end the graph.
+                optimize_ddp=False,  # Autograd runs the backward pass, and so feeds DDP's buckets.
                 suppress_errors=True,  # It does not apply where one graph is asked for.
                 use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
             )

@@ -12,7 +12,7 @@ from mixprec._autocast import output_dtype
 from mixprec._autocast.lists import ATTENTION_LAYER, DTYPES_16_BIT
 from mixprec._core.numerics import Numerics, Precision
 from mixprec._core.precedence import Setting
-from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._ops import linear
 from mixprec._ops.attention import attend, product_numerics
 from mixprec._ops.fused_attention import attend_fused
@@ -128,7 +128,7 @@ class AttentionSteps(OwnLayer, torch.nn.MultiheadAttention):
 class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAttention):
     """A ``torch.nn.MultiheadAttention`` whose projections multiply in ``precision``.
 
-    The two attention products are bf16 in an fp8 layer, and softmax is always float32.
+    The two attention products are bf16 in an 8-bit layer, and softmax is always float32.
     """
 
     _mp_operators = (ATTENTION_LAYER, "linear", "scaled_dot_product_attention", "bmm", "baddbmm")
@@ -154,7 +154,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         dtype: torch.dtype | None = None,
         *,
         precision: Precision = "bf16",
-        recipe: Recipe | None = None,
+        recipe: AnyRecipe | None = None,
     ) -> None:
         check_parameter_dtype(dtype)
         options = (dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first)
@@ -195,9 +195,9 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
         return [self._mp_project(*each, setting) for each in operands]
 
     def _mp_projects_once(self, call: AttentionCall, numerics: Numerics) -> bool:
-        # In fp8 the three would share their scales, and results would depend on `query is key`.
+        # At 8 bits the three would share their scales, and results would depend on `query is key`.
         return (
-            numerics.precision != "fp8"
+            numerics.precision in ("bf16", "fp16")
             and has_packed_projections(self)
             and call.is_self_attention()
         )

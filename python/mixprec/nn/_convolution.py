@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixprec._core.numerics import Numerics, Precision
-from mixprec._core.recipes import BlockScaling, Recipe
+from mixprec._core.recipes import AnyRecipe, BlockScaling
 from mixprec._ops import convolution
 from mixprec._torch.modules import CONVOLUTION_METHOD, PAD_WIDTHS, AnyConvolution, output_padding
 from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, float_or_none
@@ -37,6 +37,8 @@ def transposed_geometry(layer: Any, input: Tensor, output_size: list[int] | None
 
 class _AnyConvolution(ConvertedLayer, AnyConvolution):
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
+        if numerics.precision == "int8":
+            return "runs in bf16: only Linear layers train in int8"
         if isinstance(numerics.recipe, BlockScaling):
             return "one scale per tensor: only Linear layers use blocks"
         return None
@@ -60,7 +62,7 @@ class _Convolution(_AnyConvolution):
         dtype: torch.dtype | None = None,
         *,
         precision: Precision = "bf16",
-        recipe: Recipe | None = None,
+        recipe: AnyRecipe | None = None,
     ) -> None:
         check_parameter_dtype(dtype)
         shape = (in_channels, out_channels, kernel_size, stride, padding, dilation, groups)
@@ -110,7 +112,7 @@ class _TransposedConvolution(_AnyConvolution):
         dtype: torch.dtype | None = None,
         *,
         precision: Precision = "bf16",
-        recipe: Recipe | None = None,
+        recipe: AnyRecipe | None = None,
     ) -> None:
         check_parameter_dtype(dtype)
         shape = (in_channels, out_channels, kernel_size, stride, padding, output_padding, groups)

@@ -13,7 +13,7 @@ from mixprec._autocast import call_unintercepted, output_dtype
 from mixprec._autocast.replay import replay_in_backward
 from mixprec._core.numerics import Numerics, Precision, parse_numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
-from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._core.state import thread
 from mixprec._ops.history import note_amax, roll_history
 from mixprec._torch.autograd import in_backward
@@ -124,7 +124,11 @@ class ConvertedLayer(OwnLayer):
         return layer
 
     def __init__(
-        self, *args: Any, precision: Precision = "bf16", recipe: Recipe | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        precision: Precision = "bf16",
+        recipe: AnyRecipe | None = None,
+        **kwargs: Any,
     ) -> None:
         numerics = parse_numerics(precision, recipe)
         super().__init__(*args, **kwargs)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixprec._core.numerics import Numerics, Precision
-from mixprec._core.recipes import Recipe
+from mixprec._core.recipes import AnyRecipe
 from mixprec._ops import linear
 from mixprec._torch.tensors import ragged_dim
 from mixprec.nn._layer import ConvertedLayer, check_parameter_dtype, float_or_none
@@ -27,7 +27,7 @@ class Linear(ConvertedLayer, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         precision: Precision = "bf16",
-        recipe: Recipe | None = None,
+        recipe: AnyRecipe | None = None,
     ) -> None:
         check_parameter_dtype(dtype)
         super().__init__(

@@ -3,7 +3,7 @@
 from torch.fx import Graph
 
 from mixprec._compile.calls import erase_unused
-from mixprec._compile.passes import activations, attention, images, norms, sizes
+from mixprec._compile.passes import activations, attention, images, norms, sizes, training
 
 
 def run_all(graph: Graph) -> None:
@@ -12,3 +12,4 @@ def run_all(graph: Graph) -> None:
     for each in activations, norms, attention, images:
         each.run(graph)
     erase_unused(graph)
+    training.run(graph)

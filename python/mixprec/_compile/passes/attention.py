@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from mixprec._compile.calls import apply, is_number, name_of, tensor_of
 from mixprec._compile.passes.edits import (
+    dropout_of,
     has_write_between,
     insert_before,
     is_plain_float,
@@ -27,6 +29,7 @@ def attend(
     scale: float,
     cap: float,
     enable_gqa: bool = False,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
@@ -34,7 +37,7 @@ def attend(
     scores = cap * torch.tanh(scores / cap) if cap else scores
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    return scores.float().softmax(-1).to(value.dtype) @ value
+    return F.dropout(scores.float().softmax(-1), dropout_p).to(value.dtype) @ value
 
 
 def _over_keys(
@@ -83,7 +86,8 @@ def _feeds_only(first: Node, last: Node) -> bool:
 
 def _find_spelled_out(node: Node) -> Node:
     weights, value = operands(node, "matmul", 2)
-    softmax = uncast(weights)
+    dropped, p = dropout_of(uncast(weights))
+    softmax = uncast(dropped or weights)
     logits = uncast(apply(_over_keys, softmax)) if name_of(softmax) == "softmax" else None
     filled, hidden, fill = operands(logits, "masked_fill", 3)
     terms = operands(logits, "add", 2)
@@ -111,7 +115,9 @@ def _find_spelled_out(node: Node) -> Node:
             mask = insert_before(node, torch.logical_not, mask)
         elif mask is not None and not is_plain_float(mask):
             continue
-        return replace(node, attend, query, key, value, mask, scale, cap)
+        return replace(
+            node, attend, query, key, value, mask, scale, cap, **{"dropout_p": p} if p else {}
+        )
     return node
 
 

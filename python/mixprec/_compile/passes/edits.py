@@ -8,9 +8,11 @@ from torch.fx.node import map_arg
 
 from mixprec._compile.calls import (
     CASTS,
+    apply,
     example_dtype,
     has_memory,
     is_idle_dropout,
+    is_number,
     is_view,
     may_write,
     name_of,
@@ -22,14 +24,8 @@ from mixprec._torch.capture import example_of, set_example
 
 
 def is_plain_float(node: Any) -> bool:
-    """Whether it is a float tensor that needs no gradient."""
     tensor = tensor_of(node)
-    return (
-        tensor is not None
-        and has_memory(tensor)
-        and tensor.dtype in FLOAT_DTYPES
-        and not tensor.requires_grad
-    )
+    return tensor is not None and has_memory(tensor) and tensor.dtype in FLOAT_DTYPES
 
 
 def uncast(node: Any) -> Any:
@@ -41,6 +37,16 @@ def uncast(node: Any) -> Any:
     ):
         node = node.args[0]
     return node
+
+
+def _dropped(input: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    is_usual = training is True and inplace is False and is_number(p) and 0 < p < 1
+    return (input, p) if is_usual else None
+
+
+def dropout_of(node: Any) -> tuple[Any, float]:
+    """The input and the probability of a dropout that does drop values, or else None and 0."""
+    return (name_of(node) == "dropout" and apply(_dropped, node)) or (None, 0.0)
 
 
 def operands(node: Any, name: str, count: int) -> tuple[Any, ...]:

@@ -44,7 +44,11 @@ def _reads_channels_last(node: Node) -> bool:
 
 
 def _is_channels_first(node: Any) -> bool:
-    if not is_plain_float(node) or not isinstance(image := example_of(node), Tensor):
+    if (
+        not is_plain_float(node)
+        or not isinstance(image := example_of(node), Tensor)
+        or image.requires_grad
+    ):
         return False
     own = strides_of(image)
     return image.dim() == 4 and have_equal_strides(own, dense_layout(None, own.dtype, own.sizes))

@@ -12,8 +12,9 @@ from mixprec._compile import formulas
 from mixprec._compile.calls import CASTS, is_number
 from mixprec._compile.layouts import Layout, are_equal, dense_layout
 from mixprec._compile.rules.site import Site, require
-from mixprec._compile.work import Apply, Direct, Formula, Function, Joined, Precomputed, Step
+from mixprec._compile.work import Apply, Direct, Formula, Joined, Precomputed, Step
 from mixprec._core.numerics import FLOAT_DTYPES
+from mixprec._ops.formulas import Function
 
 _READABLE = (*FLOAT_DTYPES, torch.int8, torch.bool)
 

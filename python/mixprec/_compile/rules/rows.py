@@ -12,8 +12,9 @@ from mixprec._compile.calls import is_number
 from mixprec._compile.layouts import Layout
 from mixprec._compile.rules.pointwise import combined
 from mixprec._compile.rules.site import Site, require
-from mixprec._compile.work import Direct, Formula, Function, Producer, Step, Writer
+from mixprec._compile.work import Direct, Formula, Producer, Step, Writer
 from mixprec._core.numerics import DTYPES
+from mixprec._ops.formulas import Function
 
 
 def _norm(

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._core.state import thread
+from mixprec._ops.capturing import is_captured_for_fusion
 from mixprec._ops.checks import check_same_device, check_tensor, is_plain
 from mixprec._ops.conv_geometry import Steps, conv_options, geometry_for_options
 from mixprec._ops.convolution import CONV, check_images
@@ -138,21 +139,27 @@ def _forward(call: FrozenCall) -> Tensor:
     return operator(*fields)
 
 
-_linear_input_gradient = define_kernel(
-    "_frozen_linear_gradient(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
-    " int block_cols, ScalarType dtype) -> Tensor",
-    lambda gradient, codes, scales, rows, cols, dtype: _C.frozen_linear_gradient(
-        gradient.contiguous(),
-        codes.contiguous(),
-        scales.contiguous(),
-        (rows, cols),
-        dtype,
-        get_num_threads(),
-    ),
-    lambda gradient, codes, scales, rows, cols, dtype: gradient.new_empty(
-        (*gradient.shape[:-1], codes.shape[1]), dtype=dtype
-    ),
-)
+def _define_input_gradient(name: str, rotates: bool) -> Any:
+    return define_kernel(
+        f"{name}(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
+        " int block_cols, ScalarType dtype) -> Tensor",
+        lambda gradient, codes, scales, rows, cols, dtype: _C.frozen_linear_gradient(
+            gradient.contiguous(),
+            codes.contiguous(),
+            scales.contiguous(),
+            (rows, cols),
+            rotates and not thread.state.exact_in_backward,
+            dtype,
+            get_num_threads(),
+        ),
+        lambda gradient, codes, scales, rows, cols, dtype: gradient.new_empty(
+            (*gradient.shape[:-1], codes.shape[1]), dtype=dtype
+        ),
+    )
+
+
+_linear_input_gradient = _define_input_gradient("_frozen_linear_gradient", False)
+_int8_input_gradient = _define_input_gradient("_frozen_int8_gradient", True)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -195,8 +202,9 @@ class _StraightThrough(torch.autograd.Function):
             elif is_grad_enabled():  # The gradient itself will be differentiated.
                 input_gradient = gradient.float() @ dequantize_weight(codes, scales, *block)
             else:
-                arguments = gradient, codes, scales, *block, ctx.input_dtype
-                input_gradient = _linear_input_gradient(*arguments)
+                is_integer = multiplies_integers(codes, ctx.scheme)
+                multiply = _int8_input_gradient if is_integer else _linear_input_gradient
+                input_gradient = multiply(gradient, codes, scales, *block, ctx.input_dtype)
             input_gradient = input_gradient.to(ctx.input_dtype)
         if for_bias:
             channels = gradient.movedim(-1 if ctx.conv is None else 1, 0).unsqueeze(-1)
@@ -226,7 +234,8 @@ _recorded_operator = _define("", define_composite, _dispatch)
 
 def _call(call: FrozenCall) -> Tensor:
     if not is_plain(call.input, call.codes, call.bias):
-        if not is_recorded():
+        is_fused = is_captured_for_fusion() and _needs_gradient(call.input, call.bias)
+        if not (is_recorded() or is_fused):
             return _dispatch(call)
         operator, fields = _recorded_operator(call)
         return operator(*fields)

@@ -16,6 +16,7 @@ from mixprec._core.recipes import DelayedScaling
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
 from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._ops.int8_linear import INT8_OUTPUT
 from mixprec._tools.report.running_module import RunningModule
 from mixprec._torch.dispatch_mode import DispatchMode
 from mixprec._torch.pytree import tree_leaves
@@ -139,9 +140,11 @@ class OpLog(DispatchMode):
         elif op.namespace == "mp" and name == "attention_forward":
             name, precision = "attention", _FORMAT_NAMES[DTYPES.index(args[6])]
         elif op.namespace == "mp" and name.endswith("_forward"):
-            *_, settings, _geometry, _dtype, _copies = args
+            *_, settings, geometry, _dtype, _copies = args
             format = KernelSettings(*settings).forward_format
             name, precision = name.removesuffix("_forward"), _FORMAT_NAMES[format]
+            if name == "int8_linear" and geometry[0] & INT8_OUTPUT:
+                precision = "int8"
         return self.watch(name, lambda: op(*args, **kwargs), (args, kwargs), precision)
 
     def watch_call(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mixprec._core.recipes import Recipe
+from mixprec._core.recipes import AnyRecipe, Int8Recipe
 from mixprec._core.repeats import group_repeats
 from mixprec._tools.report.layout import Notes, paragraphs, size, table
 from mixprec._tools.report.op_log import CURRENT_SCALING, NonFinite
@@ -26,7 +26,7 @@ class Row:
     layer: str
     parameter_bytes: int
     precision: str = STOCK
-    recipe: Recipe | None = None
+    recipe: AnyRecipe | None = None
     skipped: str | None = None
     note: str | None = None
     calls: int = 0
@@ -170,9 +170,15 @@ def _grouped(items: list[_Line], key: Callable[[_Line], Hashable]) -> list[tuple
     return [groups.get(id(x), (x.name, [x])) for x in items if id(x) not in members]
 
 
+def _describe(recipe: AnyRecipe) -> str | None:
+    if isinstance(recipe, Int8Recipe):
+        return ", ".join(name for name, is_set in vars(recipe).items() if is_set) or None
+    return f"{recipe.fp8_format.value} {type(recipe).__name__}"
+
+
 def _remarks(row: Row) -> tuple[str | None, ...]:
     return (
-        f"{row.recipe.fp8_format.value} {type(row.recipe).__name__}" if row.recipe else None,
+        _describe(row.recipe) if row.recipe else None,
         row.skipped and f"skipped: {row.skipped}",
         row.note and _STATIC_SCALE.sub("", row.note),
         row.kernel and f"kernel {row.kernel}: {row.reason}",

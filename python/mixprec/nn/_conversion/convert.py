@@ -10,7 +10,7 @@ from mixprec._compile import uncompile
 from mixprec._core import integration
 from mixprec._core.checks import check_model
 from mixprec._core.numerics import Precision, parse_numerics
-from mixprec._core.recipes import DelayedScaling, Recipe
+from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
 from mixprec._torch.fsdp import is_managed, is_shard
@@ -41,7 +41,7 @@ _Model = TypeVar("_Model", bound=Module)
 def convert(
     model: _Model,
     precision: Precision = "bf16",
-    recipe: Recipe | None = None,
+    recipe: AnyRecipe | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> _Model:

@@ -1,0 +1,96 @@
+"""Finds attention that needs a gradient, or has dropout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from mixprec._compile.calls import apply, example_dtype, has_memory, is_number, name_of, tensor_of
+from mixprec._compile.layouts import are_equal
+from mixprec._compile.passes.edits import is_plain_float, replace
+from mixprec._compile.passes.training.formats import is_in_bf16
+from mixprec._compile.passes.training.nodes import (
+    are_alike,
+    is_filled_float,
+    needs_gradient,
+    order_of,
+    shape_of,
+)
+from mixprec._ops.training.attention import attention
+
+
+def _stock(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> Any:
+    return (query, key, value), attn_mask, dropout_p, scale, is_causal
+
+
+def _spelled_out(
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Any,
+    scale: float,
+    cap: float,
+    enable_gqa: bool = False,
+    dropout_p: float = 0.0,
+) -> Any:
+    return None if cap else ((query, key, value), mask, dropout_p, scale, False)
+
+
+_FORMS: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": _stock,
+    "mp.attend": _spelled_out,
+}
+
+
+def _shapes_fit(node: Node, heads: tuple[Node, ...], mask: Any) -> bool:
+    """Only heads may be shared. Nothing else is broadcast, but for the mask."""
+    if not all(is_filled_float(x) and len(shape_of(x)) == 4 for x in (node, *heads)):
+        return False
+    result, query, key, value = map(shape_of, (node, *heads))
+    fits = are_alike(result[:3], query[:3]) and are_alike(key[:3], value[:3])
+    if (tensor := tensor_of(mask)) is not None:
+        fits = fits and (
+            is_plain_float(mask) or (has_memory(tensor) and tensor.dtype is torch.bool)
+        )
+    return fits and are_equal(key[0], query[0])
+
+
+def _merges_heads(node: Node) -> bool:
+    """Whether its heads are only moved behind its positions, and then copied."""
+    moves = all(name_of(x) in ("transpose", "permute") for x in node.users)
+    return moves and all(
+        name_of(y) in ("contiguous", "reshape", "flatten") for x in node.users for y in x.users
+    )
+
+
+def _find(
+    node: Node, in_bf16: bool, heads: tuple[Node, ...], mask: Any, p: Any, scale: Any, causal: Any
+) -> None:
+    has_options = (
+        is_number(p) and p < 1 and type(causal) is bool and (scale is None or is_number(scale))
+    )
+    if not (has_options and (p or needs_gradient(node)) and _shapes_fit(node, heads, mask)):
+        return
+    order = (0, 2, 1, 3) if _merges_heads(node) else order_of(node)
+    is_left = (causal and mask is not None) or (not p and needs_gradient(mask))
+    if order is not None and order[-1] == 3 and not is_left:
+        dtype = example_dtype(node)
+        format = torch.bfloat16 if in_bf16 and dtype is torch.float32 else dtype
+        replace(node, attention, *heads, mask, p, (scale, causal, format), order, dtype=dtype)
+
+
+def run(graph: Graph) -> None:
+    in_bf16 = is_in_bf16(graph)
+    for node in list(graph.nodes):
+        if name_of(node) in _FORMS and (found := apply(_FORMS[name_of(node)], node)):
+            _find(node, in_bf16, *found)

@@ -1,0 +1,140 @@
+"""Finds cross-entropy, and the head before it if nothing else reads the logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, GraphModule, Node
+
+from mixprec._compile.calls import (
+    CASTS,
+    apply,
+    example_dtype,
+    first_of,
+    has_memory,
+    is_number,
+    name_of,
+    tensor_of,
+)
+from mixprec._compile.layouts import are_equal
+from mixprec._compile.passes.edits import has_write_between, operands, replace
+from mixprec._compile.passes.training.formats import LINEARS
+from mixprec._compile.passes.training.nodes import is_filled_float, needs_gradient, shape_of
+from mixprec._ops.training.loss import Head, cross_entropy, head_loss
+
+_HEADS = {
+    "linear",
+    *LINEARS,
+    *(f"{name}_forward" for name in LINEARS),
+    *(f"mp._frozen{layout}{way}" for layout in ("", "_packed") for way in ("", "_forward")),
+}
+_WITH_NUMBERS = ("mul", "div", "tanh", "getitem")  # such as a soft cap
+_RESHAPES = ("view", "reshape", "flatten", "contiguous")
+
+
+def _options(
+    input: Node,
+    target: Node,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> Any:
+    labels = tensor_of(target)
+    is_usual = (
+        is_filled_float(input)
+        and len(shape_of(input)) == 2
+        and labels is not None
+        and has_memory(labels)
+        and (labels.dtype, labels.dim()) == (torch.int64, 1)
+        and (weight, size_average, reduce) == (None, None, None)
+        and is_number(label_smoothing)
+        and 0 <= label_smoothing <= 1
+    )
+    return (input, (target, ignore_index, label_smoothing), reduction) if is_usual else None
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it only reshapes or widens rows of logits."""
+    source = first_of(node)
+    if name_of(node) not in (*_RESHAPES, *CASTS) or not is_filled_float(source):
+        return False
+    is_exact = example_dtype(node) in (torch.float32, example_dtype(source))
+    return is_exact and are_equal(shape_of(node)[-1], shape_of(source)[-1])
+
+
+def _shifts_rows(node: Node) -> bool:
+    """Adding one number to a whole row changes no loss."""
+    values, shift = (
+        operands(node, name_of(node), 2) if name_of(node) in ("add", "add_") else (None, None)
+    )
+    return (
+        is_filled_float(shift) and shape_of(shift)[-1] == 1 and shape_of(node) == shape_of(values)
+    )
+
+
+def _is_step(node: Node) -> bool:
+    if name_of(node) == "getitem":  # The result of an operator that has several.
+        return name_of(first_of(node)) in _HEADS and not is_filled_float(first_of(node))
+    return name_of(node) in (*_WITH_NUMBERS, *CASTS) and node.all_input_nodes == [first_of(node)]
+
+
+def _head_of(logits: Node) -> tuple[list[Node], list[Node]] | None:
+    """All calls from the logits back to their product, and those among them that have to run."""
+    path, steps, node = [], [], logits  # type: ignore[var-annotated]
+    while isinstance(node, Node) and len(node.users) == 1:
+        path.append(node)
+        if name_of(node) in _HEADS:
+            is_linear = name_of(node) != "linear" or (
+                len(node.args) > 1 and len(shape_of(node.args[1])) == 2
+            )
+            is_convolution = "frozen" in name_of(node) and node.args[9]
+            return (path, [*steps, node]) if is_linear and not is_convolution else None
+        if not (_keeps_rows(node) or (not steps and _shifts_rows(node))):
+            if not _is_step(node):
+                break
+            steps.append(node)
+        node = first_of(node)
+    return None
+
+
+def _extract(steps: list[Node]) -> tuple[GraphModule, list[Node]]:
+    """A function of some rows and of the product's other operands, which it also returns."""
+    graph, product = Graph(), steps[-1]
+    others = list(dict.fromkeys(x for x in product.all_input_nodes if x is not first_of(product)))
+    value = graph.placeholder("rows")
+    given = {x: graph.placeholder(x.name) for x in others}
+    for step in reversed(steps):
+        value = graph.node_copy(step, lambda x, rows=value: given.get(x, rows))  # type: ignore[misc]
+    graph.output(value)
+    return GraphModule({}, graph), others
+
+
+def _find_loss(node: Node, logits: Node, target: tuple[Any, ...], reduction: str) -> None:
+    dtype, classes = example_dtype(node), shape_of(logits)[-1]
+    found = _head_of(logits) if reduction != "none" and isinstance(classes, int) else None
+    if found and not any(
+        has_write_between(a, b) for a, b in zip(found[0], [node, *found[0]], strict=False)
+    ):
+        path, steps = found
+        module, others = _extract(steps)
+        head = Head(module.forward, classes, any(name_of(x) == "tanh" for x in steps))
+
+        def loss_of_head(*arguments: Any) -> torch.Tensor:
+            return head_loss(*arguments, head=head, dtype=dtype)  # type: ignore[arg-type,misc]
+
+        replace(node, loss_of_head, first_of(path[-1]), tuple(others), target, reduction)
+        for each in path:
+            node.graph.erase_node(each)
+    elif needs_gradient(logits):
+        while _keeps_rows(logits) and not has_write_between(logits, node):
+            logits = first_of(logits)
+        replace(node, cross_entropy, logits, target, reduction, dtype=dtype)
+
+
+def run(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target is F.cross_entropy and (found := apply(_options, node)):
+            _find_loss(node, *found)

@@ -1,0 +1,95 @@
+"""Finds norms over the last dimension, with their weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from mixprec._compile.calls import CASTS, apply, example_dtype, is_number, name_of
+from mixprec._compile.passes.edits import has_write_between, operands, replace
+from mixprec._compile.passes.training.nodes import (
+    are_alike,
+    is_contiguous,
+    is_filled_float,
+    needs_gradient,
+    shape_of,
+)
+from mixprec._ops.training.norm import normalize
+
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+def _layer_norm(
+    input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Any:
+    is_one_axis = isinstance(normalized_shape, (list, tuple)) and len(normalized_shape) == 1
+    return (input, weight, bias, eps, True) if is_one_axis else None
+
+
+def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    found = _layer_norm(input, normalized_shape, weight, None, _EPSILON if eps is None else eps)
+    return found and (*found[:-1], False)
+
+
+_NORMS: dict[str, Callable[..., Any]] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "mp.normalize_rms": lambda input, eps, dtype: (input, None, None, eps, False),
+}
+
+
+def _past_casts(node: Node) -> Node:
+    user = next(iter(node.users), None)
+    is_cast = len(node.users) == 1 and name_of(user) in CASTS and is_filled_float(user)
+    return _past_casts(user) if user and is_cast and user.args[0] is node else node
+
+
+def _weighted(node: Node) -> tuple[Node, Any]:
+    """The product with a weight that follows a norm which has none, and that weight."""
+    cast = _past_casts(node)
+    user = next(iter(cast.users), None)
+    others = [x for x in operands(user, "mul", 2) if x is not cast]
+    fits = len(cast.users) == len(others) == 1 and is_filled_float(others[0])
+    if user and fits and are_alike(shape_of(others[0]), shape_of(node)[-1:]):
+        return user, others[0]
+    return node, None
+
+
+def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centres: bool) -> None:
+    last = node
+    if weight is None and bias is None:
+        last, weight = _weighted(node)
+    if not (needs_gradient(last) and is_number(eps) and is_contiguous(last)) or (
+        last is not node and has_write_between(node, last)
+    ):
+        return
+    # The kernel widens its input by itself.
+    while (
+        name_of(input) in CASTS
+        and example_dtype(input) is torch.float32
+        and is_filled_float(input.args[0])
+        and not has_write_between(input, node)
+    ):
+        input = input.args[0]  # type: ignore[assignment]
+    replace(
+        last,
+        normalize,
+        input,
+        weight,
+        bias,
+        eps,
+        centres,
+        kept=example_dtype(input),
+        dtype=example_dtype(last),
+    )
+
+
+def run(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if (
+            name_of(node) in _NORMS
+            and is_filled_float(node)
+            and (found := apply(_NORMS[name_of(node)], node))
+        ):
+            _find_norm(node, *found)

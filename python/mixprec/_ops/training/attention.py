@@ -1,0 +1,58 @@
+"""Attention with dropout. It keeps only its operands and a seed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mixprec import _C
+from mixprec._core.numerics import DTYPES
+from mixprec._ops.fused_attention import for_kernel, run_backward, step_by_step, unexpanded
+from mixprec._ops.training.dropout import draw_seed
+from mixprec._ops.training.tensors import new_tensor
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any
+    ) -> Tensor:
+        p, scale, causal, format, order, dtype = rest
+        ctx.options, ctx.drawn = (scale, causal, format), (p, draw_seed()) if p else None
+        ctx.save_for_backward(query, key, value, None if mask is None else unexpanded(mask))
+        result = new_tensor((*query.shape[:3], value.shape[3]), dtype, order)
+        options = scale, causal, DTYPES.index(format), ctx.drawn, None, torch.get_num_threads()
+        arguments: Any = *for_kernel(query, key, value, mask), result, *options
+        _C.attention(*arguments)
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        found = run_backward(
+            gradient.resolve_neg(), *ctx.saved_tensors, *ctx.options, drawn=ctx.drawn
+        )
+        return *found, *[None] * 7
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    options: tuple[float | None, bool, torch.dtype],
+    order: Sequence[int],
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """``options`` are the scale, whether it is causal, and the format of the products."""
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())]
+    if mask is None or not (mask.requires_grad and torch.is_grad_enabled()):
+        return _Attention.apply(query, key, value, mask, p, *options, order, dtype)
+    # The kernel has no gradient for a mask. This drops the same weights as it would.
+    attended = step_by_step(query, key, value, mask, *options, p=p)
+    return new_tensor(attended.shape, dtype, order).copy_(attended)
