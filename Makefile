@@ -34,7 +34,8 @@ SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/tes
 	tests/structure/test_missing_names.py tests/pretrained/test_other_loaders.py \
 	tests/docs/test_samples.py tests/test_demo.py tests/test_fashion_mnist.py \
 	tests/bench/test_benchmarks.py tests/compile/test_architectures.py \
-	tests/compile/test_generate.py
+	tests/compile/test_generate.py tests/training/test_architectures.py \
+	tests/training/test_models.py tests/training/test_libraries.py
 
 # These lean hardest on torch's internals, so they also run on other versions of it.
 TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim \

@@ -40,10 +40,17 @@ class Tool(NamedTuple):
     autocast: bool = False
     frozen: bool = False  # With 8-bit weights that cannot be trained.
     around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
+    state_bits: int | None = None  # Of the optimizer, if it gets master weights.
 
     def load(self, model: nn.Module, *inputs: Tensor) -> tuple[Any, list[Tensor]]:
         cast = [x.to(self.dtype) if x.is_floating_point() else x for x in inputs]
         return self.prepare(model.to(self.dtype), *cast), cast
+
+    def optimizer(self, model: nn.Module, make: Callable[..., Any]) -> torch.optim.Optimizer:
+        optimizer = make([x for x in model.parameters() if x.requires_grad])
+        if self.state_bits is not None:
+            mixprec.master_weights(model, optimizer, state_bits=self.state_bits)
+        return optimizer
 
     def forward(self, call: Callable[..., Any]) -> Callable[..., Any]:
         return torch.autocast("cpu", torch.bfloat16)(call) if self.autocast else call
@@ -73,7 +80,7 @@ def _quantized(precision: str, activations: str | None) -> Tool:
 
 
 def _compiled(tool: Tool) -> Tool:
-    return tool._replace(prepare=lambda *given: mixprec.compile(tool.prepare(*given)))
+    return tool._replace(prepare=lambda *given: mixprec.compile(tool.prepare(*given), logits=False))
 
 
 def _accelerated() -> contextlib.AbstractContextManager:
@@ -129,6 +136,7 @@ TOOLS = {
     "fp8-delayed-tensors": _converted("fp8", torch.bfloat16, recipe=mixprec.DelayedScaling()),
     "fp8-block": _converted("fp8", recipe=mixprec.BlockScaling()),
     "fp8-block-tensors": _converted("fp8", torch.bfloat16, recipe=mixprec.BlockScaling()),
+    "int8-training": _converted("int8"),
     "accelerate": Tool(autocast=True, around=_accelerated),
     "accelerate-tensors": Tool(dtype=torch.bfloat16, around=_accelerated),
     "int8": _quantized("int8", "dynamic"),
@@ -143,8 +151,15 @@ TOOLS = {
     "torchao": Tool(_torchao, frozen=True),
     "onnxruntime": Tool(_onnxruntime, frozen=True, around=_in_own_threads),
 }
+TOOLS |= {
+    f"{name}-compiled": _compiled(TOOLS[name])
+    for name in ("bf16", "bf16-tensors", "fp8", "int8", "int8-training")
+}
+TOOLS |= {
+    f"{name}-8-bit-state": TOOLS[f"{name}-compiled"]._replace(state_bits=8)
+    for name in ("bf16", "fp8", "int8-training")
+}
 TRAINABLE = [name for name, tool in TOOLS.items() if not tool.frozen]
-TOOLS |= {f"{name}-compiled": _compiled(TOOLS[name]) for name in ("bf16", "bf16-tensors", "int8")}
 # Each of these runs one kind of whole model.
 ENCODER_PEERS = {
     "onnxruntime": Tool(engines.onnxruntime_encoder, frozen=True, around=_in_own_threads),

@@ -1,11 +1,14 @@
-"""Train one small transformer language model in fp32, bf16 and fp8, and compare the runs.
+"""Train one small transformer language model in each precision, and compare the runs.
 
-The text is the Python reference manual that comes with CPython. All three runs start from the
+The text is the Python reference manual that comes with CPython. All runs start from the
 same weights and take turns on the same batches, so a busy machine slows them alike.
 """
 
 import argparse
 import copy
+import itertools
+import multiprocessing
+import os
 import statistics
 import time
 from pydoc_data.topics import topics
@@ -21,6 +24,9 @@ CONTEXT = 64
 HEAD_WIDTH = 64
 VOCABULARY = 128  # One token for each ASCII character.
 HELD_OUT_WINDOWS = 256
+STOCK, OURS = ("fp32", "stock-bf16"), ("bf16", "fp8", "int8")
+# Without bf16 hardware, stock bf16 would train for many minutes. It stops this far behind fp32.
+PATIENCE_SECONDS = 10
 
 
 class Block(nn.Module):
@@ -54,21 +60,15 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def in_each_precision(model: nn.Module) -> dict[str, nn.Module]:
-    """The only lines that use mixprec. The training loop is plain PyTorch."""
-    return {
-        "fp32": model,
-        "bf16": mixprec.convert(copy.deepcopy(model), "bf16"),
-        "fp8": mixprec.convert(copy.deepcopy(model), "fp8", recipe=mixprec.DelayedScaling()),
-    }
-
-
 class Run:
     """One model with its optimizer, and the time that each step took."""
 
-    def __init__(self, model: nn.Module, steps: int, learning_rate: float) -> None:
-        self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
+    def __init__(self, name: str, model: nn.Module, steps: int, learning_rate: float) -> None:
+        self.model = copy.deepcopy(model)
+        if name in OURS:  # The only line that uses mixprec. The training loop is plain PyTorch.
+            mixprec.compile(mixprec.convert(self.model, name))
+        self.autocast = torch.autocast("cpu", torch.bfloat16, enabled=name == "stock-bf16")
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), learning_rate, fused=True)
         # Warm up, then decay to zero so that the final loss does not depend on the last batches.
         self.schedule = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda step: min(10 * (step + 1) / steps, 1 - step / steps)
@@ -77,10 +77,11 @@ class Run:
 
     def step(self, windows: Tensor) -> float:
         start = time.perf_counter()
-        self.optimizer.zero_grad()
-        loss = self.model(windows)
+        with self.autocast:
+            loss = self.model(windows)
         loss.backward()
         self.optimizer.step()
+        self.optimizer.zero_grad()
         self.schedule.step()
         self.step_seconds.append(time.perf_counter() - start)
         return loss.item()
@@ -106,46 +107,43 @@ def mean_loss(model: nn.Module, windows: Tensor) -> float:
     return sum(model(batch).item() * len(batch) for batch in windows.split(16)) / len(windows)
 
 
-def saved_activation_bytes(model: nn.Module, windows: Tensor) -> int:
-    """The memory that one forward pass keeps for backward, apart from the parameters."""
-    storages = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(windows)
-    for parameter in model.parameters():
-        storages.pop(parameter.data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
+def peak_bytes(name: str, width: int, layers: int, batch: int) -> int:
+    """The most that a step's tensors take, beyond the model and its optimizer's state."""
+    run = Run(name, LanguageModel(width, layers), 2, 0.0)
+    windows = torch.randint(VOCABULARY, (batch, CONTEXT + 1))
+    run.step(windows[:2].clone())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run.step(windows)
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    return max(itertools.accumulate(event.self_cpu_memory_usage for event in events))
 
 
-def print_results(runs: dict[str, Run], held_out: Tensor, batch: Tensor) -> None:
-    losses = {name: mean_loss(run.model, held_out) for name, run in runs.items()}
-    row = "{:<9} {:>14} {:>8} {:>9} {:>9} {:>23}".format
+def measure_peaks(*sizes: int) -> dict[str, int]:
+    os.environ["MIXPREC_REUSE_MB"] = "0"  # The profiler would not see memory that is used again.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return {name: pool.apply(peak_bytes, (name, *sizes)) for name in (*STOCK, *OURS)}
+
+
+def print_results(runs: dict[str, Run], held_out: Tensor, peaks: dict[str, int]) -> None:
+    reference, steps = mean_loss(runs["fp32"].model, held_out), runs["fp32"].step_seconds
+    row = "{:<10} {:>14} {:>8} {:>9} {:>9} {:>16}".format
     print()
-    print(
-        row(
-            "precision", "held-out loss", "vs fp32", "step, ms", "speed-up", "saved for backward, B"
-        )
-    )
+    print(row("precision", "held-out loss", "vs fp32", "step, ms", "speed-up", "step's peak, MB"))
     for name, run in runs.items():
-        pairs = zip(runs["fp32"].step_seconds, run.step_seconds, strict=True)
-        cells = (
-            f"{losses[name]:.4f}",
-            f"{losses[name] / losses['fp32'] - 1:+.2%}",
-            f"{statistics.median(run.step_seconds) * 1e3:.1f}",
-            f"{statistics.median(stock / ours for stock, ours in pairs):.2f}x",
-            f"{saved_activation_bytes(run.model, batch):,}",
-        )
-        print(row(name, *cells))
+        losses = "stopped", "-"
+        if len(run.step_seconds) == len(steps):
+            loss = mean_loss(run.model, held_out)
+            losses = f"{loss:.4f}", f"{loss / reference - 1:+.2%}"
+        pairs = zip(steps, run.step_seconds, strict=False)
+        milliseconds = f"{statistics.median(run.step_seconds) * 1e3:.1f}"
+        speedup = f"{statistics.median(stock / ours for stock, ours in pairs):.2f}x"
+        print(row(name, *losses, milliseconds, speedup, f"{peaks[name] / 1e6:.2f}"))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=160)
-    parser.add_argument("--width", type=int, default=512, help=f"a multiple of {HEAD_WIDTH}")
+    parser.add_argument("--width", type=int, default=384, help=f"a multiple of {HEAD_WIDTH}")
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--batch", type=int, default=16, help=f"windows of {CONTEXT} characters")
     parser.add_argument("--learning-rate", type=float, default=1e-3)
@@ -168,15 +166,18 @@ def main() -> None:
     print(f"Held-out loss before training: {mean_loss(model, held_out):.4f}", flush=True)
 
     runs = {
-        name: Run(variant, arguments.steps, arguments.learning_rate)
-        for name, variant in in_each_precision(model).items()
+        name: Run(name, model, arguments.steps, arguments.learning_rate) for name in (*STOCK, *OURS)
     }
+    going = dict(runs)
     progress = trange(arguments.steps, unit="step")
     for _ in progress:
         batch = training[torch.randint(len(training), (arguments.batch,))]
-        losses = {name: f"{run.step(batch):.3f}" for name, run in runs.items()}
+        losses = {name: f"{run.step(batch):.3f}" for name, run in going.items()}
         progress.set_postfix(losses, refresh=False)
-    print_results(runs, held_out, batch)
+        fp32, bf16 = (sum(runs[name].step_seconds) for name in STOCK)
+        if bf16 > fp32 + PATIENCE_SECONDS:
+            going.pop("stock-bf16", None)
+    print_results(runs, held_out, measure_peaks(arguments.width, arguments.layers, arguments.batch))
 
 
 if __name__ == "__main__":

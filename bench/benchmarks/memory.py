@@ -1,6 +1,7 @@
 """Training's memory: what a Linear layer saves for backward, and a whole step's peak."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -11,7 +12,9 @@ from bench.tools import TOOLS, TRAINABLE
 
 
 def add_options(parser: harness.Parser) -> None:
-    harness.add_sides(parser, TRAINABLE, ours=["stock-fp32", "stock-autocast", "bf16", "fp8"])
+    harness.add_sides(
+        parser, TRAINABLE, ours=["stock-fp32", "stock-autocast", "bf16", "fp8", "fp8-8-bit-state"]
+    )
     parser.set_defaults(threads=[torch.get_num_threads()])
 
 
@@ -42,14 +45,41 @@ def _peak_bytes(name: str, work: str, tiny: bool) -> int:
     return processes.growth(lambda: two_steps(tiny))[2]
 
 
+def _attention_bytes(name: str, length: int) -> int:
+    """The peak of both passes, for 8 heads of 64 features with dropout."""
+    tool = TOOLS[name]
+    layer = torch.nn.MultiheadAttention(512, 8, 0.1, batch_first=True)
+    layer, _ = tool.load(layer)
+
+    def both_passes(length: int) -> None:
+        input = torch.randn(1, length, 512, dtype=tool.dtype)
+        with tool.around():
+            tool.forward(layer)(input, input, input, need_weights=False)[0].sum().backward()
+
+    both_passes(3)
+    return processes.growth(lambda: both_passes(length))[2]
+
+
+def _in_new_processes(options: harness.Options, work: str, *call: Any) -> Iterator[Row]:
+    if harness.wanted(options, work):
+        values = {}
+        for name in options.ours:
+            with processes.new_process() as process:
+                peak = process.submit(call[0], name, *call[1:]).result()
+            values[f"{name}, MB"] = round(peak / 1e6)
+        yield Row(work, values=values)
+
+
 def measure(options: harness.Options) -> Iterator[Row]:
     if harness.wanted(options, work := "Saved for backward by Linear, 4096 x 768 x 768"):
         yield Row(work, values={f"{n}, MB": round(_saved_bytes(n) / 1e6, 1) for n in options.ours})
-    for step in "DistilBERT step, 8 x 128 tokens", "GPT-2 step, 4 x 128 tokens":
-        if harness.wanted(options, work := f"Peak of a {step}"):
-            values = {}
-            for name in options.ours:
-                with processes.new_process() as process:
-                    peak = process.submit(_peak_bytes, name, step, options.tiny).result()
-                values[f"{name}, MB"] = round(peak / 1e6)
-            yield Row(work, values=values)
+    for step in training.STEPS:
+        if step.startswith(("DistilBERT", "GPT-2", "SmolLM2")):
+            yield from _in_new_processes(
+                options, f"Peak of a {step}", _peak_bytes, step, options.tiny
+            )
+    for length in 512, 5120:
+        work = f"Peak of an attention layer, {length} tokens"
+        yield from _in_new_processes(
+            options, work, _attention_bytes, length // 64 if options.tiny else length
+        )

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import peft
 import torch
 import transformers
 from torch import Tensor, nn
 
 from bench import harness, models
 from bench.results import Row
-from bench.tools import TOOLS, TRAINABLE
+from bench.tools import TOOLS
 
 adamw = partial(torch.optim.AdamW, lr=1e-5, fused=True)
 sgd = partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
@@ -21,6 +22,7 @@ class Step(NamedTuple):
     input: Tensor
     labels: Tensor
     optimizer: Callable[..., torch.optim.Optimizer]
+    has_lora: bool = False
 
 
 def _distilbert(tiny: bool) -> Step:
@@ -31,6 +33,16 @@ def _distilbert(tiny: bool) -> Step:
 def _gpt2(tiny: bool) -> Step:
     tokens = models.GPT2.tokens(4, 128, tiny)
     return Step(models.GPT2.load(tiny), tokens, tokens, adamw)
+
+
+def _smollm2(has_lora: bool, tiny: bool) -> Step:
+    tokens = models.SMOLLM2.tokens(2, 512, tiny)
+    return Step(models.SMOLLM2.load(tiny), tokens, tokens, adamw, has_lora)
+
+
+def _resnet50(tiny: bool) -> Step:
+    images = models.images(16, 224, tiny)
+    return Step(models.RESNET50.load(tiny), images, torch.arange(len(images)) % 2, adamw)
 
 
 def _resnet18(tiny: bool) -> Step:
@@ -60,6 +72,9 @@ def _small_cnn(tiny: bool) -> Step:
 STEPS = {
     "DistilBERT step, 8 x 128 tokens": _distilbert,
     "GPT-2 step, 4 x 128 tokens": _gpt2,
+    "SmolLM2-135M step, 2 x 512 tokens": partial(_smollm2, False),
+    "LoRA on SmolLM2-135M, 2 x 512 tokens": partial(_smollm2, True),
+    "ResNet-50 step, batch 16": _resnet50,
     "ResNet-18 step, batch 16": _resnet18,
     "MLP 784-2048-2048-10 step, batch 512": _mlp,
     "Small CNN step, batch 64": _small_cnn,
@@ -68,18 +83,26 @@ STEPS = {
 
 def add_options(parser: harness.Parser) -> None:
     peers = ["stock-fp32", "stock-autocast"]
-    harness.add_sides(parser, TRAINABLE, ours=["bf16", "accelerate"], peers=peers)
+    harness.add_sides(parser, TOOLS, ours=["bf16", "accelerate"], peers=peers)
     parser.set_defaults(budget=3.0)
 
 
-def step(work: str, tiny: bool, name: str) -> harness.Side:
-    tool, (model, input, labels, new_optimizer) = TOOLS[name], STEPS[work](tiny)
-    model, (input,) = tool.load(model.train(), input)
-    optimizer = new_optimizer(model.parameters())
+def step(work: str, tiny: bool, name: str) -> harness.Side | None:
+    tool, (model, input, labels, new_optimizer, has_lora) = TOOLS[name], STEPS[work](tiny)
+    if tool.frozen and not has_lora:
+        return None
+    is_pretrained = isinstance(model, transformers.PreTrainedModel)
+    if is_pretrained:
+        model.config.use_cache = False  # As Trainer has it.
+    model, (input,) = tool.load(model, input)
+    if has_lora:
+        config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+    optimizer = tool.optimizer(model.train(), new_optimizer)
 
     @tool.forward
     def loss() -> Tensor:
-        if isinstance(model, transformers.PreTrainedModel):
+        if is_pretrained:
             return model(input, labels=labels).loss
         return nn.functional.cross_entropy(model(input), labels)
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "bindings/call.h"
 #include "ops/update.h"
 
@@ -28,19 +30,17 @@ MomentCodes read_codes_and_tops(py::handle pair, int64_t count) {
           companion<float>(tops, "a moment's tops", MP_F32, blocks, true)};
 }
 
-Update read_update(mp_update_rule rule, const UpdateFields& fields) {
-  const auto& [weight_object, low, gradient_object, mean, square, peak, noise, factors] = fields;
+using Held = std::array<py::handle, 5>;  // those tensors but the gradient
+
+Update read_held(mp_update_rule rule, const Held& held) {
+  const auto& [weight_object, low, mean, square, peak] = held;
   const Tensor weight(weight_object, "parameter");
   weight.require(weight.type == MP_BF16, "be bfloat16");
   const int64_t count = weight.count;
-  const Tensor gradient(gradient_object, "gradient");
-  gradient.require(gradient.count == count && (gradient.type == MP_BF16 || gradient.type == MP_F32),
-                   "have the parameter's size, in bfloat16 or float32");
   Update update{};
   mp_update_args& args = update.args;
   args.weight = static_cast<uint16_t*>(weight.dense().data);
   args.low = companion<int16_t>(low, "low bits", MP_BF16, count, false);
-  args.gradient = gradient.dense().data;
   if (rule == MP_ADAM && py::isinstance<py::tuple>(mean)) {
     update.mean = read_codes_and_tops(mean, count);
     update.square = read_codes_and_tops(square, count);
@@ -50,8 +50,53 @@ Update read_update(mp_update_rule rule, const UpdateFields& fields) {
   }
   args.peak = companion<float>(peak, "optimizer state", MP_F32, count, false);
   args.count = count;
-  args.gradient_type = gradient.type;
   args.rule = rule;
+  return update;
+}
+
+// Remembers a small parameter's tensors, which take longer to check than to update. It would keep
+// a large one's memory alive.
+class CheckedUpdate {
+ public:
+  Update get(mp_update_rule rule, const Held& held, int64_t count) {
+    const auto is_same = [](const std::optional<Witness>& witness, py::handle tensor) {
+      return witness ? witness->vouches_for(tensor) : tensor.is_none();
+    };
+    if (update_.args.rule == rule && update_.args.count == count && count > 0 &&
+        std::equal(witnesses_.begin(), witnesses_.end(), held.begin(), is_same)) {
+      return update_;
+    }
+    const Update update = read_held(rule, held);
+    CheckedUpdate fresh;
+    if (update.args.count <= kMaxValues && update.mean.codes == nullptr) {
+      fresh.update_ = update;
+      for (size_t i = 0; i < held.size(); ++i) {
+        if (!held[i].is_none()) fresh.witnesses_[i].emplace(held[i]);
+      }
+    }
+    std::swap(*this, fresh);
+    return update;
+  }
+
+ private:
+  static constexpr int64_t kMaxValues = 1 << 16;
+
+  Update update_{};
+  std::array<std::optional<Witness>, std::tuple_size_v<Held>> witnesses_;
+};
+
+Update read_update(mp_update_rule rule, const UpdateFields& fields, CheckedUpdate* checked) {
+  const auto& [weight, low, gradient_object, mean, square, peak, noise, factors] = fields;
+  const Held held{weight, low, mean, square, peak};
+  const Tensor gradient(gradient_object, "gradient");
+  Update update =
+      checked != nullptr ? checked->get(rule, held, gradient.count) : read_held(rule, held);
+  mp_update_args& args = update.args;
+  gradient.require(
+      gradient.count == args.count && (gradient.type == MP_BF16 || gradient.type == MP_F32),
+      "have the parameter's size, in bfloat16 or float32");
+  args.gradient = gradient.dense().data;
+  args.gradient_type = gradient.type;
   args.noise = noise;
   size_t next = 0;
   for (float* factor :
@@ -63,14 +108,17 @@ Update read_update(mp_update_rule rule, const UpdateFields& fields) {
   return update;
 }
 
-// Checks every tensor before it changes any.
-void update(int rule, const std::vector<UpdateFields>& all_fields, int threads) {
+// Checks every tensor before it changes any. `checked` may be shorter than the updates.
+void update(int rule, const std::vector<UpdateFields>& all_fields, int threads,
+            const std::vector<CheckedUpdate*>& checked) {
   if (rule < MP_SGD || rule > MP_ADAM) throw py::value_error("unknown update rule");
   std::vector<Update> updates;
   updates.reserve(all_fields.size());
   int64_t total = 0;
   for (const UpdateFields& fields : all_fields) {
-    updates.push_back(read_update(static_cast<mp_update_rule>(rule), fields));
+    updates.push_back(
+        read_update(static_cast<mp_update_rule>(rule), fields,
+                    updates.size() < checked.size() ? checked[updates.size()] : nullptr));
     total += updates.back().args.count;
   }
   const Context context = make_context(threads);
@@ -99,7 +147,8 @@ void recode_moment(py::handle values_object, py::handle pair, bool is_signed, bo
 }  // namespace
 
 void bind_optim(py::module_& module) {
-  module.def("update", &update);
+  py::class_<CheckedUpdate>(module, "CheckedUpdate").def(py::init<>());
+  module.def("update", &update, py::arg(), py::arg(), py::arg(), py::arg() = py::tuple());
   module.def("recode_moment", &recode_moment);
   module.def("prefer_huge_pages",
              [](py::handle object) { static_cast<void>(Tensor(object, "tensor").result()); });

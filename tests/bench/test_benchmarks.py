@@ -35,10 +35,18 @@ def rows(tmp_path_factory):
         "agreement": ["--images", *photographs],
         "captures": ["--only=SmolLM2|MiniLM"],
         "compiled": ["--only=MiniLM.*padded|generating", "--peers", *STOCK, "onnxruntime"],
+        "convergence": [
+            "--ours=int8-training-8-bit-state",
+            "--seeds=1",
+            f"--plot={folder}/plot.png",
+        ],
+        "gradients": ["--only=GPT-2", "--ours", "fp8", "int8-training"],
+        "training": ["--only=Distil|GPT|LoRA|18|MLP|CNN"],
         "gemm": ["--peers", *STOCK, "quantize_dynamic", "onnxruntime"],
         "linear": ["--ours", "bf16", "fp8-delayed", "fp8-block", "accelerate-tensors"],
         "loading": ["--only=GPT-2", "--ours=int8"],
-        "memory": ["--only=Saved|GPT-2", "--ours", "stock-fp32", "bf16", "fp8"],
+        "loss": ["--ours=bf16-compiled", "--peers", *STOCK, "linear_cross_entropy"],
+        "memory": ["--only=Saved|GPT-2|layer, 512 ", "--ours", "stock-fp32", "bf16", "fp8"],
     }
     shared = ["--tiny", "--budget=0", "--threads=1", "--cpu=Toy", f"--results={folder}"]
     commands = [[name, *shared, *own.get(name, [])] for name in NAMES]
@@ -56,7 +64,8 @@ def test_each_row_has_figures_and_a_label_of_its_own(rows, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_speed_is_compared_with_best_stock(rows, name):
     for row in rows[name]:
-        assert (tables.BEST_STOCK in tables.with_best_stock(row).against) == (name in TIMED)
+        is_timed = name in TIMED or (name == "loss" and "memory" not in row.work)
+        assert (tables.BEST_STOCK in tables.with_best_stock(row).against) == is_timed
 
 
 def test_a_side_that_cannot_run_a_work_is_left_out(rows):

@@ -1,12 +1,14 @@
-"""A compiled model follows every change to its modules."""
+"""A compiled model follows changes to its modules."""
 
 import collections
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import mixprec
+from support.compiled import Wrapped
 
 
 class Block(nn.Module):
@@ -34,6 +36,7 @@ CHANGES = {
     "a class's default": lambda block: setattr(block, "shift", 1.0),
     "a child": lambda block: setattr(block, "act", nn.Tanh()),
     "the children": lambda block: setattr(block, "_modules", block._modules | {"act": nn.Tanh()}),
+    "a hidden child": lambda block: vars(block).update(act=torch.sin),
     "a class": lambda block: setattr(block.act, "__class__", nn.Tanh),
     "a __dict__": replace_dict,
     "a forward": lambda block: setattr(block.layer, "forward", torch.sin),
@@ -80,3 +83,42 @@ def test_what_the_graph_does_not_read_may_change(captures):
         model[0].step = step
         model.train().eval()(input)
     assert len(captures) == 1
+
+
+@torch.no_grad()
+def test_a_bias_that_is_replaced_as_it_is_looked_at_is_seen(monkeypatch):
+    model, input = compiled(), torch.randn(3, 64)
+    model(input)
+    layer = model[0].layer
+    watch = layer._mp_watch
+
+    def replace_first(self, *arguments):
+        layer.bias = nn.Parameter(torch.randn(64))
+        watch(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(layer), "_mp_watch", replace_first)
+        model(input)
+    torch.testing.assert_close(model(input), model.forward.run_eagerly(input))
+
+
+def test_threads_that_waited_for_a_capture_see_what_its_call_changed():
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if not self.is_ready:
+                self.total.mul_(2)
+                self.is_ready = True
+            return x * self.total
+
+    model = mixprec.compile(Lazy().eval())
+    model.is_ready, model.total = False, torch.ones(())
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(torch.no_grad()(model.forward), torch.ones(3, 4)))
+    assert model.total == 2
+
+
+@torch.no_grad()
+def test_a_model_may_call_itself_while_dynamo_is_off():
+    model = mixprec.compile(Wrapped(lambda x, n: model(x + 1, n - 1) if n else x).eval())
+    with torch.compiler.set_stance("force_eager"):
+        assert model(torch.zeros(1), 2) == 2

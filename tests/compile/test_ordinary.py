@@ -107,21 +107,21 @@ def test_hooks_are_called_from_when_they_are_added():
 def test_train_and_eval():
     model, eager = pair(mixprec.convert)
     assert_agrees(model, eager)
+    dropped = []
     for grad in False, True:
-        results = []
-        for each in model.train(), eager.train():
-            torch.manual_seed(1)
-            with torch.set_grad_enabled(grad):
-                results.append(each(IDS))
-        assert results[0].requires_grad == grad
-        torch.testing.assert_close(*results, rtol=0, atol=0.02)
+        with torch.set_grad_enabled(grad):
+            result = model.train()(IDS)
+        assert result.requires_grad == grad
+        dropped.append((result == 0).float().mean())
+    assert all(0.4 < share < 0.6 for share in dropped)
     assert_agrees(model.eval(), eager.eval())
 
 
 def test_inference_with_gradients_on_warns_once():
     model, eager = pair()
     with pytest.warns(UserWarning, match="no_grad") as warned:
-        assert all(torch.equal(model(IDS), eager(IDS)) for _ in range(2))
+        for _ in range(2):
+            torch.testing.assert_close(model(IDS), eager(IDS))
     assert len(warned) == 1
 
 

@@ -82,7 +82,7 @@ def accepts_damaged(rng, function, arguments):
         leaves = [fenced(rng, leaf) for leaf in leaves]
     try:
         function(*tree_unflatten(leaves, structure))
-    except (RuntimeError, TypeError, ValueError):
+    except (IndexError, RuntimeError, TypeError, ValueError):
         return False
     except MemoryError:  # Sizes that no stride explains can ask for any amount of scratch.
         return False

@@ -9,6 +9,12 @@ from torch import nn
 
 import mixprec
 from fuzz import bindings, mutations
+from mixprec._ops.formulas import Function
+from mixprec._ops.training.activation import activate
+from mixprec._ops.training.attention import attention
+from mixprec._ops.training.dropout import dropout
+from mixprec._ops.training.loss import cross_entropy
+from mixprec._ops.training.norm import normalize
 from support import rounding
 from support.bilinear import FORMATS, check_passes
 from support.quantized import quantized_copy
@@ -246,9 +252,25 @@ def training_step(rng, folder):
     optimizer.step()
 
 
+def fused_step(rng, folder):
+    input = torch.randn(2, rng.choice([1, 2]), rng.choice([1, 40]), 64, requires_grad=True)
+    layer = mixprec.nn.Linear(64, 70, precision="int8")
+    optimizer = torch.optim.Adam(layer.parameters())
+    mixprec.master_weights(layer, optimizer, state_bits=8)
+    order, dtype = (0, 1, 2, 3), rng.choice([torch.float32, torch.bfloat16])
+    formats = {"kept": rng.choice([torch.bfloat16, torch.float8_e4m3fn]), "dtype": dtype}
+    x = normalize(input, torch.ones(64), torch.ones(64), 1e-5, True, **formats)
+    x = attention(x, x, x, None, 0.1, (None, True, torch.bfloat16), order, dtype=dtype)
+    x = layer(dropout(activate(x, x, Function.GELU, order, **formats), 0.1, input))
+    labels = torch.randint(70, (x.numel() // 70,))
+    cross_entropy(x, (labels, -100, 0.1), "mean", dtype=dtype).backward()
+    optimizer.step()
+    optimizer.state_dict()
+
+
 def binding(rng, folder):
     with bindings.recorded_calls() as calls:
-        rng.choice([*VALID_CALLERS, training_step])(rng, folder)
+        rng.choice([*VALID_CALLERS, training_step, fused_step, fused_step])(rng, folder)
     return calls and sum(bindings.accepts_damaged(rng, *rng.choice(calls)) for _ in range(8))
 
 

@@ -117,6 +117,18 @@ def test_badly_scaled_channels_keep_the_contract(backend, last, spread):
     assert spread > 0 or products[0].redone == 0
 
 
+@pytest.mark.parametrize(
+    ("size", "dilation", "is_direct"),
+    [((40, 300), 1, True), ((40, 300), 16, False), ((1, 9000), 1, False)],
+)
+def test_narrow_layers_hold_only_small_bands(size, dilation, is_direct):
+    with mixprec._ops.recording() as products:
+        mp.bf16_conv2d(
+            torch.ones(1, 32, *size), torch.ones(2, 32, 3, 3), None, 1, dilation, dilation
+        )
+    assert products[0].kernel.startswith("correlate") == is_direct
+
+
 @pytest.mark.parametrize("padding", ["same", "valid"])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_padding_words(padding):

@@ -10,8 +10,8 @@ namespace mp {
 class CodedImages {
  public:
   // `values` holds `shape.batch` images. Unless the coding gives a scale, each gets its own: its
-  // amax / 127. The codes have their channels last, unless `keeps_planes`: then the values' are
-  // first, and a group has at most 512.
+  // amax / 127. The codes have their channels last or, with `keeps_planes`, the layout of the
+  // values. A group then has at most 512 channels.
   CodedImages(const Context& context, const ConvShape& shape, const Array& values,
               const Coding& coding, bool keeps_planes, Scratch& scratch);
 

@@ -17,10 +17,31 @@ constexpr int64_t kMaxDepth = 512;  // times 255 times 128 is under 2^24
 constexpr int64_t kShallow = 32;
 constexpr int64_t kBlockChannels = 16;
 constexpr int64_t kBandPositions = 512;
+constexpr int64_t kMaxBandValues = 1 << 18;
 constexpr int64_t kRun = 16;  // of positions
 
 // The positions that a plane has along an axis, beyond those of the results.
 int64_t margin(const Walk& walk) { return (walk.taps - 1) * walk.spacing / walk.step; }
+
+// How many groups, and how many rows of results, are worked on at a time.
+int64_t block_groups(const Correlation& work) {
+  return min(ceil_div(kBlockChannels, work.to.per_group), work.to.count / work.to.per_group);
+}
+
+int64_t band_rows(const Walks& walks) {
+  return even_piece(walks[1].count, max(kBandPositions / walks[2].count, 1), 1);
+}
+
+// A band holds whole rows, and all those between its taps. Long signals and wide dilations would
+// make it larger than the patches.
+bool has_small_bands(const Correlation& work) {
+  const auto& [depth, height, width] = work.walks.axes();
+  const int64_t rows = band_rows(work.walks);
+  const int64_t loaded = (rows + margin(height)) * height.step;
+  const int64_t length = max(width.extent, (width.count + margin(width)) * width.step);
+  return margin(height) <= rows * height.taps &&
+         loaded * length <= kMaxBandValues / (block_groups(work) * work.from.per_group);
+}
 
 // Reads `rows` runs of `cols` values, `stride` apart, as dense fp32.
 void widen(const Backend& backend, const Values& values, int64_t first, int64_t rows, int64_t cols,
@@ -238,15 +259,15 @@ bool prefers_direct(const Backend& backend, const Correlation& work) {
   // Pointwise floats are a matrix already.
   if (!work.is_coded() && work.walks.taps() <= 1) return false;
   return depth.is_identity() && depth.target_extent == 1 && suits(height) && suits(width) &&
-         is_narrow && entries > 0 && entries <= kMaxDepth;
+         is_narrow && entries > 0 && entries <= kMaxDepth && has_small_bands(work);
 }
 
 void correlate_directly(const Context& context, const Correlation& work, const Output& out) {
   const int64_t height = work.walks[1].count;
   const int64_t groups = work.to.count / work.to.per_group;
-  const int64_t block = min(ceil_div(kBlockChannels, work.to.per_group), groups);
+  const int64_t block = block_groups(work);
   const int64_t blocks = ceil_div(groups, block);
-  const int64_t rows = even_piece(height, max(kBandPositions / work.walks[2].count, 1), 1);
+  const int64_t rows = band_rows(work.walks);
   const int64_t bands = ceil_div(height, rows);
   const int64_t pieces = work.batch * bands * blocks;
   const int64_t results = work.batch * work.walks.positions() * work.to.count;

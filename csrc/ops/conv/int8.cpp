@@ -158,9 +158,12 @@ void int8_convolution(const Context& context, const ConvShape& shape, const Arra
   if (context.traces == nullptr) return;
   // One trace for the layer: that of patches, if there are any, which says more.
   std::vector<Trace>& traces = *context.traces;
+  const auto weight_of = [](const Trace& trace) {
+    return trace.kernel.rfind("correlate", 0) == 0 ? 0 : trace.reason.size();
+  };
   const Trace longest = *std::max_element(
       traces.begin() + static_cast<int64_t>(traced), traces.end(),
-      [](const Trace& a, const Trace& b) { return a.reason.size() < b.reason.size(); });
+      [&](const Trace& a, const Trace& b) { return weight_of(a) < weight_of(b); });
   traces.resize(traced);
   traces.push_back(longest);
 }

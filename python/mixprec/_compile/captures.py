@@ -27,6 +27,10 @@ class _NoGraph(BaseException):
     """The call fits no graph, and nothing has run. It is no error of the model's."""
 
 
+class Outdated(BaseException):
+    """The modules have changed since the graphs were captured, and nothing has run."""
+
+
 class _Call:
     """One thread's attempt to call the model."""
 
@@ -85,8 +89,8 @@ def _choose_guards(guards: list[Any]) -> list[bool]:
 class Captures:
     """If `is_whole`, each call is one graph. If not, some code runs eagerly between graphs.
 
-    If it `watches`, the graphs have no guards on their modules' attributes: they all end when one
-    of those changes.
+    If it `watches`, the graphs have no guards on their modules' classes, hooks and constants: they
+    all end when one of those changes.
     """
 
     def __init__(
@@ -106,6 +110,8 @@ class Captures:
                 _begin_capture()
             elif not _current.call.may_capture:
                 raise _NoGraph
+            else:  # Dynamo is switched off, and the model may call itself.
+                _current.call.captures.lookups_may_begin.set()
             return forward(*args, **kwargs)
 
         options = {"guard_filter_fn": _choose_guards}
@@ -123,10 +129,7 @@ class Captures:
         self._watch.commit()
         return kept
 
-    def follow_model(self) -> bool:
-        """Takes the leaves' tensors of now. False if the graphs no longer suit the model."""
-        if self._watch is not None and not self._watch.holds():
-            return False
+    def follow_weights(self) -> bool:
         return self._leaves is None or self._leaves.follow_weights()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -157,6 +160,9 @@ class Captures:
                 self.lookups_may_begin.set()
 
     def _attempt(self, may_capture: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Only now, since another thread may have captured while this one waited.
+        if self._watch is not None and not self._watch.holds():
+            raise Outdated
         outer, call = _current.call, _Call(self, may_capture)
         try:
             _current.call = call

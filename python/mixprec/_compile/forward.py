@@ -67,15 +67,19 @@ class CompiledForward:
                 "prepares for a backward pass while gradients are on; "
                 "for inference, call it under torch.no_grad()"
             )
+        from mixprec._compile.captures import Outdated  # It imports Dynamo.
         from mixprec._torch.capture import CAPTURE_ERRORS, MAX_GRAPHS, TooManyGraphs
 
         captures = self._captures
-        if captures is None or not captures.follow_model():
+        if captures is None or not captures.follow_weights():
             captures = self._start_over(captures, is_whole=True)
         if not captures.is_whole:
             return captures.run(args, kwargs)
         try:
             return captures.run(args, kwargs)
+        except Outdated:
+            self._start_over(captures, is_whole=True)
+            return self(*args, **kwargs)
         except TooManyGraphs:
             cause = f"its calls need more than {MAX_GRAPHS} graphs"
         except CAPTURE_ERRORS as error:
@@ -100,7 +104,7 @@ class CompiledForward:
         self._warn_once(f"cannot be captured as one graph ({cause}), so parts of it run eagerly", 4)
 
     def _new_captures(self, is_whole: bool) -> Any:
-        from mixprec._compile.captures import Captures  # It imports Dynamo.
+        from mixprec._compile.captures import Captures
 
         self._starts += 1
         return Captures(self.model, self.run_eagerly, is_whole, self._starts <= _WATCHED_STARTS)

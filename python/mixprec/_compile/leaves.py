@@ -87,9 +87,13 @@ class Leaves:
                 and self._bias_forms() == self._forms
             ):
                 return True
+            watch, self._watch = Watch(), None
             try:
+                # First, so that it cannot vouch for a newer tensor than the one that is taken.
+                for layer in self._layers if self._watches else ():
+                    layer._mp_watch(watch)
                 old, new = self.operands, list(map(_operands_of, self._layers))
-            except (AttributeError, ReferenceError):  # A layer was reverted, or is gone.
+            except (AttributeError, KeyError, ReferenceError):  # A layer was reverted, or is gone.
                 return False
             flat = itertools.chain.from_iterable
             if not (all(new) and all(map(operator.is_, flat(old), flat(new)))):
@@ -97,16 +101,10 @@ class Leaves:
                     return False
                 self.operands, self._tensors = new, {}
             if self._watches:
-                self._watch_layers()
+                watch.commit()
+                self._biases = [x[2] for x in new if x[2] is not None]
+                self._forms, self._watch = self._bias_forms(), watch
             return True
-
-    def _watch_layers(self) -> None:
-        watch, self._watch = Watch(), None
-        for layer in self._layers:
-            layer._mp_watch(watch)
-        watch.commit()
-        self._biases = [x[2] for x in self.operands if x[2] is not None]
-        self._forms, self._watch = self._bias_forms(), watch
 
     def _bias_forms(self) -> list[Any]:
         return [*map(_dtype_of, self._biases), *map(Tensor.is_contiguous, self._biases)]

@@ -1,6 +1,7 @@
 """SGD, Adagrad, Adam and AdamW in one pass over bf16 weights, with torch's own state."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import setitem
@@ -16,6 +17,9 @@ from mixprec._optim.masters import Master, SplitMaster, allocate_like, is_dense
 from mixprec._torch.optim import add_to_each
 
 Options = dict[str, Any]
+
+# For each job of an optimizer's last step.
+_checked: weakref.WeakKeyDictionary[Any, list[_C.CheckedUpdate]] = weakref.WeakKeyDictionary()
 
 
 class Factors(NamedTuple):
@@ -169,7 +173,9 @@ def prepare(
         if gradient.stride() != strides or gradient.shape != shape:
             gradient = _laid_out_like(weight, gradient, "the gradient")
         updates.append((weight, low, gradient, *buffers, noise, factors))
-    pending.insert(0, partial(_C.update, rule.code, updates, torch.get_num_threads()))
+    checked = _checked.setdefault(optimizer, [])
+    checked[len(jobs) :] = (_C.CheckedUpdate() for _ in range(len(checked), len(jobs)))
+    pending.insert(0, partial(_C.update, rule.code, updates, torch.get_num_threads(), checked))
     if counters:
         pending.append(partial(add_to_each, counters, torch.ones(()), alpha=1))
 

@@ -18,7 +18,9 @@ def suits_codes(weight: Tensor) -> bool:
 
 
 def codes_in(state: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
-    return [(state[codes], state[tops]) for codes, tops in _CODED_KEYS if codes in state]
+    if _CODED_KEYS[0][0] not in state:
+        return []
+    return [(state[codes], state[tops]) for codes, tops in _CODED_KEYS]
 
 
 def encoded(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def _watched_module(path: str, model: Module, watch: Watcher) -> Any:
     """The one that a path of children leads to, with each step watched."""
     module: Any = model
     for name in _CHILD.findall(path):
-        watch.attributes(module, "_modules")
+        watch.attributes(module, "_modules", name)  # An attribute would hide the child.
         watch.entry(module._modules, name)
         module = module._modules[name]
     return module

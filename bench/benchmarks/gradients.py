@@ -1,0 +1,37 @@
+"""The error of a pretrained language model's weight gradients, against fp32's."""
+
+import copy
+import statistics
+from collections.abc import Iterator
+
+import torch
+
+from bench import harness, models
+from bench.results import Row
+from bench.tools import TOOLS, TRAINABLE
+
+
+def add_options(parser: harness.Parser) -> None:
+    ours = ["bf16", "fp8", "int8-training", "fp8-compiled", "int8-training-compiled"]
+    harness.add_sides(parser, TRAINABLE, ours=ours)
+    parser.set_defaults(threads=[torch.get_num_threads()])
+
+
+def _gradients(name: str, model: torch.nn.Module, tokens: torch.Tensor) -> list[torch.Tensor]:
+    tool = TOOLS[name]
+    model, _ = tool.load(copy.deepcopy(model))
+    with tool.around():
+        tool.forward(model)(tokens, labels=tokens, use_cache=False).loss.backward()
+    return [x.grad.float() for x in model.parameters() if x.dim() == 2]
+
+
+def measure(options: harness.Options) -> Iterator[Row]:
+    for title, source in models.LANGUAGE_MODELS.items():
+        if harness.wanted(options, work := f"{title}, median over its matrices"):
+            model, tokens = source.load(options.tiny), source.tokens(2, 512, options.tiny)
+            exact, values = _gradients("stock-fp32", model, tokens), {}
+            for name in options.ours:
+                pairs = zip(_gradients(name, model, tokens), exact, strict=True)
+                errors = (float((a - b).norm() / b.norm()) for a, b in pairs)
+                values[name] = round(statistics.median(errors), 4)
+            yield Row(work, values=values)
