@@ -94,6 +94,8 @@ def step(work: str, tiny: bool, name: str) -> harness.Side | None:
     is_pretrained = isinstance(model, transformers.PreTrainedModel)
     if is_pretrained:
         model.config.use_cache = False  # As Trainer has it.
+        # Or a classifier's first call sets it, and its second is captured again while timed.
+        model.config.problem_type = "single_label_classification"
     model, (input,) = tool.load(model, input)
     if has_lora:
         config = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)

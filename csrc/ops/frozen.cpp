@@ -91,10 +91,16 @@ void frozen_linear_gradient(const Context& context, const Array& gradient, int64
                             const Weight& weight, bool rotates, const Output& out) {
   const Values values{gradient.data, gradient.type, gradient.type};
   // A single line has no transposed form.
-  if (rotates && weight.cols > 1) {
-    return multiply_rotated(context, MatrixSource(values, weight.rows, 1),
-                            MatrixSource(weight.values(MP_F32), 1, weight.cols),
-                            MatrixSink(out, weight.cols), rows, weight.cols, weight.rows);
+  if (rotates && weight.cols > 1 && weight.scales.rows == 1 && weight.scales.stride == 1) {
+    // The rows' scales go with the gradient. In the weight, a large row would swamp the others.
+    const float one = 1.0F;
+    const BlockScales by_column{weight.scales.data, max(rows, 1), 1, weight.rows};
+    const Values scaled{gradient.data, gradient.type, MP_F32, 1.0F, by_column};
+    const Values codes{
+        weight.codes, weight.type, MP_F32, 1.0F, {&one, weight.rows, weight.cols, 1}};
+    return multiply_rotated(context, MatrixSource(scaled, weight.rows, 1),
+                            MatrixSource(codes, 1, weight.cols), MatrixSink(out, weight.cols), rows,
+                            weight.cols, weight.rows);
   }
   Linear({rows, weight.cols, weight.rows, false})
       .multiply_input_gradient(context, values, weight.values(MP_F32), out);

@@ -81,8 +81,7 @@ def test_converting_again_changes_precision_and_drops_unused_history():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"precision": "int8"}, ValueError, "int8.*frozen"),
-        ({"precision": torch.int8}, ValueError, "int8.*frozen"),
+        ({"precision": "int8", "recipe": mixprec.CurrentScaling()}, ValueError, "recipe|go only"),
         ({"precision": "fp4"}, ValueError, "precision"),
         ({"precision": torch.float32}, ValueError, "precision"),
         ({"precision": "bf16", "recipe": mixprec.CurrentScaling()}, ValueError, "recipe"),

@@ -49,6 +49,24 @@ def test_a_moment_takes_a_byte():
     assert optimizer.state[model[1]]["exp_avg"].dtype == torch.float32
 
 
+@pytest.mark.parametrize("bits", [8, 32])
+def test_the_state_may_hold_other_things(bits):
+    model, optimizer = start(bits=bits)
+    optimizer.add_param_group({"params": [other := torch.ones(1, requires_grad=True)]})
+    optimizer.state["tokens"], other.grad = 5, torch.ones(1)
+    run(model, optimizer, range(2))
+    assert optimizer.state_dict()["state"]["tokens"] == 5
+
+
+def test_an_assigned_moment_replaces_its_codes():
+    model, optimizer = start()
+    run(model, optimizer, range(2))
+    optimizer.state[model[0]]["exp_avg"] = torch.zeros(SHAPES[0])
+    state = run(model, optimizer, [2], torch.zeros)[1]
+    assert not state["exp_avg"].any() and state["exp_avg_sq"].all()
+    assert "exp_avg" not in optimizer.state[model[0]]
+
+
 def test_decay_is_not_lost_to_rounding():
     model, optimizer = start()
     before = run(model, optimizer, [0])[1]["exp_avg_sq"]

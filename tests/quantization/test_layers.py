@@ -39,8 +39,12 @@ def test_a_lone_layer_is_close_to_stock_and_passes_gradients(kind, precision, ac
 
     decoded = mixprec.revert(copy.deepcopy(layer)).double()
     expected, gradient = decoded(x.double()), torch.randn_like(output)
-    ours = torch.autograd.grad(output, x, gradient)[0]
-    assert relative_error(ours, torch.autograd.grad(expected, x, gradient)[0]) < 1e-5
+    (slopes,) = torch.autograd.grad(expected, x, gradient)
+    is_rounded = precision == "int8" and activations and kind in ("linear", "no bias", "Conv1D")
+    limit = 0.02 if is_rounded else 1e-5
+    assert relative_error(torch.autograd.grad(output, x, gradient)[0], slopes) < limit
+    with mixprec.exact():
+        assert relative_error(torch.autograd.grad(layer(x), x, gradient)[0], slopes) < 1e-5
     if activations is None:
         assert relative_error(output, expected) < 1e-5
 

@@ -77,6 +77,7 @@ def test_a_parent_may_cast_its_input_to_the_weights_dtype(precision):
     assert torch.equal(layer(x.double().to(layer.weight.dtype)), layer(x))
 
 
+@mixprec.exact()
 def test_gradients_reach_a_layer_before_a_frozen_one_with_an_adapter(quantize):
     first, adapter = nn.Linear(12, 33), nn.Sequential(nn.Linear(33, 2), nn.Linear(2, 10))
     frozen = quantize(nn.Linear(33, 10)).eval()

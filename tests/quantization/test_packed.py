@@ -104,6 +104,7 @@ def test_tied_layers_share_their_entries_within_one_state_dict():
         assert first[f"0.{key}"].data_ptr() != second[f"2.{key}"].data_ptr()
 
 
+@mixprec.exact()
 def test_entries_taken_in_inference_mode_can_be_trained_through():
     a, b, input = layer_of(1), layer_of(5), torch.ones(128, requires_grad=True)
     with torch.inference_mode():
@@ -146,6 +147,7 @@ def test_packed_rows_are_read_on_the_meta_device():
     assert model(torch.ones(3, dtype=torch.int64, device="meta")).shape == (3, 160)
 
 
+@mixprec.exact()
 def test_the_gradient_passes_through():
     layer, input = mixprec.quantize(nn.Linear(128, 64)), torch.randn(5, 128, requires_grad=True)
     gradient = torch.randn(5, 64)

@@ -106,9 +106,9 @@ def test_a_bad_argument_changes_nothing(arguments, message):
     assert snapshot(model) == before
 
 
-def test_convert_points_to_quantize():
+def test_a_region_points_to_quantize():
     with pytest.raises(ValueError, match=r"mixprec\.quantize"):
-        mixprec.convert(mlp(), "int8")
+        mixprec.autocast("int8")
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

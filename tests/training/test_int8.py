@@ -129,6 +129,15 @@ def test_the_input_is_kept_at_8_bits():
     assert sum(x.nbytes for x in saved) < 1.01 * input.numel()
 
 
+@pytest.mark.parametrize("rows", [1, 8, 65])
+def test_few_rows_take_no_more_than_in_stock(rows):
+    layer, input = mixprec.nn.Linear(256, 8, precision="int8"), torch.randn(rows, 256)
+    kept = sum(x.nbytes for x in saved_tensors(lambda: layer(input))[1] if x is not layer.weight)
+    assert (
+        kept == mixprec.report(nn.Sequential(layer), input)["0"].saved_input_bytes <= input.nbytes
+    )
+
+
 def small_model():
     return nn.Sequential(nn.Linear(70, 90), nn.Tanh(), nn.Linear(90, 50))
 
@@ -169,6 +178,7 @@ def test_the_report_says_what_runs_in_bf16():
     mixprec.convert(model, "int8", mixprec.Int8Recipe(bf16_input_gradient=True))
     report = mixprec.report(model, torch.randn(2, 4, 64))
     assert "runs in bf16" in report["0"].note and "bf16_input_gradient" in str(report)
+    assert (report["0"].precision, report["0"].recipe) == ("bf16", None)
     assert report["1"].precision == "int8" and "i8" in report["1"].kernel
     assert 1e-3 < report["1"].error < 0.03
 
@@ -190,7 +200,19 @@ def test_a_frozen_layer_passes_its_gradient_through_the_unit(backend):
         assert relative_error(torch.autograd.grad(model(input), input, gradient)[0], exact) < 0.015
     assert "rotated" in products[-1].reason
     with mixprec.exact():
-        assert relative_error(torch.autograd.grad(model(input), input, gradient)[0], exact) < 1e-6
+        output = model(input)
+    assert relative_error(torch.autograd.grad(output, input, gradient)[0], exact) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_row_of_a_frozen_weight_does_not_swamp_the_others(dtype):
+    layer, input = nn.Linear(70, 600), torch.randn(50, 70, dtype=dtype, requires_grad=True)
+    gradient = torch.randn(50, 600, dtype=dtype)
+    layer.weight.data[3] *= 1024
+    gradient[:, 3] /= 1024
+    layer = mixprec.quantize(layer.to(dtype))
+    exact = gradient.double() @ layer.weight.dequantize().double()
+    assert relative_error(torch.autograd.grad(layer(input), input, gradient)[0], exact) < 0.015
 
 
 @pytest.mark.parametrize(

@@ -153,8 +153,16 @@ def test_a_parameters_hook_runs_once():
     assert len(seen) == 1 and torch.equal(seen[0], model.lm_head.weight.grad)
 
 
-def test_a_second_derivative_is_refused():
+@pytest.mark.parametrize("option", ["create_graph", "is_grads_batched"])
+def test_what_the_backward_pass_cannot_give_is_refused(option):
     model, input = mixprec.compile(nn.Sequential(nn.GELU())), torch.randn(5, requires_grad=True)
-    (slope,) = torch.autograd.grad(model(input).square().sum(), input, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        slope.sum().backward()
+    slopes = torch.ones(5) if option == "create_graph" else torch.eye(5)
+    with pytest.raises(RuntimeError, match=f"does not support {option}=True"):
+        torch.autograd.grad(model(input), input, slopes, **{option: True})
+
+
+@torch.no_grad()
+def test_a_tuple_keeps_all_its_losses():
+    model = mixprec.compile(build("MixtralForCausalLM", output_router_logits=True), logits=False)
+    _, auxiliary, logits, *_ = model.forward.run_eagerly(**tokens(), return_dict=False)
+    assert auxiliary.dim() == 0 and logits is None

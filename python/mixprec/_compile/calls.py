@@ -185,6 +185,13 @@ def transform_change(node: Node) -> int:
     )
 
 
+def changes_mode(node: Node) -> bool:
+    """Whether later calls get other gradients, or another precision."""
+    name = getattr(node.target, "__name__", "")
+    is_switch = any(word in name for word in ("grad_enabled", "inference_mode", "autocast"))
+    return is_switch or bool(transform_change(node))
+
+
 def is_pure(node: Node) -> bool:
     """Whether it may be left out if nothing reads its result."""
     return is_view(node) or (name_of(node) in _PURE and not may_write(node))

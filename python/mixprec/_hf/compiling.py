@@ -26,7 +26,11 @@ def is_language_model(model: Any) -> bool:
 
 def without_logits(result: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(result, tuple):
-        return result if kwargs.get("labels") is None else (result[0], None, *result[2:])
+        # Some models have several losses ahead of their logits.
+        wide = [at for at, x in enumerate(result) if at and isinstance(x, Tensor) and x.dim()]
+        if kwargs.get("labels") is None or not wide:
+            return result
+        return *result[: wide[0]], None, *result[wide[0] + 1 :]
     if getattr(result, "loss", None) is None or getattr(result, "logits", None) is None:
         return result
     return type(result)(**{name: x for name, x in result.items() if name != "logits"})

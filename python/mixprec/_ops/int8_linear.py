@@ -4,6 +4,7 @@ The geometry is a bit for each product that is int8, and the sizes of the input.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -32,6 +33,12 @@ def _copy_sizes(rows: int, features: int) -> tuple[int, int]:
     return panels * _PANEL * ((rows + 63) // 64 * 64), 4 * blocks * features
 
 
+def saved_bytes(input: Tensor) -> int:
+    """A few rows are kept as they are, since a copy is padded."""
+    copy = sum(_copy_sizes(math.prod(input.shape[:-1]), input.shape[-1]))
+    return min(copy, input.numel() * input.itemsize)
+
+
 class Int8LinearKernels(LinearKernels):
     def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
         return (*options, *input.shape)
@@ -40,7 +47,10 @@ class Int8LinearKernels(LinearKernels):
         return geometry[0]
 
     def needs_copy(self, input: Tensor, call: BilinearCall) -> bool:
-        return bool(call.geometry[0] & _WEIGHT_GRADIENT) or super().needs_copy(input, call)
+        if not call.geometry[0] & _WEIGHT_GRADIENT:
+            return super().needs_copy(input, call)
+        # The kernels would take an fp8 input for a copy.
+        return input.itemsize == 1 or saved_bytes(input) < input.numel() * input.itemsize
 
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         if not geometry[0] & _WEIGHT_GRADIENT:

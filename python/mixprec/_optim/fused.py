@@ -143,8 +143,10 @@ def prepare(
         keys = known_keys[id(group)]
         state: Any = optimizer.state[weight] if any(keys) else {}
         codes = moments.codes_in(state)
-        if bool(codes) != (state_bits == 8 and moments.suits_codes(weight)):
-            state = (moments.decoded if codes else moments.encoded)(state, weight)
+        wants_codes = state_bits == 8 and moments.suits_codes(weight)
+        if bool(codes) != wants_codes or (codes and not state.keys().isdisjoint(moments.KEYS)):
+            state = moments.decoded(state, weight)
+            state = moments.encoded(state, weight) if wants_codes else state
             pending.append(partial(setitem, optimizer.state, weight, state))
             codes = moments.codes_in(state)
         if rule.counts_steps:

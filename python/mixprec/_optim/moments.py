@@ -17,8 +17,8 @@ def suits_codes(weight: Tensor) -> bool:
     return weight.numel() >= _LEAST_VALUES and weight.is_contiguous()
 
 
-def codes_in(state: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
-    if _CODED_KEYS[0][0] not in state:
+def codes_in(state: Any) -> list[tuple[Tensor, Tensor]]:
+    if not isinstance(state, dict) or _CODED_KEYS[0][0] not in state:
         return []
     return [(state[codes], state[tops]) for codes, tops in _CODED_KEYS]
 
@@ -44,12 +44,15 @@ def encoded(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
 
 
 def decoded(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-    """The state as torch's optimizers hold it. Encoding it again loses nothing."""
+    """The state as torch's optimizers hold it. Encoding it again loses nothing.
+
+    A moment that was assigned under torch's key counts in place of its codes.
+    """
     if not (pairs := codes_in(state)):
         return state
     result = {key: x for key, x in state.items() if not any(key in names for names in _CODED_KEYS)}
     for key, pair in zip(KEYS, pairs, strict=True):
         values = torch.empty_like(pair[0], dtype=torch.float32)
         _C.recode_moment(values, pair, key == KEYS[0], False)
-        result[key] = values[: weight.numel()].view(weight.shape)
+        result.setdefault(key, values[: weight.numel()].view(weight.shape))
     return result

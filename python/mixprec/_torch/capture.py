@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from mixprec._torch.lookup import private
+from mixprec._torch.lookup import private, private_or
 
 _FEATURE = "mixprec.compile"
 _patch_dynamo = private("torch._dynamo.config:patch", _FEATURE)
@@ -23,6 +23,11 @@ without_capturing = private("torch._dynamo:run", _FEATURE)
 TooManyGraphs = private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE)
 CAPTURE_ERRORS = private("torch._dynamo.exc:TorchDynamoException", _FEATURE), TooManyGraphs
 MAX_GRAPHS = 32  # of one model
+# Without it, as in torch 2.9, a side effect in a checkpoint ends the graph.
+_SKIPS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+_LATER_SETTINGS = (
+    {} if private_or(f"torch._dynamo.config:{_SKIPS}", None) is None else {_SKIPS: True}
+)
 
 
 def _patched() -> contextlib.ExitStack:
@@ -34,10 +39,10 @@ def _patched() -> contextlib.ExitStack:
                 automatic_dynamic_shapes=False,  # It would carry over from other models.
                 skip_nnmodule_hook_guards=False,
                 recompile_limit=MAX_GRAPHS,
-                skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # Or they end the graph.
                 optimize_ddp=False,  # Autograd runs the backward pass, and so feeds DDP's buckets.
                 suppress_errors=True,  # It does not apply where one graph is asked for.
                 use_lamba_guard_for_object_aliasing=False,  # The other kind runs no Python.
+                **_LATER_SETTINGS,
             )
         )
         stack.enter_context(_patch_shapes(use_duck_shape=False))

@@ -25,7 +25,7 @@ def _wraps_no_storage(tensor: Tensor) -> bool:
     return False
 
 
-_is_legacy_batched = private_or("torch._C._functorch:is_legacy_batchedtensor", _wraps_no_storage)
+is_legacy_batched = private_or("torch._C._functorch:is_legacy_batchedtensor", _wraps_no_storage)
 _has_storage = private_or("torch._C:_has_storage", lambda _: False)
 _suggest_memory_format = private("torch._prims_common:suggest_memory_format", "convolutions")
 
@@ -46,7 +46,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its memory is not its values, though its class and layout do not say so."""
-    return tensor.is_neg() or tensor._is_zerotensor() or _is_legacy_batched(tensor)
+    return tensor.is_neg() or tensor._is_zerotensor() or is_legacy_batched(tensor)
 
 
 def are_materialized(*tensors: Tensor | None) -> bool:

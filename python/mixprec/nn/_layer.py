@@ -142,6 +142,9 @@ class ConvertedLayer(OwnLayer):
         """What ``report`` must add to the precision, given a call's arguments if it has any."""
         return None
 
+    def _mp_runs_in(self, numerics: Numerics) -> Numerics:
+        return numerics
+
     def _mp_rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         """The inputs of which a call keeps a rounded copy for its backward pass."""
         return [input]

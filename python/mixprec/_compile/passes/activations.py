@@ -13,7 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mixprec._compile.calls import example_dtype, is_number, is_view, may_write, name_of
+from mixprec._compile.calls import (
+    changes_mode,
+    example_dtype,
+    is_number,
+    is_view,
+    may_write,
+    name_of,
+)
 from mixprec._compile.passes.edits import is_plain_float, replace
 
 _SMOOTH: dict[str, Callable[..., Tensor]] = {
@@ -37,7 +44,7 @@ def run(graph: Graph) -> None:
     # For each node that is a function of one other: that node, and its values at the points.
     curves: dict[Node, tuple[Node, Tensor]] = {}
     for node in list(graph.nodes):
-        if not is_view(node) and may_write(node):
+        if changes_mode(node) or (not is_view(node) and may_write(node)):
             curves.clear()
         if name_of(node) not in _SMOOTH or not node.all_input_nodes:
             continue

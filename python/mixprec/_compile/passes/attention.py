@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 
 from mixprec._compile.calls import apply, is_number, name_of, tensor_of
 from mixprec._compile.passes.edits import (
+    can_join,
     dropout_of,
-    has_write_between,
     insert_before,
     is_plain_float,
     operands,
@@ -102,13 +102,13 @@ def _find_spelled_out(node: Node) -> Node:
             continue
         product, scale, cap = found
         query, key = product.args[0], _untransposed(product.args[1])
-        if key is not None and has_write_between(uncast(product.args[1]), node):
+        if key is not None and not can_join(uncast(product.args[1]), node):
             continue
         # Were the weights kept, there would be nothing to save.
         if (
             not all(map(is_plain_float, (node, query, key, value)))
             or not _feeds_only(product, node)
-            or has_write_between(product, node)
+            or not can_join(product, node)
         ):
             continue
         if mask is not None and mask is hidden:
@@ -144,7 +144,7 @@ def _group_heads(node: Node) -> None:
         return
     repeated: Any = node.args[1:3]
     key, value = map(_unrepeated, repeated)
-    if key is None or value is None or key[1] != value[1] or has_write_between(min(repeated), node):
+    if key is None or value is None or key[1] != value[1] or not can_join(min(repeated), node):
         return
     for index, (source, _) in (1, key), (2, value):
         node.update_arg(index, insert_before(node, torch.select, source, 2, 0))

@@ -1,6 +1,6 @@
 """What the passes share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.fx import Node
@@ -9,6 +9,7 @@ from torch.fx.node import map_arg
 from mixprec._compile.calls import (
     CASTS,
     apply,
+    changes_mode,
     example_dtype,
     has_memory,
     is_idle_dropout,
@@ -34,6 +35,7 @@ def uncast(node: Any) -> Any:
         (name_of(node) in CASTS or (isinstance(node, Node) and is_idle_dropout(node)))
         and example_dtype(node.args[0]) in FLOAT_DTYPES
         and example_dtype(node) in FLOAT_DTYPES
+        and example_of(node).requires_grad == example_of(node.args[0]).requires_grad
     ):
         node = node.args[0]
     return node
@@ -55,14 +57,21 @@ def operands(node: Any, name: str, count: int) -> tuple[Any, ...]:
     return node.args if fits else (None,) * count
 
 
-def has_write_between(first: Node, last: Node) -> bool:
-    """A rewrite reads its operands later than the calls that it replaces did."""
+def _between(first: Node, last: Node) -> Iterator[Node]:
     node = last.prev
     while node is not first and node.op != "root":
-        if not is_view(node) and may_write(node):
-            return True
+        yield node
         node = node.prev
-    return False
+
+
+def has_write_between(first: Node, last: Node) -> bool:
+    """A rewrite reads its operands later than the calls that it replaces did."""
+    return any(not is_view(node) and may_write(node) for node in _between(first, last))
+
+
+def can_join(first: Node, last: Node) -> bool:
+    """Whether the earlier call may run where the later one does."""
+    return not (has_write_between(first, last) or any(map(changes_mode, _between(first, last))))
 
 
 def replace(node: Node, function: Callable[..., Any], *arguments: Any, **options: Any) -> Node:

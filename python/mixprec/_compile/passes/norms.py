@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from mixprec._compile.calls import apply, example_dtype, is_number, name_of, tensor_of
 from mixprec._compile.passes.edits import (
+    can_join,
     has_write_between,
     is_plain_float,
     operands,
@@ -57,8 +58,10 @@ def run(graph: Graph) -> None:
             continue
         square = apply(_mean_of_rows, mean)
         if (
-            is_plain_float(input)
+            square is not None
+            and is_plain_float(input)
             and uncast(_squared(square)) is uncast(input)
             and not has_write_between(uncast(input), node)
+            and can_join(square, node)
         ):
             replace(node, normalize_rms, input, eps, example_dtype(node))

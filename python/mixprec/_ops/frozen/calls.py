@@ -182,7 +182,7 @@ class _StraightThrough(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         input, codes, scales, bias, ctx.scheme, options, _, ctx.shape = inputs
         ctx.save_for_backward(codes, scales)
-        ctx.input_dtype = input.dtype
+        ctx.input_dtype, ctx.exact = input.dtype, thread.state.exact
         ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.conv = None
         if options:
@@ -202,7 +202,7 @@ class _StraightThrough(torch.autograd.Function):
             elif is_grad_enabled():  # The gradient itself will be differentiated.
                 input_gradient = gradient.float() @ dequantize_weight(codes, scales, *block)
             else:
-                is_integer = multiplies_integers(codes, ctx.scheme)
+                is_integer = multiplies_integers(codes, ctx.scheme) and not ctx.exact
                 multiply = _int8_input_gradient if is_integer else _linear_input_gradient
                 input_gradient = multiply(gradient, codes, scales, *block, ctx.input_dtype)
             input_gradient = input_gradient.to(ctx.input_dtype)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec._ops.formulas import Function, evaluate
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import keep, new_tensor
 
 _TIMES = Function.MULTIPLY
@@ -37,7 +37,7 @@ class _Activate(torch.autograd.Function):
         return evaluate(new_tensor(input.shape, dtype, order), input, function, *gate)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         input, *others = map(_restored, ctx.saved_tensors, ctx.scales)
         gate = (*others[0], _TIMES) if others else ()

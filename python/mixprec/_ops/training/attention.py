@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec import _C
 from mixprec._core.numerics import DTYPES
 from mixprec._ops.fused_attention import for_kernel, run_backward, step_by_step, unexpanded
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.dropout import draw_seed
 from mixprec._ops.training.tensors import new_tensor
 
@@ -29,7 +29,7 @@ class _Attention(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         found = run_backward(
             gradient.resolve_neg(), *ctx.saved_tensors, *ctx.options, drawn=ctx.drawn
@@ -47,10 +47,12 @@ def attention(
     order: Sequence[int],
     *,
     dtype: torch.dtype,
+    copies_mask: bool = False,
 ) -> Tensor:
     """``options`` are the scale, whether it is causal, and the format of the products."""
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())]
+        mask = unexpanded(mask).clone() if copies_mask else mask
     if mask is None or not (mask.requires_grad and torch.is_grad_enabled()):
         return _Attention.apply(query, key, value, mask, p, *options, order, dtype)
     # The kernel has no gradient for a mask. This drops the same weights as it would.

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec import _C
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
 
 
@@ -32,7 +32,7 @@ class _Dropout(torch.autograd.Function):
         return _drop(input, residual, ctx.drawn, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         for_input, for_residual = ctx.needs_input_grad[:2]
         of_input = _drop(gradient, None, ctx.drawn, ctx.dtype) if for_input else None

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec import _C
 from mixprec._ops.formulas import Function, evaluate
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
 
 _CHUNK_VALUES = 1 << 24
@@ -52,7 +52,7 @@ class _CrossEntropy(torch.autograd.Function):
         return target.run(logits)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         logits, labels = ctx.saved_tensors
         result = new_tensor(logits.shape, logits.dtype)
@@ -106,7 +106,7 @@ class _HeadLoss(torch.autograd.Function):
         return torch.cat(losses).sum()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for at, unit, dtype in zip(ctx.wanted, ctx.saved_tensors, ctx.dtypes, strict=True):

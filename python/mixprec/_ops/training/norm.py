@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec import _C
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
 
 
@@ -44,7 +44,7 @@ class _Normalize(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         normalized, factors, weight = map(dense, ctx.saved_tensors)
         of_input = new_tensor(gradient.shape, ctx.dtype)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mixprec._ops.formulas import Function, evaluate
+from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import new_tensor
 
 _TIMES = Function.MULTIPLY
@@ -41,7 +41,7 @@ class _Rotate(torch.autograd.Function):
         return _turn(input, cos, sin, new_tensor(input.shape, dtype, order), False)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
         result = new_tensor(gradient.shape, ctx.dtype, ctx.order)

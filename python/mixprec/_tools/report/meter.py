@@ -11,7 +11,7 @@ from torch import Tensor
 from mixprec._autocast.calls import function_setting
 from mixprec._core.numerics import Numerics
 from mixprec._core.precedence import Setting
-from mixprec._ops import Product, recording
+from mixprec._ops import Product, int8_linear, recording
 from mixprec._tools.report.op_log import OpLog
 from mixprec._tools.report.quantized import float_result
 from mixprec._tools.report.rows import STOCK, Row, distinct
@@ -81,7 +81,7 @@ class Meter:
         row.note = "; ".join(dict.fromkeys(self._notes)) or None
         if setting.numerics is not None and not setting.calibrating:
             rounded = layer._mp_rounded_inputs(setting.numerics, *inputs)
-            saved = sum(x.numel() for x in rounded) * _saved_element_size(setting.numerics)
+            saved = sum(_saved_bytes(x, layer._mp_runs_in(setting.numerics)) for x in rounded)
             row.saved_input_bytes = (row.saved_input_bytes or 0) + saved
         self._precisions.append(row.precision)
         row.precision = distinct(self._precisions)
@@ -97,7 +97,8 @@ def note_setting(row: Row, layer: ConvertedLayer, setting: Setting, *arguments: 
         if not function_setting().denied.isdisjoint(layer._mp_operators):
             return "stock maths: its region denies it"
         return "stock maths until a region sets a precision"
-    row.precision, row.recipe = numerics.precision, numerics.recipe
+    used = layer._mp_runs_in(numerics)
+    row.precision, row.recipe = used.precision, used.recipe
     return layer._mp_remark(numerics, *arguments)
 
 
@@ -122,8 +123,11 @@ def _note_error(
         row.error = error
 
 
-def _saved_element_size(numerics: Numerics) -> int:
-    return 1 if numerics.recipe is not None and not numerics.recipe.bf16_weight_gradient else 2
+def _saved_bytes(input: Tensor, numerics: Numerics) -> int:
+    if numerics.recipe is None or numerics.recipe.bf16_weight_gradient:
+        return 2 * input.numel()
+    is_padded = numerics.precision == "int8" and not input.is_nested
+    return int8_linear.saved_bytes(input) if is_padded else input.numel()
 
 
 def _relative_error(output: Tensor, reference: Tensor) -> float:

@@ -6,15 +6,25 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from mixprec._compile.calls import apply, example_dtype, has_memory, is_number, name_of, tensor_of
+from mixprec._compile.calls import (
+    apply,
+    example_dtype,
+    first_of,
+    has_memory,
+    is_number,
+    is_view,
+    name_of,
+    tensor_of,
+)
 from mixprec._compile.layouts import are_equal
 from mixprec._compile.passes.edits import is_plain_float, replace
-from mixprec._compile.passes.training.formats import is_in_bf16
+from mixprec._compile.passes.training.formats import is_rounded_next
 from mixprec._compile.passes.training.nodes import (
     are_alike,
     is_filled_float,
     needs_gradient,
     order_of,
+    outside_transforms,
     shape_of,
 )
 from mixprec._ops.training.attention import attention
@@ -73,9 +83,14 @@ def _merges_heads(node: Node) -> bool:
     )
 
 
-def _find(
-    node: Node, in_bf16: bool, heads: tuple[Node, ...], mask: Any, p: Any, scale: Any, causal: Any
-) -> None:
+def _is_callers(mask: Any) -> bool:
+    """The caller may fill it again before the backward pass, or have made it in inference mode."""
+    while isinstance(mask, Node) and is_view(mask):
+        mask = first_of(mask)
+    return isinstance(mask, Node) and not name_of(mask)
+
+
+def _find(node: Node, heads: tuple[Node, ...], mask: Any, p: Any, scale: Any, causal: Any) -> None:
     has_options = (
         is_number(p) and p < 1 and type(causal) is bool and (scale is None or is_number(scale))
     )
@@ -85,12 +100,12 @@ def _find(
     is_left = (causal and mask is not None) or (not p and needs_gradient(mask))
     if order is not None and order[-1] == 3 and not is_left:
         dtype = example_dtype(node)
-        format = torch.bfloat16 if in_bf16 and dtype is torch.float32 else dtype
-        replace(node, attention, *heads, mask, p, (scale, causal, format), order, dtype=dtype)
+        format = torch.bfloat16 if dtype is torch.float32 and is_rounded_next(node) else dtype
+        arguments = *heads, mask, p, (scale, causal, format), order
+        replace(node, attention, *arguments, dtype=dtype, copies_mask=_is_callers(mask))
 
 
 def run(graph: Graph) -> None:
-    in_bf16 = is_in_bf16(graph)
-    for node in list(graph.nodes):
+    for node in outside_transforms(graph):
         if name_of(node) in _FORMS and (found := apply(_FORMS[name_of(node)], node)):
-            _find(node, in_bf16, *found)
+            _find(node, *found)

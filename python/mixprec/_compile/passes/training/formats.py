@@ -12,6 +12,7 @@ from mixprec._ops.autograd import WITHOUT_DISPATCHER
 LINEARS = ("mp._linear", "mp._linear_delayed", "mp._block_linear", "mp._int8_linear")
 _FROZEN = ("mp._frozen", "mp._frozen_packed")
 _SETTINGS, _DTYPE, _FROZEN_OPTIONS, _FROZEN_DTYPE = 6, 8, 9, 10  # places among their arguments
+_ATTENTION_OPTIONS = 5
 # With the places of the operands that may be bf16. A residual is not one of them.
 _FUSED = {"mp.activate": 2, "mp.rotate": 1, "mp.attention": 3, "mp.dropout": 1}
 _NARROWED = ("mp.activate", "mp.rotate", "mp.attention", "mp.normalize")
@@ -27,10 +28,11 @@ def _format_of(node: Node) -> torch.dtype | None:
     return torch.float8_e4m3fn if dtype.itemsize == 1 else dtype
 
 
-def is_in_bf16(graph: Graph) -> bool:
-    """Whether its Linear layers that need gradients round to bf16 or to less."""
-    formats = {_format_of(node) for node in graph.nodes} - {None}
-    return bool(formats) and torch.float16 not in formats
+def _rounds_to_bf16(node: Node) -> bool:
+    """Or to less."""
+    if name_of(node) == "mp.attention":
+        return node.args[_ATTENTION_OPTIONS][-1] is torch.bfloat16  # type: ignore[index]
+    return _format_of(node) not in (None, torch.float16)
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -46,8 +48,13 @@ def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
             yield user, node
 
 
+def is_rounded_next(node: Node) -> bool:
+    """Layers that were left in fp32 keep what lies around them in fp32 too."""
+    return any(_rounds_to_bf16(reader) for reader, _ in _readers(node))
+
+
 def _takes_bf16(reader: Node, operand: Node) -> bool:
-    count = 1 if _format_of(reader) is not None else _FUSED.get(name_of(reader), 0)
+    count = _FUSED.get(name_of(reader), int(_rounds_to_bf16(reader)))
     return operand in reader.args[:count] and operand not in reader.args[count:]
 
 
@@ -60,7 +67,6 @@ def _narrow(node: Node) -> None:
 
 
 def run(graph: Graph) -> None:
-    in_bf16 = is_in_bf16(graph)
     for node in graph.nodes:
         if (tensor := tensor_of(node)) is None or not tensor.requires_grad:
             continue
@@ -69,7 +75,8 @@ def run(graph: Graph) -> None:
             formats = {_format_of(reader) for reader, _ in readers} - {None, torch.float16}
             if formats:
                 node.update_kwarg("kept", max(formats, key=lambda x: x.itemsize))  # type: ignore[union-attr]
-        if in_bf16 and tensor.dtype is torch.float32 and all(_takes_bf16(*x) for x in readers):
+        is_wanted = _rounds_to_bf16(node) or is_rounded_next(node)
+        if is_wanted and tensor.dtype is torch.float32 and all(_takes_bf16(*x) for x in readers):
             _narrow(node)
 
 

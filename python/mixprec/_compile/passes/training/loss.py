@@ -17,9 +17,14 @@ from mixprec._compile.calls import (
     tensor_of,
 )
 from mixprec._compile.layouts import are_equal
-from mixprec._compile.passes.edits import has_write_between, operands, replace
+from mixprec._compile.passes.edits import can_join, operands, replace
 from mixprec._compile.passes.training.formats import LINEARS
-from mixprec._compile.passes.training.nodes import is_filled_float, needs_gradient, shape_of
+from mixprec._compile.passes.training.nodes import (
+    is_filled_float,
+    needs_gradient,
+    outside_transforms,
+    shape_of,
+)
 from mixprec._ops.training.loss import Head, cross_entropy, head_loss
 
 _HEADS = {
@@ -50,6 +55,7 @@ def _options(
         and has_memory(labels)
         and (labels.dtype, labels.dim()) == (torch.int64, 1)
         and (weight, size_average, reduce) == (None, None, None)
+        and reduction in ("mean", "sum", "none")
         and is_number(label_smoothing)
         and 0 <= label_smoothing <= 1
     )
@@ -65,13 +71,15 @@ def _keeps_rows(node: Node) -> bool:
     return is_exact and are_equal(shape_of(node)[-1], shape_of(source)[-1])
 
 
-def _shifts_rows(node: Node) -> bool:
-    """Adding one number to a whole row changes no loss."""
-    values, shift = (
-        operands(node, name_of(node), 2) if name_of(node) in ("add", "add_") else (None, None)
-    )
+def _shift_of(node: Node) -> Any:
+    """What it adds to whole rows, as a quantized head does. That changes no loss."""
+    name = name_of(node)
+    values, shift = operands(node, name, 2) if name in ("add", "add_") else (None, None)
+    is_sum = is_filled_float(values) and is_filled_float(shift) and values is not shift
     return (
-        is_filled_float(shift) and shape_of(shift)[-1] == 1 and shape_of(node) == shape_of(values)
+        shift
+        if is_sum and shape_of(shift)[-1] == 1 and shape_of(node) == shape_of(values)
+        else None
     )
 
 
@@ -81,18 +89,30 @@ def _is_step(node: Node) -> bool:
     return name_of(node) in (*_WITH_NUMBERS, *CASTS) and node.all_input_nodes == [first_of(node)]
 
 
+def _can_chunk(product: Node) -> bool:
+    """Whether each row of its result depends on that row of its input alone."""
+    input, *others = *product.args, *product.kwargs.values()
+    if "frozen" in name_of(product):
+        return not product.args[9]  # A convolution has options.
+    dims = [len(shape_of(x)) for x in others if is_filled_float(x)]  # of the weight and the bias
+    return input not in others and (name_of(product) != "linear" or dims in ([2], [2, 1]))
+
+
 def _head_of(logits: Node) -> tuple[list[Node], list[Node]] | None:
     """All calls from the logits back to their product, and those among them that have to run."""
     path, steps, node = [], [], logits  # type: ignore[var-annotated]
     while isinstance(node, Node) and len(node.users) == 1:
+        # Gradients are taken before the mean and a loss scale apply, which fp16 has no range for.
+        if torch.float16 in map(example_dtype, (node, *node.all_input_nodes)):
+            break
         path.append(node)
         if name_of(node) in _HEADS:
-            is_linear = name_of(node) != "linear" or (
-                len(node.args) > 1 and len(shape_of(node.args[1])) == 2
-            )
-            is_convolution = "frozen" in name_of(node) and node.args[9]
-            return (path, [*steps, node]) if is_linear and not is_convolution else None
-        if not (_keeps_rows(node) or (not steps and _shifts_rows(node))):
+            return (path, [*steps, node]) if _can_chunk(node) else None
+        # The kernel widens by itself, but a later step must see the wider values.
+        is_skipped = _keeps_rows(node) and (
+            not steps or example_dtype(node) is example_dtype(first_of(node))
+        )
+        if not (is_skipped or (not steps and _shift_of(node))):
             if not _is_step(node):
                 break
             steps.append(node)
@@ -115,26 +135,28 @@ def _extract(steps: list[Node]) -> tuple[GraphModule, list[Node]]:
 def _find_loss(node: Node, logits: Node, target: tuple[Any, ...], reduction: str) -> None:
     dtype, classes = example_dtype(node), shape_of(logits)[-1]
     found = _head_of(logits) if reduction != "none" and isinstance(classes, int) else None
-    if found and not any(
-        has_write_between(a, b) for a, b in zip(found[0], [node, *found[0]], strict=False)
-    ):
+    if found and all(map(can_join, found[0], [node, *found[0]])):
         path, steps = found
         module, others = _extract(steps)
         head = Head(module.forward, classes, any(name_of(x) == "tanh" for x in steps))
 
-        def loss_of_head(*arguments: Any) -> torch.Tensor:
-            return head_loss(*arguments, head=head, dtype=dtype)  # type: ignore[arg-type,misc]
+        def loss_of_head(shifts: list[torch.Tensor], *arguments: Any) -> torch.Tensor:
+            loss = head_loss(*arguments, head=head, dtype=dtype)  # type: ignore[arg-type,misc]
+            for shift in shifts:  # So that it gets a gradient, and a NaN in it shows.
+                loss = loss + (0 * shift).sum().to(dtype)
+            return loss
 
-        replace(node, loss_of_head, first_of(path[-1]), tuple(others), target, reduction)
+        shifts = [shift for shift in map(_shift_of, path) if shift]
+        replace(node, loss_of_head, shifts, first_of(path[-1]), tuple(others), target, reduction)
         for each in path:
             node.graph.erase_node(each)
     elif needs_gradient(logits):
-        while _keeps_rows(logits) and not has_write_between(logits, node):
+        while _keeps_rows(logits) and can_join(logits, node):
             logits = first_of(logits)
         replace(node, cross_entropy, logits, target, reduction, dtype=dtype)
 
 
 def run(graph: Graph) -> None:
-    for node in list(graph.nodes):
+    for node in outside_transforms(graph):
         if node.target is F.cross_entropy and (found := apply(_options, node)):
             _find_loss(node, *found)

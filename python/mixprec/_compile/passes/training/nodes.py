@@ -1,13 +1,21 @@
 """What the passes for training ask of a node."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from mixprec._compile.calls import transform_change
 from mixprec._compile.layouts import MAX_DIMS, are_equal, strides_of
 from mixprec._compile.passes.edits import is_plain_float
 from mixprec._torch.capture import example_of, expression_of
+
+
+def outside_transforms(graph: Graph) -> list[Node]:
+    """The operators have no rules for torch.func."""
+    depths = itertools.accumulate(map(transform_change, graph.nodes))
+    return [node for node, depth in zip(graph.nodes, depths, strict=True) if not depth]
 
 
 def shape_of(node: Any) -> list[Any]:

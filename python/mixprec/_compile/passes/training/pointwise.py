@@ -6,13 +6,14 @@ from torch.fx import Graph, Node
 
 from mixprec._compile.calls import apply, example_dtype, first_of, is_view, name_of, shift_of
 from mixprec._compile.layouts import are_equal, have_equal_strides, strides_of
-from mixprec._compile.passes.edits import dropout_of, has_write_between, operands, replace
+from mixprec._compile.passes.edits import can_join, dropout_of, operands, replace
 from mixprec._compile.passes.training.nodes import (
     are_alike,
     is_contiguous,
     is_filled_float,
     needs_gradient,
     order_of,
+    outside_transforms,
     shape_of,
 )
 from mixprec._ops.formulas import Function
@@ -34,12 +35,7 @@ def _joined_with(node: Node, name: str) -> tuple[Node, Any]:
     user = next(iter(node.users), None)
     others = [x for x in operands(user, name, 2) if x is not node]
     fits = len(node.users) == len(others) == 1 and is_filled_float(others[0])
-    if (
-        user
-        and fits
-        and are_alike(shape_of(others[0]), shape_of(node))
-        and not has_write_between(node, user)
-    ):
+    if user and fits and are_alike(shape_of(others[0]), shape_of(node)) and can_join(node, user):
         return user, others[0]
     return node, None
 
@@ -75,7 +71,7 @@ def _is_half(part: Any, whole: Node, index: int) -> bool:
     view, shift = part, 0
     while view is not whole and isinstance(view, Node) and is_view(view):
         view, shift = first_of(view), shift + shift_of(view)
-    if view is not whole or not is_filled_float(part):
+    if view is not whole or not needs_gradient(part):
         return False
     own, all = strides_of(example_of(part)), strides_of(example_of(whole))
     return (
@@ -101,21 +97,21 @@ def _find_rotary(node: Node) -> None:
         return
     shape = shape_of(input)
     if (
-        _is_half(operands(halves[0], "neg", 1)[0], input, 1)
+        _is_half(second := operands(halves[0], "neg", 1)[0], input, 1)
         and _is_half(halves[1], input, 0)
         and are_alike(shape_of(node), shape)
         and all(
             is_filled_float(x) and not needs_gradient(x) and are_equal(shape_of(x)[-1], shape[-1])
             for x in (cos, sin)
         )
-        and not has_write_between(min(halves[0], *node.all_input_nodes, turned), node)
+        and can_join(min(second, halves[1], *node.all_input_nodes), node)
         and (order := order_of(node)) is not None
     ):
         replace(node, rotate, input, cos, sin, order, dtype=example_dtype(node))
 
 
 def run(graph: Graph) -> None:
-    for node in list(graph.nodes):
+    for node in outside_transforms(graph):
         if not node.users:  # It has become part of another.
             continue
         if name_of(node) in _ACTIVATIONS and needs_gradient(node):

@@ -7,12 +7,13 @@ import torch
 from torch.fx import Graph, Node
 
 from mixprec._compile.calls import CASTS, apply, example_dtype, is_number, name_of
-from mixprec._compile.passes.edits import has_write_between, operands, replace
+from mixprec._compile.passes.edits import can_join, operands, replace
 from mixprec._compile.passes.training.nodes import (
     are_alike,
     is_contiguous,
     is_filled_float,
     needs_gradient,
+    outside_transforms,
     shape_of,
 )
 from mixprec._ops.training.norm import normalize
@@ -61,7 +62,7 @@ def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centre
     if weight is None and bias is None:
         last, weight = _weighted(node)
     if not (needs_gradient(last) and is_number(eps) and is_contiguous(last)) or (
-        last is not node and has_write_between(node, last)
+        last is not node and not can_join(node, last)
     ):
         return
     # The kernel widens its input by itself.
@@ -69,7 +70,7 @@ def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centre
         name_of(input) in CASTS
         and example_dtype(input) is torch.float32
         and is_filled_float(input.args[0])
-        and not has_write_between(input, node)
+        and can_join(input, node)
     ):
         input = input.args[0]  # type: ignore[assignment]
     replace(
@@ -86,7 +87,7 @@ def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centre
 
 
 def run(graph: Graph) -> None:
-    for node in list(graph.nodes):
+    for node in outside_transforms(graph):
         if (
             name_of(node) in _NORMS
             and is_filled_float(node)
