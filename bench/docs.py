@@ -14,7 +14,7 @@ from mixprec._core.atomic_files import write_atomically
 TABLE = re.compile(r"^(<!-- table (.*?) -->\n)(?s:(?!<!-- ).)*?(<!-- end -->)$", re.MULTILINE)
 # The chart's bars, as the queries of tables.
 CHART = [
-    "cpu=zen-3 of=linear,training only='(Linear|BERT|GPT|ResNet).*bf16$' style=means",
+    "cpu=zen-3 of=linear,training only='Linear.*bf16$|(BERT|Smol).*[^8]-compiled' style=means",
     "cpu=zen-3 of=gemm,gemv,inference only='(Linear|GEMV|tokens|prompt).*int8$' style=means",
     "cpu=zen-5 of=linear,training threads=2 style=means",
     "cpu=ice-lake of=linear,training only='(Linear|BERT).*bf16' style=means",
