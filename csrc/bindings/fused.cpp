@@ -1,6 +1,7 @@
 // The operators between the products of a training step.
 #include "bindings/call.h"
 #include "bindings/terms.h"
+#include "ops/channel_sums.h"
 #include "ops/dropout.h"
 #include "ops/loss.h"
 #include "ops/norm.h"
@@ -86,6 +87,20 @@ void norm_backward(py::handle normalized, py::handle factors, py::handle weight,
   norm.backward(context, from, to, sums);
 }
 
+void sum_centred(py::handle input_object, py::handle centres_object, py::handle factors_object,
+                 py::handle sums_object, int threads) {
+  const Tensor input(input_object, "input");
+  input.require(input.dims == 3, "have three dimensions");
+  const ChannelLayout layout{input.size(0), input.size(1), input.size(2)};
+  const Array values = floats_of(input_object, "input", input.count);
+  const float* const centres = fp32_of(centres_object, "centres", layout.channels);
+  const std::optional<Array> factors = optional_floats(factors_object, "factors", input.count);
+  float* const sums = fp32_of(sums_object, "sums", layout.channels);
+  const Context context = make_context(threads);
+  const ReleaseGil release(input.count);
+  centred_sums(context, values, centres, factors, layout, sums);
+}
+
 void cross_entropy(py::handle logits_object, py::handle labels_object, int64_t ignored,
                    float smoothing, py::handle losses_object, py::handle weights_object,
                    py::handle gradient_object, int threads) {
@@ -117,6 +132,7 @@ void cross_entropy(py::handle logits_object, py::handle labels_object, int64_t i
 
 void bind_fused(py::module_& module) {
   module.def("evaluate", &evaluate);
+  module.def("centred_sums", &sum_centred);
   module.def("dropout", &dropout);
   module.def("norm_forward", &norm_forward);
   module.def("norm_backward", &norm_backward);

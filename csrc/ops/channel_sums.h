@@ -22,4 +22,9 @@ struct Runs {
 void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
                   float* sums, const std::function<void(const Runs&)>& also = {});
 
+// The same for (value - its channel's centre) * factor. With no factors, that difference is
+// squared.
+void centred_sums(const Context& context, const Array& values, const float* centres,
+                  const std::optional<Array>& factors, const ChannelLayout& layout, float* sums);
+
 }  // namespace mp

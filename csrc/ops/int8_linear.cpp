@@ -5,6 +5,7 @@
 #include "base/formats.h"
 #include "base/threads.h"
 #include "gemm/packed.h"
+#include "ops/centred_weight.h"
 
 namespace mp {
 namespace {
@@ -77,6 +78,22 @@ class RotatedInput : public Source {
   char* const panels_;
 };
 
+void pass_back(const Context& context, const LinearShape& shape, const Array& gradient,
+               const Array& weight, const Array& result) {
+  const auto& [rows, inputs, outputs, is_transposed] = shape;
+  const MatrixSource a = unrounded(gradient, rows, outputs, false);
+  const MatrixSource b = unrounded(weight, inputs, outputs, !is_transposed);
+  const CentredWeight centred(context.backend, b, inputs, result.count > 0 ? outputs : 0);
+  if (!centred.helps()) {
+    return multiply_rotated(context, a, b, MatrixSink({result.data, result.type}, inputs), rows,
+                            inputs, outputs);
+  }
+  Scratch scratch;
+  auto* const sums = scratch.take<float>(result.count);
+  multiply_rotated(context, a, centred, MatrixSink({sums, MP_F32}, inputs), rows, inputs, outputs);
+  centred.complete(context, gradient, sums, result);
+}
+
 }  // namespace
 
 void multiply_rotated(const Context& context, const Source& a, const Source& b, const Sink& out,
@@ -117,9 +134,7 @@ void Int8Linear::backward(const Context& context, const LayerNumerics& /*numeric
     if ((products_ & kInputGradient) == 0) {
       multiply_input_gradient(context, in_bf16(pass.gradient), in_bf16(pass.weight), out);
     } else {
-      multiply_rotated(context, unrounded(pass.gradient, rows, outputs, false),
-                       unrounded(pass.weight, inputs, outputs, !is_transposed),
-                       MatrixSink(out, inputs), rows, inputs, outputs);
+      pass_back(context, shape_, pass.gradient, pass.weight, *pass.input_gradient);
     }
   }
   if (!pass.weight_gradient) return;

@@ -198,7 +198,7 @@ void Pointwise::evaluate(const Backend& backend, const Places& places, int64_t r
           chunk.apply(static_cast<mp_function>(term.index),
                       is_direct && &term == &terms_.back() ? &target : nullptr);
         } else if (term.kind == Term::Kind::kConstant) {
-          chunk.push({reinterpret_cast<char*>(const_cast<float*>(&term.constant)), MP_F32, 0, 0});
+          chunk.push(lines_of(&term.constant, 0, 0));
         } else {
           chunk.push(from_corner(places[term.kind == Term::Kind::kOperand ? term.index : count_],
                                  row, col));

@@ -18,6 +18,9 @@ struct Term {
   float constant;
 };
 
+constexpr Term operand(int index) { return {Term::Kind::kOperand, index, 0.0F}; }
+constexpr Term function(mp_function index) { return {Term::Kind::kFunction, index, 0.0F}; }
+
 constexpr size_t kMaxOperands = 8;
 constexpr int kMaxPending = 6;  // values that wait for their function
 
@@ -29,7 +32,15 @@ struct Lines {
   char* data;
   mp_dtype type;
   int64_t stride, step;  // from row to row, and from column to column
+
+  [[nodiscard]] View view(int64_t rows, int64_t cols) const {
+    return {data, type, 2, {rows, cols}, {stride, step}};
+  }
 };
+
+inline Lines lines_of(const float* data, int64_t stride, int64_t step) {
+  return {reinterpret_cast<char*>(const_cast<float*>(data)), MP_F32, stride, step};
+}
 
 class Pointwise : public Epilogue {
  public:

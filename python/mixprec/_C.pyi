@@ -291,6 +291,9 @@ def evaluate(
     threads: int,
     /,
 ) -> None: ...
+def centred_sums(
+    input: Tensor, centres: Tensor, factors: Tensor | None, sums: Tensor, threads: int, /
+) -> None: ...
 def dropout(
     input: Tensor,
     residual: Tensor | None,

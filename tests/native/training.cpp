@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "case.h"
+#include "ops/channel_sums.h"
 #include "ops/dropout.h"
 #include "ops/int8_linear.h"
 #include "ops/loss.h"
@@ -72,12 +73,18 @@ void try_fused_rows(Case& test) {
   norm.backward(test.context, input.buffer.array, results[1].array, totals.as<float>());
   drop(test.context, Dropout(0.5, 1), cols, input.buffer.array, input.buffer.array,
        results[2].array);
+  const bool is_across = test.one_in(2);
+  const Buffer sums = test.buffer(MP_F32, is_across ? cols : rows);
+  centred_sums(test.context, input.buffer.array, (is_across ? totals : factors).as<float>(),
+               test.one_in(2) ? std::optional(results[0].array) : std::nullopt,
+               is_across ? ChannelLayout{rows, cols, 1} : ChannelLayout{1, rows, cols},
+               sums.as<float>());
   const std::vector<int64_t> labels(rows, cols - 1);
   CrossEntropy{input.buffer.array, labels.data(), rows, cols, -100, 0.1F}.run(
       test.context, losses.as<float>(), factors.as<float>(), results[3].array);
 
   for (const Buffer& result : results) expect_written(result);
-  for (const Buffer* result : {&kept, &totals, &losses}) expect_written(*result);
+  for (const Buffer* result : {&kept, &totals, &losses, &sums}) expect_written(*result);
   for (int64_t i = 0; i < rows * cols; ++i) {
     const double value = results[2].get(i);
     require(value == input.real[i] || value == 3 * input.real[i], "dropout gave a wrong value");

@@ -138,6 +138,18 @@ def test_few_rows_take_no_more_than_in_stock(rows):
     )
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_weights_mean_adds_no_error(backend, transposed, dtype, cancels):
+    weight = (torch.randn(1500, 70) + 30 * torch.randn(70)).to(dtype)
+    weight = weight.t().contiguous().t() if transposed else weight
+    gradient = torch.randn(40, 1500)
+    gradient -= cancels * gradient.mean(1, keepdim=True)  # As a softmax's does.
+    found = passes(torch.randn(40, 70, dtype=dtype), weight, torch.zeros(1500), gradient)[1]
+    assert relative_error(found, gradient.double() @ weight.double()) < 0.015
+
+
 def small_model():
     return nn.Sequential(nn.Linear(70, 90), nn.Tanh(), nn.Linear(90, 50))
 

@@ -53,6 +53,7 @@ _WRITERS = frozenset(
     (
         *("setitem", "delitem", "setattr", "batch_norm", "instance_norm", "embedding_bag"),
         *("iand", "ior", "ixor", "ipow", "imod", "ifloordiv", "imatmul", "ilshift", "irshift"),
+        "mp.normalize_batch",
     )
 )
 

@@ -1,0 +1,110 @@
+"""BatchNorm with its residual and ReLU, against float64 and against eager."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import mixprec
+from mixprec._ops.training.batch_norm import normalize_batch
+from support.compiled import Wrapped
+from support.contract import relative_error
+from support.training import call_whole, gradients, steps_of
+
+SHAPES = [(9, 1), (1100, 5), (3, 2100, 2), (2, 3, 4500), (4, 33, 7, 7), (3, 40, 2, 19, 17)]
+
+
+@given(shape=st.sampled_from(SHAPES), flags=st.tuples(*[st.booleans()] * 3))
+def test_both_passes_and_the_running_statistics(backend, shape, flags):
+    is_last, has_residual, has_relu = flags
+    order = (0, *range(2, len(shape)), 1) if is_last else tuple(range(len(shape)))
+    operands = [3 * torch.randn(shape) + 20, *torch.randn(2, shape[1]), torch.randn(shape)]
+    own, wide = (
+        [x.to(t, copy=True).requires_grad_() for x in operands] for t in (None, torch.float64)
+    )
+    running = torch.ones(2, shape[1])
+    exact = running.double()
+    options, residual = (0.3, 0.01, has_relu, order), own[3] if has_residual else None
+    result = normalize_batch(*own[:3], residual, tuple(running), options, dtype=torch.float32)
+    expected = F.batch_norm(wide[0], *exact, *wide[1:3], True, 0.3, 0.01) + has_residual * wide[3]
+    assert (result - (expected.relu() if has_relu else expected)).norm() < 1e-5 * expected.norm()
+    assert relative_error(running, exact) < 1e-6 and result.permute(order).is_contiguous()
+    gradient, count = torch.randn(shape), 3 + has_residual
+    passed = gradient * (result > 0) if has_relu else gradient
+    found = torch.autograd.grad(result, own[:count], gradient)
+    for each, wanted in zip(
+        found, torch.autograd.grad(expected, wide[:count], passed), strict=True
+    ):
+        assert (each - wanted).norm() < 1e-5 * gradient.norm()
+
+
+class Block(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.join = join
+        self.main, self.side = (
+            nn.Sequential(nn.Conv2d(4, 6, 1, bias=False), nn.BatchNorm2d(6, affine=affine))
+            for affine in (True, False)
+        )
+
+    def forward(self, x):
+        return self.join(self.main(x), self.side(x), self)
+
+
+def in_place(main, side, block):
+    main += side
+    return F.relu(main, inplace=True)
+
+
+def seen_twice(main, side, block):
+    alias = main[:]
+    main += side
+    return alias * main.relu()
+
+
+def reads_statistics(main, side, block):
+    mean = block.side[1].running_mean * 1
+    return (side + main).relu() + mean[:, None, None]
+
+
+JOINS = [(in_place, 0), (seen_twice, 1), (reads_statistics, 1)]
+
+
+@pytest.mark.parametrize(("join", "relus"), JOINS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_block_is_as_in_eager(join, relus, layout):
+    eager = Block(join).to(memory_format=layout)
+    model = mixprec.compile(copy.deepcopy(eager))
+    for batch in 3, 5:
+        input = torch.randn(batch, 4, 5, 7).contiguous(memory_format=layout)
+        output, expected = call_whole(model, input), eager(input)
+        assert (steps_of(output)["BatchNorm"], steps_of(output)["Relu"]) == (2, relus)
+        torch.testing.assert_close(output, expected, check_stride=True)
+        torch.testing.assert_close(model.state_dict(), eager.state_dict())
+        weights = torch.randn_like(output)
+        found = gradients(model, (output * weights).sum())
+        assert relative_error(found, gradients(eager, (expected * weights).sum())) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), itertools.product([torch.bfloat16, torch.float32], [torch.inf, torch.nan])
+)
+def test_a_value_that_is_not_finite_stays_visible(dtype, value):
+    model = mixprec.compile(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()))
+    input = torch.randn(8, 3, dtype=dtype)
+    input[2, 1] = value
+    output = call_whole(model, input)
+    assert output.dtype is dtype and output.isnan().all(0).tolist() == [False, True, False]
+
+
+def test_one_value_for_each_channel_is_refused():
+    norm = nn.BatchNorm1d(3)
+    model = mixprec.compile(Wrapped(norm, norm))
+    model(torch.randn(4, 3))
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        model(torch.randn(1, 3))
