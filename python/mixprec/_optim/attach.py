@@ -11,6 +11,7 @@ from mixprec._accelerate.advice import usage
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import finish
+from mixprec._core.heap import release_freed_memory
 from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns, select
 from mixprec._ops.checks import PLAIN_TYPES
@@ -85,6 +86,7 @@ def master_weights(
     trained = [p for p in parameters_of(optimizer) if p in masters and p.requires_grad]
     narrowed = {p for p in trained if p.dtype != storage.dtype}
     finish(prepare_narrowing(model, narrowed, storage, change))
+    release_freed_memory()  # that of the fp32 weights
     usage.has_region = False
     return model, optimizer
 

@@ -1,6 +1,5 @@
 """Reading a planned model's tensors, and rounding each before the next is read."""
 
-import ctypes
 import math
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.utils.logging import tqdm
 
+from mixprec._core.heap import release_freed_memory
 from mixprec._core.selection import select
 from mixprec._hf.pretrained.files import aligned_copy
 from mixprec._hf.pretrained.names import assign, owner
@@ -52,8 +52,6 @@ def choose(model: Module, planned: list[Planned], request: Request) -> Choices:
 
 
 def fill(model: Module, planned: list[Planned], choices: Choices) -> None:
-    # glibc would keep the freed read buffers: they lie between the weights, not atop its heap.
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
     values = 0
     for item in tqdm(planned, desc="Reading weights") if planned else ():
         if item.names[0] in choices.dtypes:
@@ -62,7 +60,7 @@ def fill(model: Module, planned: list[Planned], choices: Choices) -> None:
             _fill_float(model, item)
         values += math.prod(item.source.shape)
         if values >= _VALUES_BETWEEN_TRIMS or item is planned[-1]:
-            trim(ctypes.c_size_t(0))
+            release_freed_memory()
             values = 0
 
 
