@@ -270,7 +270,9 @@ def test_a_team_of_any_size_gives_eagers_bits_and_passes_errors_on(threads, monk
 
 
 @torch.no_grad()
-def test_ctrl_c_ends_a_program_between_its_steps():
+def test_ctrl_c_ends_a_program_between_its_steps(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     layers = deep(2)
     model = mixprec.compile(nn.Sequential(*[layers] * 40).eval())
     expected = model(small := torch.randn(2, 512))

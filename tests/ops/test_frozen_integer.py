@@ -242,7 +242,9 @@ def test_narrow_groups_have_the_bits_of_the_product(
         options = {"stride": (1, stride, stride), "padding": 1, "groups": groups}
         expected = frozen_convolution(input[:, :, None], codes[:, :, None], *rest, **options)
     is_direct = [each.kernel.startswith("correlate") for each in products]
-    assert is_direct == [filters <= 16 or not channels_last, False]
+    # These plug-ins extend another backend, and an entry that they borrow is passed over.
+    has_entry = backend == "avx512_emulated" or not backend.endswith("_emulated")
+    assert is_direct == [has_entry and (filters <= 16 or not channels_last), False]
     assert torch.equal(output, expected[:, :, 1])
 
 
