@@ -88,7 +88,7 @@ void norm_backward(py::handle normalized, py::handle factors, py::handle weight,
 }
 
 void sum_centred(py::handle input_object, py::handle centres_object, py::handle factors_object,
-                 py::handle sums_object, int threads) {
+                 bool squares, py::handle sums_object, int threads) {
   const Tensor input(input_object, "input");
   input.require(input.dims == 3, "have three dimensions");
   const ChannelLayout layout{input.size(0), input.size(1), input.size(2)};
@@ -98,7 +98,7 @@ void sum_centred(py::handle input_object, py::handle centres_object, py::handle 
   float* const sums = fp32_of(sums_object, "sums", layout.channels);
   const Context context = make_context(threads);
   const ReleaseGil release(input.count);
-  centred_sums(context, values, centres, factors, layout, sums);
+  centred_sums(context, values, centres, factors, squares, layout, sums);
 }
 
 void cross_entropy(py::handle logits_object, py::handle labels_object, int64_t ignored,

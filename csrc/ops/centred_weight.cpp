@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kSampleRuns = 4;
 constexpr int64_t kSampleDepth = 16;
 constexpr int64_t kLeastCentredDepth = 1024;
+// Of the mean square. Less is within three standard errors, and may be one outlier's doing.
+constexpr float kLeastShare = 0.125F;
 
 }  // namespace
 
@@ -34,8 +36,11 @@ CentredWeight::CentredWeight(const Backend& backend, const MatrixSource& weight,
       }
     }
   }
-  for (int64_t row = 0; row < rows; ++row)
-    helps_ = helps_ || 2 * centres_[row] * centres_[row] > squares[row];
+  for (int64_t row = 0; row < rows; ++row) {
+    const float share = centres_[row] * centres_[row] / squares[row];
+    helps_ = helps_ || share > 0.5F;
+    if (!(share > kLeastShare)) centres_[row] = 0.0F;
+  }
 }
 
 mp_block CentredWeight::read(const mp_backend& backend, const Window& window, mp_dtype /*type*/,

@@ -115,11 +115,14 @@ void channel_sums(const Context& context, const Array& values, const ChannelLayo
 }
 
 void centred_sums(const Context& context, const Array& values, const float* centres,
-                  const std::optional<Array>& factors, const ChannelLayout& layout, float* sums) {
+                  const std::optional<Array>& factors, bool squares, const ChannelLayout& layout,
+                  float* sums) {
   std::vector<Term> formula{operand(0), operand(1), function(MP_SUBTRACT)};
-  const std::vector<Term> factor = factors ? std::vector{operand(2)} : formula;
-  formula.insert(formula.end(), factor.begin(), factor.end());
-  formula.push_back(function(MP_MULTIPLY));
+  if (squares) {
+    formula.insert(formula.end(),
+                   {operand(0), operand(1), function(MP_SUBTRACT), function(MP_MULTIPLY)});
+  }
+  if (factors) formula.insert(formula.end(), {operand(2), function(MP_MULTIPLY)});
   const int64_t across = layout.inner == 1 ? 1 : 0;
   const auto terms = [&](const Runs& runs, Scratch& room) {
     const auto view = [&](const Lines& lines) { return lines.view(runs.lines, runs.length); };

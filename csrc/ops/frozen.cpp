@@ -94,7 +94,15 @@ void frozen_linear_gradient(const Context& context, const Array& gradient, int64
   if (rotates && weight.cols > 1 && weight.scales.rows == 1 && weight.scales.stride == 1) {
     // The rows' scales go with the gradient. In the weight, a large row would swamp the others.
     const float one = 1.0F;
-    const BlockScales by_column{weight.scales.data, max(rows, 1), 1, weight.rows};
+    Scratch scratch;
+    auto* const scales = scratch.take<float>(weight.rows);
+    for (int64_t row = 0; row < weight.rows; ++row) {
+      const int8_t* const first = static_cast<const int8_t*>(weight.codes) + row * weight.cols;
+      // A row of zeros may have any scale.
+      const bool counts = std::any_of(first, first + weight.cols, [](int8_t x) { return x != 0; });
+      scales[row] = counts ? weight.scales.data[row] : 0.0F;
+    }
+    const BlockScales by_column{scales, max(rows, 1), 1, weight.rows};
     const Values scaled{gradient.data, gradient.type, MP_F32, 1.0F, by_column};
     const Values codes{
         weight.codes, weight.type, MP_F32, 1.0F, {&one, weight.rows, weight.cols, 1}};

@@ -292,7 +292,13 @@ def evaluate(
     /,
 ) -> None: ...
 def centred_sums(
-    input: Tensor, centres: Tensor, factors: Tensor | None, sums: Tensor, threads: int, /
+    input: Tensor,
+    centres: Tensor,
+    factors: Tensor | None,
+    squares: bool,
+    sums: Tensor,
+    threads: int,
+    /,
 ) -> None: ...
 def dropout(
     input: Tensor,

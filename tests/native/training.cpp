@@ -76,7 +76,7 @@ void try_fused_rows(Case& test) {
   const bool is_across = test.one_in(2);
   const Buffer sums = test.buffer(MP_F32, is_across ? cols : rows);
   centred_sums(test.context, input.buffer.array, (is_across ? totals : factors).as<float>(),
-               test.one_in(2) ? std::optional(results[0].array) : std::nullopt,
+               test.one_in(2) ? std::optional(results[0].array) : std::nullopt, test.one_in(2),
                is_across ? ChannelLayout{rows, cols, 1} : ChannelLayout{1, rows, cols},
                sums.as<float>());
   const std::vector<int64_t> labels(rows, cols - 1);

@@ -27,7 +27,7 @@ def test_a_marked_body_is_rewritten_and_recomputed_with_the_same_masks():
 
     def backend(module, inputs):
         for node in module.graph.nodes:
-            run_as_checkpoint(node, module, lambda body: bodies.append(body) or body, bool)
+            run_as_checkpoint(node, module, lambda body: bodies.append(body) or body)
         module.recompile()
         return module.forward
 

@@ -102,6 +102,28 @@ def test_a_value_that_is_not_finite_stays_visible(dtype, value):
     assert output.dtype is dtype and output.isnan().all(0).tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("allowed", ["div", "mul", "rsqrt"])
+def test_a_region_leaves_its_own_arithmetic_alone(allowed):
+    eager, input = nn.Sequential(nn.BatchNorm1d(3)), torch.randn(8, 3, requires_grad=True)
+    results, weights = [], torch.randn(8, 3)
+    for model in mixprec.compile(copy.deepcopy(eager)), eager:
+        with mixprec.autocast("bf16", allow=[allowed]):
+            output = call_whole(model, input)
+            results.append((output, torch.autograd.grad(output, input, weights)))
+    torch.testing.assert_close(*results)
+
+
+def test_a_transposed_input_gets_stocks_strides():
+    eager, input = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(3, 7, 4).mT
+    output = call_whole(mixprec.compile(copy.deepcopy(eager)), input)
+    torch.testing.assert_close(output, eager(input), check_stride=True)
+
+
+def test_a_constant_channel_becomes_zero():
+    model = mixprec.compile(nn.Sequential(nn.BatchNorm1d(2)))
+    assert not call_whole(model, torch.full((5, 2, 3000), 100.1)).any()
+
+
 def test_one_value_for_each_channel_is_refused():
     norm = nn.BatchNorm1d(3)
     model = mixprec.compile(Wrapped(norm, norm))

@@ -221,6 +221,7 @@ def test_a_large_row_of_a_frozen_weight_does_not_swamp_the_others(dtype):
     layer, input = nn.Linear(70, 600), torch.randn(50, 70, dtype=dtype, requires_grad=True)
     gradient = torch.randn(50, 600, dtype=dtype)
     layer.weight.data[3] *= 1024
+    layer.weight.data[5] = 0  # Its scale is 1.
     gradient[:, 3] /= 1024
     layer = mixprec.quantize(layer.to(dtype))
     exact = gradient.double() @ layer.weight.dequantize().double()

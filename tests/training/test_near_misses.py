@@ -66,7 +66,7 @@ CASES = {
 @pytest.mark.filterwarnings("ignore:reduction='elementwise_mean'")
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_as_in_eager(name):
-    operands, results = [torch.randn(6, 8, requires_grad=True) for _ in range(2)], []
+    operands, results = [nn.Parameter(torch.randn(6, 8)) for _ in range(2)], []
     for model in Wrapped(CASES[name]), mixprec.compile(Wrapped(CASES[name])):
         output = call_whole(model, *operands)
         slopes = torch.linspace(1, 2, output.numel()).view(output.shape)
@@ -111,6 +111,26 @@ def test_a_checkpoint_may_update_its_buffers(reentrant):
         )
         found.append(gradients(model, call_whole(model, input).square().sum()))
     assert relative_error(*found) < 1e-5
+
+
+def test_a_checkpoint_refuses_an_input_that_was_filled_again():
+    block = nn.Sequential(nn.BatchNorm1d(8), nn.GELU())
+    model = mixprec.compile(Wrapped(lambda x: checkpoint(block, x, use_reentrant=False), block))
+    output = call_whole(model, input := torch.randn(6, 8))
+    input.normal_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        output.sum().backward()
+
+
+@pytest.mark.parametrize("label", [-100, 1])
+def test_an_infinite_shift_shows_unless_its_row_is_ignored(label):
+    head = nn.Linear(8, 5)
+    model = Wrapped(lambda x, shift, labels: F.cross_entropy(head(x) + shift, labels), head)
+    shift, labels = torch.tensor([[0.0], [-torch.inf]]), torch.tensor([0, label])
+    expected = model(input := torch.randn(2, 8, requires_grad=True), shift, labels)
+    found = call_whole(mixprec.compile(model), input, shift, labels)
+    assert steps_of(found)["HeadLoss"] == 1
+    torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 def test_what_no_converted_layer_touches_is_not_rounded():

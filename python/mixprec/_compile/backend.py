@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from mixprec._compile import passes, timing
 from mixprec._compile.assembly import assemble
-from mixprec._compile.calls import may_write, name_of, note_aliasing
+from mixprec._compile.calls import name_of, note_aliasing
 from mixprec._compile.passes.leaves import expand
 from mixprec._compile.passes.training.formats import skip_dispatcher
 from mixprec._compile.roles import assign_roles
@@ -42,7 +42,7 @@ def _prepared(module: GraphModule) -> Graph:
             options = dict(node.kwargs)  # All else looks for it in the first place.
             node.args, node.kwargs = (options.pop("input"),), options
         note_aliasing(node)
-        run_as_checkpoint(node, module, _without_programs, may_write)
+        run_as_checkpoint(node, module, _without_programs)
     return graph
 
 

@@ -8,15 +8,33 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from mixprec._torch.lookup import private
+from mixprec._torch.tensors import version
 
 _TAG = private("torch._higher_order_ops.wrap:tag_activation_checkpoint", "mixprec.compile")
+
+
+def _checkpoint(function: Callable[..., Any], inputs: tuple[Any, ...], contexts: Any) -> Any:
+    """Dynamo has made arguments of the buffers too, and stock refuses one that the body changes."""
+    hidden = {
+        at: x for at, x in enumerate(inputs) if isinstance(x, torch.Tensor) and not x.requires_grad
+    }
+    unchanged = [(x, version(x)) for x in hidden.values() if not x.is_inference()]
+
+    def run(*given: Any) -> Any:
+        if any(version(x) != before for x, before in unchanged):
+            raise RuntimeError("an input of a checkpoint was changed in place before backward")
+        return function(*(hidden.get(at, x) for at, x in enumerate(given)))
+
+    shown = (None if at in hidden else x for at, x in enumerate(inputs))
+    result = checkpoint(run, *shown, use_reentrant=False, context_fn=contexts)
+    unchanged = [(x, before) for x, before in unchanged if version(x) == before]
+    return result
 
 
 def run_as_checkpoint(
     node: Node,
     module: GraphModule,
     rewrite: Callable[[GraphModule], Any],
-    may_write: Callable[[Node], bool],
 ) -> None:
     """If the node marks one, has it recompute what ``rewrite`` makes of its graph.
 
@@ -27,20 +45,7 @@ def run_as_checkpoint(
     body: Any = module.get_submodule(node.args[0].target)  # type: ignore[union-attr,arg-type]
     function, contexts = rewrite(body), body.meta.get("_checkpoint_context_fn", noop_context_fn)
 
-    # Dynamo has made arguments of the buffers too, and a checkpoint refuses one that has changed.
-    written = [any(map(may_write, x.users)) for x in body.graph.find_nodes(op="placeholder")]
-
     def recompute(*inputs: Any) -> Any:
-        hidden = {
-            at: x
-            for at, x in enumerate(inputs)
-            if written[at] and isinstance(x, torch.Tensor) and not x.requires_grad
-        }
-        return checkpoint(
-            lambda *given: function(*(hidden.get(at, x) for at, x in enumerate(given))),
-            *(None if at in hidden else x for at, x in enumerate(inputs)),
-            use_reentrant=False,
-            context_fn=contexts,
-        )
+        return _checkpoint(function, inputs, contexts)
 
     node.target, node.args, node.kwargs = recompute, node.args[1:], {}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mixprec._ops.formulas import Function, evaluate
-from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import keep, new_tensor
+from mixprec._ops.training.wrappers import first_order
 
 _TIMES = Function.MULTIPLY
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from mixprec import _C
 from mixprec._core.numerics import DTYPES
 from mixprec._ops.fused_attention import for_kernel, run_backward, step_by_step, unexpanded
-from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.dropout import draw_seed
 from mixprec._ops.training.tensors import new_tensor
+from mixprec._ops.training.wrappers import first_order
 
 
 class _Attention(torch.autograd.Function):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._ops.formulas import Function, evaluate
-from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
+from mixprec._ops.training.wrappers import first_order, unlisted
 
 _PLUS, _MINUS, _TIMES = Function.ADD, Function.SUBTRACT, Function.MULTIPLY
 
@@ -32,9 +32,11 @@ def _sums(values: Tensor) -> Tensor:
     return _C.channel_sums(values, torch.get_num_threads())[:, None]
 
 
-def _centred_sums(values: Tensor, mean: Tensor, factors: Tensor | None) -> Tensor:
+def _centred_sums(
+    values: Tensor, mean: Tensor, factors: Tensor | None = None, squares: bool = False
+) -> Tensor:
     sums = torch.empty_like(mean)
-    _C.centred_sums(values, mean, factors, sums, torch.get_num_threads())
+    _C.centred_sums(values, mean, factors, squares, sums, torch.get_num_threads())
     return sums
 
 
@@ -55,8 +57,9 @@ class _BatchNorm(torch.autograd.Function):
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got {input.shape}"
             )
-        mean = _sums(values) / count
-        squares = _centred_sums(values, mean, None)
+        first = values[0, :, :1].float().contiguous()  # So a constant channel's mean is exact.
+        mean = first + _centred_sums(values, first) / count
+        squares = _centred_sums(values, mean, squares=True)
         factor = torch.rsqrt(squares / count + options.eps)
         gain = factor if weight is None else factor * weight[:, None]
         result = new_tensor(input.shape, dtype, options.order)
@@ -69,7 +72,9 @@ class _BatchNorm(torch.autograd.Function):
         )
         for average, latest in zip(running, (mean, squares / (count - 1)), strict=False):
             # Past the version counter, as in stock, where an earlier call may have kept it.
-            average.data.copy_(average.float().lerp(latest[:, 0], options.momentum))
+            average.data.copy_(
+                (1 - options.momentum) * average.float() + options.momentum * latest[:, 0]
+            )
         ctx.save_for_backward(input, mean, factor, gain, result if options.has_relu else None)
         ctx.order, ctx.count = options.order, count
         return result
@@ -98,6 +103,7 @@ class _BatchNorm(torch.autograd.Function):
         )
 
 
+@unlisted
 def normalize_batch(
     input: Tensor,
     weight: Tensor | None,

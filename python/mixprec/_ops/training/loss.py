@@ -1,6 +1,6 @@
 """Cross-entropy, on given logits or on those of a head that is run a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._ops.formulas import Function, evaluate
-from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
+from mixprec._ops.training.wrappers import first_order, unlisted
 
 _CHUNK_VALUES = 1 << 24
 _LEAST_CHUNK_ROWS = 256  # Each chunk rounds the head's weight again.
@@ -60,6 +60,7 @@ class _CrossEntropy(torch.autograd.Function):
         return result, None
 
 
+@unlisted
 def cross_entropy(
     logits: Tensor, target: tuple[Any, ...], reduction: str, *, dtype: torch.dtype
 ) -> Tensor:
@@ -132,6 +133,7 @@ def _run_chunk(
     return losses, list(torch.autograd.grad(logits, [own[at] for at in wanted], gradient))
 
 
+@unlisted
 def head_loss(
     input: Tensor,
     operands: tuple[Any, ...],
@@ -139,7 +141,11 @@ def head_loss(
     reduction: str,
     head: Head,
     dtype: torch.dtype,
+    shifts: Sequence[Tensor] = (),
 ) -> Tensor:
+    """Each of ``shifts`` has a number for each row of logits, which changes no loss."""
     own = Target(*target)
     total = _HeadLoss.apply(head, own, torch.is_grad_enabled(), input, *operands)
+    for shift in shifts:  # So that it gets a gradient, and a NaN in it shows.
+        total = total + (0 * shift.flatten().where(own.labels != own.ignore_index, 0)).sum()
     return (own.mean(total) if reduction == "mean" else total).to(dtype)

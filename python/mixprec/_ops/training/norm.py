@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
-from mixprec._ops.training.derivatives import first_order
 from mixprec._ops.training.tensors import dense, new_tensor
+from mixprec._ops.training.wrappers import first_order
 
 
 class _Normalize(torch.autograd.Function):

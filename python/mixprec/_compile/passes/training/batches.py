@@ -9,6 +9,7 @@ from mixprec._compile.calls import apply, example_dtype, first_of, is_number, na
 from mixprec._compile.passes.edits import can_join, operands, replace
 from mixprec._compile.passes.training.nodes import (
     are_alike,
+    is_contiguous,
     is_filled_float,
     needs_gradient,
     order_of,
@@ -56,14 +57,18 @@ def _residual_of(node: Node, user: Any) -> Node | None:
 
 
 def _find(node: Node, input: Node, weight: Any, bias: Any, running: Any, *numbers: float) -> None:
-    if (order := order_of(node)) is None:
+    # For any other order, the example's strides are not those of stock's real result.
+    order, dims = order_of(node), len(shape_of(node))
+    is_last = dims in (4, 5) and order == (0, *range(2, dims), 1) == order_of(input)
+    if not (is_last or is_contiguous(node)):
         return
     path = [node]
     if residual := _residual_of(node, _next(node)):
         path.append(_next(node))
     if has_relu := name_of(_next(path[-1])) in ("relu", "relu_"):
         path.append(_next(path[-1]))
-    if any(node < user < path[-1] for x in running for user in x.users):  # It wants them updated.
+    readers = (user for x in running for user in x.users if user.target is not F.batch_norm)
+    if any(user < path[-1] for user in readers):  # Or its view may want them updated by then.
         path, residual, has_relu = [node], None, False
     arguments = input, weight, bias, residual, running, (*numbers, has_relu, order)
     replace(path[-1], normalize_batch, *arguments, dtype=example_dtype(path[-1]))

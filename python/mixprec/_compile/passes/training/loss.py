@@ -20,6 +20,7 @@ from mixprec._compile.layouts import are_equal
 from mixprec._compile.passes.edits import can_join, operands, replace
 from mixprec._compile.passes.training.formats import LINEARS
 from mixprec._compile.passes.training.nodes import (
+    are_alike,
     is_filled_float,
     needs_gradient,
     outside_transforms,
@@ -76,11 +77,7 @@ def _shift_of(node: Node) -> Any:
     name = name_of(node)
     values, shift = operands(node, name, 2) if name in ("add", "add_") else (None, None)
     is_sum = is_filled_float(values) and is_filled_float(shift) and values is not shift
-    return (
-        shift
-        if is_sum and shape_of(shift)[-1] == 1 and shape_of(node) == shape_of(values)
-        else None
-    )
+    return shift if is_sum and are_alike(shape_of(shift), [*shape_of(values)[:-1], 1]) else None
 
 
 def _is_step(node: Node) -> bool:
@@ -141,10 +138,7 @@ def _find_loss(node: Node, logits: Node, target: tuple[Any, ...], reduction: str
         head = Head(module.forward, classes, any(name_of(x) == "tanh" for x in steps))
 
         def loss_of_head(shifts: list[torch.Tensor], *arguments: Any) -> torch.Tensor:
-            loss = head_loss(*arguments, head=head, dtype=dtype)  # type: ignore[arg-type,misc]
-            for shift in shifts:  # So that it gets a gradient, and a NaN in it shows.
-                loss = loss + (0 * shift).sum().to(dtype)
-            return loss
+            return head_loss(*arguments, head=head, dtype=dtype, shifts=shifts)  # type: ignore[arg-type,misc]
 
         shifts = [shift for shift in map(_shift_of, path) if shift]
         replace(node, loss_of_head, shifts, first_of(path[-1]), tuple(others), target, reduction)
