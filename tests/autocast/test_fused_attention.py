@@ -148,7 +148,7 @@ def test_the_result_and_the_mask_may_be_edited_before_the_backward_pass():
     assert_near(with_gradients(output, heads), expected)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("batch", [1, 2])
 def test_the_result_has_stocks_strides(order, batch):
     stored = torch.randn(*((batch, 3, 5)[dim] for dim in order), 8).bfloat16()

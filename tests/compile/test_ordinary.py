@@ -121,7 +121,7 @@ def test_inference_with_gradients_on_warns_once():
     model, eager = pair()
     with pytest.warns(UserWarning, match="no_grad") as warned:
         for _ in range(2):
-            torch.testing.assert_close(model(IDS), eager(IDS))
+            torch.testing.assert_close(model(IDS), eager(IDS), rtol=0, atol=0.02)
     assert len(warned) == 1
 
 

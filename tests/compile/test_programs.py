@@ -188,7 +188,8 @@ def test_no_program_leaves_its_tensors(views, kind):
         ([(0, 1, 0.0)], "lacks an operand"),
         ([(1, 0, 0.0)], "producer"),
         ([(2, 0, 0.0)] * 7, "too many"),
-        ([(2, 0, 0.0), (3, 12, 0.0)], "unknown"),
+        ([(2, 0, 0.0), (3, 99, 0.0)], "unknown"),
+        ([(2, 0, 0.0), (3, -1, 0.0)], "unknown"),
     ],
 )
 def test_a_malformed_formula_is_refused(terms, message):

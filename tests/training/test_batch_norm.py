@@ -1,7 +1,6 @@
 """BatchNorm with its residual and ReLU, against float64 and against eager."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import mixprec
 from mixprec._ops.training.batch_norm import normalize_batch
 from support.compiled import Wrapped
 from support.contract import relative_error
-from support.training import call_whole, gradients, steps_of
+from support.training import call_whole, gradients, saved_tensors, steps_of
 
 SHAPES = [(9, 1), (1100, 5), (3, 2100, 2), (2, 3, 4500), (4, 33, 7, 7), (3, 40, 2, 19, 17)]
 
@@ -92,8 +91,26 @@ def test_a_block_is_as_in_eager(join, relus, layout):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "value"), itertools.product([torch.bfloat16, torch.float32], [torch.inf, torch.nan])
+    "precision", [("bf16", None), ("fp8", None), ("fp8", mixprec.DelayedScaling())]
 )
+def test_values_between_convolutions_are_bf16(precision):
+    def stage():
+        return nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()
+
+    stock, input = nn.Sequential(*stage(), *stage()), torch.randn(4, 8, 9, 9)
+    eager = mixprec.convert(copy.deepcopy(stock), precision[0], recipe=precision[1])
+    model = mixprec.compile(copy.deepcopy(eager))
+    call_whole(model, input)
+    output, kept = saved_tensors(lambda: model(input))
+    assert output.dtype is torch.float32
+    assert sum(x.shape == input.shape and x.dtype is torch.float32 for x in kept) == 1
+    weights = torch.randn_like(output)
+    found, own, exact = (gradients(m, (m(input) * weights).sum()) for m in (model, eager, stock))
+    assert relative_error(found, exact) < 0.06 + 1.5 * relative_error(own, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_a_value_that_is_not_finite_stays_visible(dtype, value):
     model = mixprec.compile(nn.Sequential(nn.BatchNorm1d(3), nn.ReLU()))
     input = torch.randn(8, 3, dtype=dtype)

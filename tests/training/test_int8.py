@@ -78,7 +78,7 @@ def test_the_bits_depend_on_neither_backend_nor_threads(set_threads):
     assert all(all(map(torch.equal, result, results[0])) for result in results)
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=3))
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)))
 def test_a_recipe_keeps_any_product_in_bf16(flags):
     names = "bf16_forward", "bf16_input_gradient", "bf16_weight_gradient"
     recipe = mixprec.Int8Recipe(**dict(zip(names, flags, strict=True)))

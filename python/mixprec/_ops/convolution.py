@@ -27,6 +27,7 @@ from mixprec._ops.bilinear import (
     Scales,
     float_dtype,
 )
+from mixprec._ops.capturing import is_captured_for_fusion
 from mixprec._ops.checks import check_same_device, check_tensor, prepare_scale
 from mixprec._ops.conv_geometry import (
     ConvGeometry,
@@ -192,7 +193,7 @@ def convolution(
     batched = input.dim() == weight.dim()
     images = input if batched else input.unsqueeze(0)
     arguments = (stride, padding, dilation, groups, transposed, output_padding)
-    if is_recorded():
+    if is_recorded() or is_captured_for_fusion():
         runner, geometry = run_with_options, conv_options(weight.dim() - 2, *arguments)
     else:
         runner, geometry = run, conv_geometry(images, weight, *arguments).flatten()

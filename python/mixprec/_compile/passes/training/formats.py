@@ -10,19 +10,26 @@ from mixprec._core.numerics import KernelSettings
 from mixprec._ops.autograd import WITHOUT_DISPATCHER
 
 LINEARS = ("mp._linear", "mp._linear_delayed", "mp._block_linear", "mp._int8_linear")
+_PRODUCTS = (*LINEARS, "mp._convolution", "mp._convolution_delayed")
 _FROZEN = ("mp._frozen", "mp._frozen_packed")
 _SETTINGS, _DTYPE, _FROZEN_OPTIONS, _FROZEN_DTYPE = 6, 8, 9, 10  # places among their arguments
 _ATTENTION_OPTIONS = 5
 # With the places of the operands that may be bf16. A residual is not one of them.
-_FUSED = {"mp.activate": 2, "mp.rotate": 1, "mp.attention": 3, "mp.dropout": 1}
-_NARROWED = ("mp.activate", "mp.rotate", "mp.attention", "mp.normalize")
+_FUSED = {
+    "mp.activate": 2,
+    "mp.rotate": 1,
+    "mp.attention": 3,
+    "mp.dropout": 1,
+    "mp.normalize_batch": 1,
+}
+_NARROWED = ("mp.activate", "mp.rotate", "mp.attention", "mp.normalize", "mp.normalize_batch")
 
 
 def _format_of(node: Node) -> torch.dtype | None:
-    """What a Linear layer keeps its input in. An int8 one counts as bf16."""
+    """What a layer keeps its input in. An int8 one counts as bf16."""
     if name_of(node) in _FROZEN and not node.args[_FROZEN_OPTIONS]:
         return torch.bfloat16
-    if name_of(node) not in LINEARS:
+    if name_of(node) not in _PRODUCTS:
         return None
     dtype = KernelSettings(*node.args[_SETTINGS]).copy_dtype()  # type: ignore[misc]
     return torch.float8_e4m3fn if dtype.itemsize == 1 else dtype
@@ -63,7 +70,7 @@ def _narrow(node: Node) -> None:
     if name in _NARROWED:
         node.update_kwarg("dtype", torch.bfloat16)
     elif _format_of(node) is not None:
-        node.update_arg(_DTYPE if name in LINEARS else _FROZEN_DTYPE, torch.bfloat16)
+        node.update_arg(_DTYPE if name in _PRODUCTS else _FROZEN_DTYPE, torch.bfloat16)
 
 
 def run(graph: Graph) -> None:
