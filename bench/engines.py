@@ -116,10 +116,10 @@ def openvino_encoder(encoder: nn.Module, ids: Tensor, mask: Tensor) -> Callable[
     return _as_encoder(lambda inputs: request.infer(inputs, share_outputs=True))
 
 
-def _write_gguf(model: nn.Module, path: Path) -> None:
+def _write_gguf(model: nn.Module, kind: str, path: Path) -> None:
     import gguf
 
-    config, q8_0 = model.config, gguf.GGMLQuantizationType.Q8_0
+    config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -142,21 +142,22 @@ def _write_gguf(model: nn.Module, path: Path) -> None:
         if values.ndim == 1:
             writer.add_tensor(name, values)
         else:
-            writer.add_tensor(name, gguf.quantize(values, q8_0), raw_dtype=q8_0)
+            own = gguf.GGMLQuantizationType["Q8_0" if len(values) == config.vocab_size else kind]
+            writer.add_tensor(name, gguf.quantize(values, own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def llama_cpp_generator(model: nn.Module, example: Tensor) -> Any:
-    """A Llama in Q8_0, with a greedy ``generate``."""
+def llama_cpp_generator(kind: str, model: nn.Module, example: Tensor) -> Any:
+    """A Llama with a greedy ``generate``. Its embedding and head are Q8_0 in any case."""
     import llama_cpp
 
     refuse_isa_limit("llama.cpp")
     threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(model, path := Path(folder, "model.gguf"))
+        _write_gguf(model, kind, path := Path(folder, "model.gguf"))
         llama = llama_cpp.Llama(
             str(path),
             n_ctx=1024,

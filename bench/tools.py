@@ -4,6 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class Tool(NamedTuple):
     prepare: Callable[..., Any] = lambda model, *inputs: model
     dtype: torch.dtype = torch.float32  # Of weights and inputs.
     autocast: bool = False
-    frozen: bool = False  # With 8-bit weights that cannot be trained.
+    frozen: bool = False  # With weights that cannot be trained.
     around: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
     state_bits: int | None = None  # Of the optimizer, if it gets master weights.
 
@@ -93,6 +94,20 @@ def _quantize_dynamic(model: nn.Module, *_: Tensor) -> nn.Module:
         return torch.ao.quantization.quantize_dynamic(nn.Sequential(model), inplace=True)[0]
 
 
+@torch.no_grad()
+def _q4_0_rounding(model: nn.Module, *_: Tensor) -> nn.Module:
+    """llama.cpp's rule, simulated in fp32 on the layers that int4 takes."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    for layer in model.modules():
+        is_transposed = type(layer).__name__ == "Conv1D"
+        if (is_transposed or isinstance(layer, nn.Linear)) and layer is not head:
+            for group in (layer.weight.t() if is_transposed else layer.weight).split(32, 1):
+                step = group.gather(1, group.abs().argmax(1, keepdim=True)) / -8
+                codes = (group / step).nan_to_num().add(8.5).floor().clamp(max=15)
+                group.copy_((codes - 8) * step.half())
+    return model
+
+
 def _torchao(model: nn.Module, *_: Tensor) -> nn.Module:
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
@@ -143,17 +158,20 @@ TOOLS = {
     "int8-per-row": _quantized("int8", "per_row"),
     "int8-static": _quantized("int8", "static"),
     "int8-weights": _quantized("int8", None),
+    "int4": _quantized("int4", "dynamic"),
+    "int4-weights": _quantized("int4", None),
     "fp8-frozen": _quantized("fp8", "dynamic"),
     "stock-fp32": Tool(around=_without_overrides),
     "stock-bf16": Tool(dtype=torch.bfloat16, around=_without_overrides),
     "stock-autocast": Tool(autocast=True, around=_without_overrides),
     "quantize_dynamic": Tool(_quantize_dynamic, frozen=True),
+    "q4_0-rounding": Tool(_q4_0_rounding, frozen=True),
     "torchao": Tool(_torchao, frozen=True),
     "onnxruntime": Tool(_onnxruntime, frozen=True, around=_in_own_threads),
 }
 TOOLS |= {
     f"{name}-compiled": _compiled(TOOLS[name])
-    for name in ("bf16", "bf16-tensors", "fp8", "int8", "int8-training")
+    for name in ("bf16", "bf16-tensors", "fp8", "int8", "int4", "int8-training")
 }
 TOOLS |= {
     f"{name}-8-bit-state": TOOLS[f"{name}-compiled"]._replace(state_bits=8)
@@ -166,5 +184,6 @@ ENCODER_PEERS = {
     "openvino": Tool(engines.openvino_encoder, frozen=True, around=_in_own_threads),
 }
 GENERATOR_PEERS = {
-    "llama.cpp": Tool(engines.llama_cpp_generator, frozen=True, around=_in_own_threads)
+    name: Tool(partial(engines.llama_cpp_generator, kind), frozen=True, around=_in_own_threads)
+    for name, kind in {"llama.cpp": "Q8_0", "llama.cpp-q4_0": "Q4_0"}.items()
 }

@@ -41,7 +41,10 @@
   X(normalize_gradient)  \
   X(dropout)             \
   X(rotate)              \
-  X(moments)
+  X(moments)             \
+  X(multiply_i4)         \
+  X(few_rows_i4)         \
+  X(widen_i4)
 
 namespace mp {
 

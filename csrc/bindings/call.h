@@ -104,6 +104,7 @@ void bind_attention(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_weight(py::module_& module);
 void bind_frozen(py::module_& module);
+void bind_experts(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_instructions(py::module_& module);
 void bind_program(py::module_& module);

@@ -34,10 +34,8 @@ py::object linear(py::handle input_object, py::handle codes, py::handle scales,
   const Weight weight = checked != nullptr ? checked->get(codes, scales, block, sizes)
                                            : read_matrix(codes, scales, block, sizes);
   rows.require(rows.size(-1) == weight.cols, "match the weight");
-  const bool is_integer = weight.type == MP_I8 && std::get<0>(scheme) != kUnrounded &&
-                          block.first == 0 && weight.rows * weight.cols > 0;
-  const FrozenInput input =
-      input_of(rows.contiguous(), count_rows(rows), weight, scheme, is_integer);
+  if (is_fp8(rows.type)) throw py::type_error("input must not be fp8");
+  const FrozenInput input{rows.contiguous(), count_rows(rows), linear_coding(scheme, weight)};
   const std::optional<Array> bias = read_bias(bias_object, weight.rows);
   const NewTensor output(input_object, rows.sizes_ending_in(weight.rows),
                          parse_output_dtype(dtype));
@@ -52,9 +50,10 @@ py::object linear(py::handle input_object, py::handle codes, py::handle scales,
 }
 
 py::object linear_gradient(py::handle gradient_object, py::handle codes, py::handle scales,
-                           const BlockSides& block, bool rotates, py::handle dtype, int threads) {
+                           const BlockSides& block, const PlainSizes& sizes, bool rotates,
+                           py::handle dtype, int threads) {
   const Tensor gradient(gradient_object, "the output's gradient");
-  const Weight weight = read_matrix(codes, scales, block, {});
+  const Weight weight = read_matrix(codes, scales, block, sizes);
   gradient.require(gradient.size(-1) == weight.rows && !is_fp8(gradient.type), "match the weight");
   const Array values = gradient.contiguous();
   const NewTensor output(gradient_object, gradient.sizes_ending_in(weight.cols),

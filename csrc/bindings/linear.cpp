@@ -1,40 +1,20 @@
 #include "base/formats.h"
-#include "bindings/call.h"
-#include "ops/block_linear.h"
-#include "ops/int8_linear.h"
+#include "bindings/linear_kind.h"
 
 namespace mp {
 namespace {
 
-// For fp8 in blocks, their length and whether the weight's are square. For int8, its products.
-using Variant = std::variant<std::monostate, std::pair<int64_t, bool>, int>;
-
-// A Linear of any kind.
-class AnyLinear {
+// A Linear of any kind, with the copy that it keeps of its input.
+class AnyLinear : public LinearKind {
  public:
   AnyLinear(const Tensor& weight, const Tensor& rows_of, const Variant& variant,
             const Settings& settings)
-      : shape(shape_of(weight, rows_of)), plain_(shape) {
-    if (const int* const products = std::get_if<int>(&variant)) {
-      rows_of.require(
-          !is_fp8(weight.type) && !is_fp8(rows_of.type) && settings.forward_format == MP_BF16,
-          "be float, as must the weight");
-      in_int8_.emplace(shape, *products);
+      : LinearKind(shape_of(weight, rows_of), variant) {
+    check_variant(variant, settings, weight, rows_of);
+    if (const auto* const blocks = std::get_if<1>(&variant)) {
+      rows_of.require(rows_of.dims == 2, "be a float matrix");
+      head_rows_ = 4 * ceil_div(shape.rows, blocks->first);
     }
-    const auto* const blocks = std::get_if<1>(&variant);
-    if (blocks == nullptr) return;
-    const int64_t length = blocks->first;
-    rows_of.require(rows_of.dims == 2 && length > 0 && length < (1LL << 48) && length % 32 == 0 &&
-                        is_fp8(settings.forward_format) && is_fp8(settings.gradient_format) &&
-                        !is_fp8(weight.type) && !is_fp8(rows_of.type),
-                    "be a float matrix, with fp8 blocks that the kernels support");
-    in_blocks_.emplace(shape, length, blocks->second);
-    head_rows_ = 4 * ceil_div(shape.rows, length);
-  }
-
-  [[nodiscard]] const Layer& layer() const {
-    if (in_int8_) return *in_int8_;
-    return in_blocks_ ? *in_blocks_ : plain_;
   }
 
   [[nodiscard]] NewTensor new_copy(py::handle like, const Tensor& input, mp_dtype type) const {
@@ -57,8 +37,6 @@ class AnyLinear {
     return {tensor.contiguous().data, tensor.type, shape.rows * shape.in_features};
   }
 
-  const LinearShape shape;
-
  private:
   static LinearShape shape_of(const Tensor& weight, const Tensor& rows_of) {
     weight.require(weight.dims == 2, "have two dimensions");
@@ -67,9 +45,6 @@ class AnyLinear {
     return {rows, weight.size(1), weight.size(0), !weight.is_contiguous()};
   }
 
-  const Linear plain_;
-  std::optional<BlockLinear> in_blocks_;
-  std::optional<Int8Linear> in_int8_;
   int64_t head_rows_ = 0;  // that hold the scales of an fp8 copy
 };
 

@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   mp::bind_fused(module);
   mp::bind_weight(module);
   mp::bind_frozen(module);
+  mp::bind_experts(module);
   mp::bind_optim(module);
   mp::bind_instructions(module);
   mp::bind_program(module);

@@ -34,4 +34,15 @@ inline std::optional<Coding> coding_of(const Scheme& scheme, mp_dtype weight_typ
                 is_integer && zero_point != kSignedCodes ? zero_point - 128 : 0};
 }
 
+// That of a Linear with this weight. Throws unless its layout suits that product.
+inline std::optional<Coding> linear_coding(const Scheme& scheme, const Weight& weight) {
+  const bool is_integer = weight.type == MP_I8 && std::get<0>(scheme) != kUnrounded &&
+                          (weight.is_int4() || block_of(scheme).first == 0) &&
+                          weight.rows * weight.cols > 0;
+  if (weight.is_int4() ? std::get<0>(scheme) == kStatic : !is_integer && weight.packed_groups > 0) {
+    throw py::value_error("the weight does not suit this kind of product");
+  }
+  return coding_of(scheme, weight.type, is_integer);
+}
+
 }  // namespace mp

@@ -2,7 +2,9 @@
 
 #include "base/arithmetic.h"
 #include "base/formats.h"
+#include "gemm/int4.h"
 #include "ops/frozen.h"
+#include "ops/round_int4.h"
 
 namespace mp {
 namespace {
@@ -51,6 +53,50 @@ void round_to_int8(py::handle weight_object, py::handle codes_object, py::handle
                 const_cast<float*>(result.scales.data));
 }
 
+// `codes` and `zeros` are int8 views of bytes.
+void round_to_4_bits(py::handle weight_object, py::handle importance_object, int64_t group_depth,
+                     py::handle codes_object, py::handle scales_object, py::handle zeros_object,
+                     py::handle errors_object, int threads) {
+  const Tensor weight(weight_object, "weight");
+  weight.require(weight.dims == 2 && weight.count > 0 && !is_fp8(weight.type) && group_depth > 0 &&
+                     group_depth <= MP_INT8_DEPTH,
+                 "be a float matrix that is not empty, in groups that the kernels support");
+  const int64_t rows = weight.size(0);
+  const int64_t depth = weight.size(1);
+  const auto array = [](py::handle object, const char* name, mp_dtype type, int64_t count) {
+    const Tensor tensor(object, name, type == MP_I8 ? Tensor::Kind::kCodes : Tensor::Kind::kFloat);
+    tensor.require(tensor.type == type && tensor.count == count, "match the weight");
+    return tensor.contiguous().data;
+  };
+  const int64_t groups = rows * ceil_div(depth, group_depth);
+  const Int4Rows out{static_cast<uint8_t*>(array(codes_object, "codes", MP_I8, weight.count)),
+                     static_cast<float*>(array(scales_object, "scales", MP_F32, groups)),
+                     static_cast<uint8_t*>(array(zeros_object, "zeros", MP_I8, groups)),
+                     static_cast<float*>(array(errors_object, "errors", MP_F32, 2 * rows))};
+  const auto* const importance = static_cast<const float*>(
+      importance_object.is_none() ? nullptr
+                                  : array(importance_object, "importance", MP_F32, depth));
+  const Array values = weight.contiguous();
+  const Context context = make_context(threads);
+  const ReleaseGil release(weight.count);
+  round_to_int4(context, values, depth, group_depth, importance, out);
+}
+
+void decode_4_bits(py::handle codes, py::handle scales, int64_t group_depth,
+                   py::handle result_object, int threads) {
+  const Tensor result(result_object, "result");
+  result.require(result.dims == 2 && result.type == MP_F32, "be a float32 matrix");
+  const Weight weight = read_weight(Tensor(codes, "weight", Tensor::Kind::kCodes), scales,
+                                    {1, group_depth}, {result.size(0), result.size(1)});
+  auto* const to = static_cast<float*>(result.contiguous().data);
+  const Context context = make_context(threads);
+  const ReleaseGil release(result.count);
+  for (int64_t index = 0; index < weight.packed_groups; ++index) {
+    const Weight part = weight.share(index, weight.packed_groups);
+    decode_int4(context, part.int4, part.rows, to + index * part.rows * part.cols);
+  }
+}
+
 }  // namespace
 
 Weight read_codes(const Tensor& codes, const PlainSizes& sizes) {
@@ -66,8 +112,14 @@ Weight read_codes(const Tensor& codes, const PlainSizes& sizes) {
 
 Weight read_weight(const Tensor& codes, py::handle scales_object, const BlockSides& block,
                    const PlainSizes& sizes) {
-  Weight weight = read_codes(codes, sizes);
   const Tensor scales(scales_object, "weight_scale");
+  if (is_int4(block, sizes)) {
+    codes.require(sizes.size() == 2 && block.first == 1, "be a matrix, with groups along its rows");
+    Weight weight{codes.contiguous().data, codes.type, sizes[0], sizes[1], {}, codes.size(0)};
+    weight.set_int4(codes.count, scales.contiguous().data, scales.type, scales.count, block.second);
+    return weight;
+  }
+  Weight weight = read_codes(codes, sizes);
   scales.require(scales.type == MP_F32, "be float32");
   const auto* data = static_cast<const float*>(scales.contiguous().data);
   const auto [block_rows, block_cols] = block;
@@ -116,6 +168,8 @@ void bind_weight(py::module_& module) {
   module.def("pack_codes", &pack_codes);
   module.def("unpack_codes", &unpack_codes);
   module.def("round_to_int8", &round_to_int8);
+  module.def("round_to_int4", &round_to_4_bits);
+  module.def("decode_int4", &decode_4_bits);
 }
 
 }  // namespace mp

@@ -73,7 +73,7 @@ Packer::Packer(const Backend& backend, const Plan& plan, const Source& source, c
       side_(side),
       width_(width_of(plan.route, side)),
       k_(k) {
-  if (source_.is_packed) return;
+  if (source_.is_packed || source_.widens) return;
   // A piece follows the source's lines, and is small enough to stay near the L1 cache.
   const int64_t depth = plan.depth.piece;
   if (rotates()) {
@@ -115,6 +115,10 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
     panels.data = source_.panels(window);
     if (side_ == Side::kB) panels.panel_bytes = weight_panel_bytes(k_);
     return;
+  }
+  if (source_.widens) {
+    panels.factors = panels.factor_room;
+    return source_.widen(backend_, window, panels.room, panels.panel_bytes, panels.factor_room);
   }
   if (may_stay && (leave_in_place(window, panels) || leave_staged(window, panels))) return;
   if (unit == Unit::kBlockInteger) {

@@ -256,7 +256,7 @@ Plan plan_gemv(const Backend& backend, const Route& route, const Problem& proble
 
 auto fields_of(const Traits& t) {
   return std::tie(t.format, t.cheapest_type, t.transposed, t.in_place, t.rescales, t.has_codes,
-                  t.is_packed, t.stored_type, t.factor_depth);
+                  t.is_packed, t.widens, t.stored_type, t.factor_depth);
 }
 
 bool is_same(const Problem& p, const Problem& q) {

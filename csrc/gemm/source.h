@@ -26,6 +26,7 @@ struct Traits {
   bool rescales = false;            // a read multiplies by scales
   bool has_codes = false;           // `few_rows_scaled` can read the values in place
   bool is_packed = false;           // `panels` has the values, and `read` is never called
+  bool widens = false;              // `widen` packs the values, and `read` is never called
   mp_dtype stored_type = MP_F32;
   // Values that are read in fewer than 32 bits lack a factor for each row and each this many of K,
   // which is a multiple of 32 or else all of K. It is 0 if they lack none.
@@ -50,6 +51,10 @@ class Source : public Traits {
 
   // With `is_packed`: where the window starts in panels of the integer kernel, which hold all of K.
   [[nodiscard]] virtual const char* panels(const Window& /*window*/) const { return nullptr; }
+
+  // If it `widens`: writes the window as panels of int8, and a factor for each row.
+  virtual void widen(const mp_backend& /*backend*/, const Window& /*window*/, char* /*panels*/,
+                     int64_t /*panel_bytes*/, float* /*factors*/) const {}
 
   // With a `factor_depth`: the factor of each row, in place or in `room`. The window lies within
   // one such depth.

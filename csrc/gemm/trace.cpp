@@ -9,6 +9,7 @@ namespace {
 
 bool int8_uses(Entry entry, const Backend& backend, const Product& product) {
   if (entry == Entry::gemm_codes) return backend.gemm_i8 == nullptr;
+  if (entry == Entry::widen_i4) return product.b.widens;
   if (product.rotates()) return entry == Entry::rotate;
   if (product.coding->rule == Coding::Rule::kImage) return entry == Entry::round_image;
   return entry ==
@@ -72,6 +73,7 @@ Trace trace_product(const Backend& backend, const Product& product, const Plan& 
   if (product.coding != nullptr && product.coding->rule == Coding::Rule::kDynamic) {
     reason += ", with 16 bits for a row's outliers";
   }
+  if (product.b.widens) reason += ", on 4-bit weights that are widened in each call";
   if (product.rotates()) reason += ", of rotated blocks";
   if (!borrowed.empty()) reason += " (borrows " + join(borrowed) + " from " + backend.lender + ")";
   return {kernel_name(backend, product, plan), backend.name, reason, redone};

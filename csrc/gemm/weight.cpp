@@ -1,8 +1,10 @@
 #include "gemm/weight.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "base/threads.h"
+#include "gemm/int4.h"
 #include "gemm/packed.h"
 #include "gemm/unit_scope.h"
 
@@ -32,6 +34,34 @@ int64_t Weight::set_scales(const float* data, int64_t block_rows, int64_t block_
   scales = {data, min(block_rows, max(rows, 1)), min(block_cols, max(cols, 1))};
   scales.stride = ceil_div(cols, scales.cols);
   return ceil_div(rows, scales.rows) * scales.stride;
+}
+
+void Weight::set_int4(int64_t bytes, const void* data, mp_dtype scale_type, int64_t count,
+                      int64_t group_depth) {
+  bool fits = type == MP_I8 && scale_type <= MP_F16 && group_depth > 0 && group_depth % 32 == 0 &&
+              max(cols, group_depth) <= MP_INT8_DEPTH && cols > 0 && rows > 0 && rows <= bytes &&
+              packed_groups > 0 && rows % packed_groups == 0;
+  const int64_t panels = fits ? ceil_div(rows / packed_groups, MP_PANEL_COLS) : 0;
+  const int64_t groups = fits ? ceil_div(cols, group_depth) : 0;
+  fits = fits && bytes == packed_groups * panels * MP_INT4_PANEL_BYTES(groups, cols) &&
+         count == packed_groups * panels * groups * MP_PANEL_COLS;
+  if (!fits) throw std::invalid_argument("a 4-bit weight must have the panels of its shape");
+  int4 = {static_cast<const uint8_t*>(codes), data, panels, cols, group_depth, scale_type};
+}
+
+Weight Weight::share(int64_t index, int64_t count) const {
+  Weight part = *this;
+  part.rows = rows / count;
+  part.packed_groups = min(packed_groups, 1);
+  if (is_int4()) {
+    part.int4 = some_panels(int4, index * int4.panels, int4.panels);
+    part.codes = part.int4.codes;
+    return part;
+  }
+  part.codes = advance(
+      codes, index * (packed_groups > 0 ? packed_bytes(1, part.rows, cols) : part.rows * cols));
+  part.scales.data += index * part.rows / scales.rows * scales.stride;
+  return part;
 }
 
 Values Weight::values(mp_dtype format) const {

@@ -1,4 +1,4 @@
-// A weight that is frozen at 8 bits.
+// A weight that is frozen at 8 bits, or at 4.
 #pragma once
 
 #include "gemm/matrix.h"
@@ -14,6 +14,18 @@ struct Weight {
   // If not 0, the rows fall into this many equal groups, and the int8 codes of each lie in panels:
   // see MP_PANEL_COLS. Only the integer product reads those.
   int64_t packed_groups = 0;
+  // With data, the panels are 4-bit ones, and this describes those of the first group.
+  mp_int4_panels int4{};
+
+  [[nodiscard]] bool is_int4() const { return int4.codes != nullptr; }
+
+  // Makes packed codes 4-bit ones. Throws std::invalid_argument unless the two arrays, of `bytes`
+  // and `count` values, are those of such a weight.
+  void set_int4(int64_t bytes, const void* data, mp_dtype scale_type, int64_t count,
+                int64_t group_depth);
+
+  // One of `count` equal shares of the rows: a packed group, or whole blocks of plain codes.
+  [[nodiscard]] Weight share(int64_t index, int64_t count) const;
 
   // Sides of 0 mean one scale for each row. Returns how many scales there must be.
   int64_t set_scales(const float* data, int64_t block_rows, int64_t block_cols);

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/formats.h"
 #include "base/threads.h"
+#include "gemm/int4.h"
 #include "ops/conv/conv.h"
 #include "ops/conv/depthwise.h"
 #include "ops/conv/int8.h"
@@ -68,10 +69,26 @@ class Samples {
   uint16_t* rounded_ = nullptr;
 };
 
+void int4_linear(const Context& context, const FrozenInput& input, const Weight& weight,
+                 const Sink& out) {
+  const Values values{input.values.data, input.values.type, input.values.type};
+  if (input.samples <= kInt4InPlaceRows) {
+    return multiply_in_place(context, values, input.samples, input.coding.has_value(), weight.int4,
+                             weight.rows, out);
+  }
+  const WidenedSource integers(weight.int4);
+  const DecodedSource floats(weight.int4, true);
+  multiply(context,
+           {MatrixSource(values, weight.cols, 1),
+            input.coding ? static_cast<const Source&>(integers) : floats, out, 1, input.samples,
+            weight.rows, weight.cols, input.coding ? &*input.coding : nullptr});
+}
+
 }  // namespace
 
 void frozen_linear(const Context& context, const FrozenInput& input, const Weight& weight,
                    Output out) {
+  if (weight.is_int4()) return int4_linear(context, input, weight, MatrixSink(out, weight.rows));
   if (weight.type == MP_I8 && input.coding) {
     const MatrixSource rows({input.values.data, input.values.type, input.values.type}, weight.cols,
                             1);
@@ -90,6 +107,19 @@ void frozen_linear(const Context& context, const FrozenInput& input, const Weigh
 void frozen_linear_gradient(const Context& context, const Array& gradient, int64_t rows,
                             const Weight& weight, bool rotates, const Output& out) {
   const Values values{gradient.data, gradient.type, gradient.type};
+  if (weight.is_int4()) {
+    const Coding rotated{Coding::Rule::kRotated};
+    return multiply(context, {MatrixSource(values, weight.rows, 1),
+                              DecodedSource(weight.int4, false), MatrixSink(out, weight.cols), 1,
+                              rows, weight.cols, weight.rows, rotates ? &rotated : nullptr});
+  }
+  if (weight.packed_groups > 0) {
+    Scratch scratch;
+    auto* const codes = scratch.take<int8_t>(weight.rows * weight.cols);
+    unpack_weight(context, weight, codes);
+    const Weight plain{codes, MP_I8, weight.rows, weight.cols, weight.scales};
+    return frozen_linear_gradient(context, gradient, rows, plain, rotates, out);
+  }
   // A single line has no transposed form.
   if (rotates && weight.cols > 1 && weight.scales.rows == 1 && weight.scales.stride == 1) {
     // The rows' scales go with the gradient. In the weight, a large row would swamp the others.

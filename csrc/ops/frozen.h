@@ -1,4 +1,4 @@
-// Layers whose weights are frozen at 8 bits.
+// Layers whose weights are frozen at 8 bits, or at 4.
 #pragma once
 
 #include <optional>

@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "base/threads.h"
 #include "gemm/coded_rows.h"
+#include "gemm/int4.h"
 #include "ops/conv/conv.h"
 #include "ops/conv/depthwise.h"
 #include "ops/frozen.h"
@@ -78,6 +79,11 @@ class LayerInstruction : public Instruction {
     const View& codes = frame[steps_.weight];
     const View& scales = frame[frozen.scales];
     Weight weight{codes.data, codes.type, rows, cols, {}, frozen.is_packed ? groups : 0};
+    if (frozen.is_packed && frozen.block_rows != 0) {
+      expect(codes.is_dense() && scales.is_dense(), "a 4-bit weight must be dense");
+      weight.set_int4(codes.count(), scales.data, scales.type, scales.count(), frozen.block_cols);
+      return weight;
+    }
     const int64_t count = weight.set_scales(reinterpret_cast<const float*>(scales.data),
                                             frozen.block_rows, frozen.block_cols);
     const bool is_integer = codes.type == MP_I8 && frozen.coding;
@@ -113,12 +119,15 @@ class LayerInstruction : public Instruction {
     constexpr int64_t kFewRows = 256;
     const bool is_few = rows > 1 && rows <= kFewRows && weight.type == MP_I8 &&
                         depth <= MP_INT8_DEPTH && context.threads > 1;
-    if (!(steps_.key || is_few) || !coding)
+    if (!(steps_.key || is_few) || !coding || (weight.is_int4() && rows <= kInt4InPlaceRows))
       return frozen_linear(context, {array_of(input), rows, coding}, weight, out);
     expect(weight.type == MP_I8 && depth <= MP_INT8_DEPTH,
            "only an integer product can share its codes");
     Scratch scratch;
-    multiply(context, {coded_input(frame, *coding, scratch), IntegerSource(weight, 1),
+    const IntegerSource bytes(weight, 1);
+    const WidenedSource nibbles(weight.int4);
+    multiply(context, {coded_input(frame, *coding, scratch),
+                       weight.is_int4() ? static_cast<const Source&>(nibbles) : bytes,
                        MatrixSink(out, cols), 1, rows, cols, depth, &*coding});
   }
 

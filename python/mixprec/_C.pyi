@@ -150,6 +150,56 @@ _Scheme = tuple[int, float, int, int, int]
 class CheckedWeight: ...
 
 def round_to_int8(weight: Tensor, codes: Tensor, scales: Tensor, threads: int, /) -> None: ...
+def round_to_int4(
+    weight: Tensor,
+    importance: Tensor | None,
+    group_size: int,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    errors: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def decode_int4(
+    codes: Tensor, scales: Tensor, group_size: int, result: Tensor, threads: int, /
+) -> None: ...
+def grouped_forward(
+    input: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    settings: Sequence[int],
+    variant: tuple[int, bool] | int | None,
+    result: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def grouped_backward(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    indices: Tensor,
+    settings: Sequence[int],
+    variant: tuple[int, bool] | int | None,
+    input_gradient: Tensor | None,
+    weight_gradient: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
+def grouped_frozen(
+    input: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    scheme: _Scheme,
+    plain_shape: Sequence[int],
+    experts: int,
+    indices: Tensor,
+    backward: bool,
+    result: Tensor,
+    exact: bool,
+    threads: int,
+    /,
+) -> None: ...
 def pack_codes(plain: Tensor, packed: Tensor, threads: int, /) -> None: ...
 def unpack_codes(packed: Tensor, plain: Tensor, threads: int, /) -> None: ...
 def int8_matmul(rows: Tensor, columns: Tensor, sums: Tensor, threads: int, /) -> None: ...
@@ -171,6 +221,7 @@ def frozen_linear_gradient(
     codes: Tensor,
     scales: Tensor,
     block: tuple[int, int],
+    plain_shape: Sequence[int],
     rotates: bool,
     output_dtype: dtype,
     threads: int,

@@ -64,7 +64,9 @@ def test_each_row_has_figures_and_a_label_of_its_own(rows, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_speed_is_compared_with_best_stock(rows, name):
     for row in rows[name]:
-        is_timed = name in TIMED or (name == "loss" and "memory" not in row.work)
+        is_timed = name in TIMED or (
+            name in ("loss", "experts") and not row.work.endswith(("memory", "size"))
+        )
         assert (tables.BEST_STOCK in tables.with_best_stock(row).against) == is_timed
 
 

@@ -3,7 +3,9 @@
 import copy
 import functools
 import json
+import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 import safetensors.torch
@@ -15,7 +17,9 @@ from fuzz import mutations
 from fuzz.mutations import accepts, mutated_bytes, mutated_json, mutated_json_file
 from mixprec._tools.checkpoints import container
 from mixprec._tools.checkpoints.random_state import GENERATORS
-from pretrained.checkpoints import edit_json, edit_tensors, llama, shard
+from pretrained.checkpoints import edit_json, edit_tensors, llama, shard, tiny
+from pretrained.published import DYNAMIC_FP8, write_compressed, write_fp8, write_gptq
+from support.mixtures import experts, routed
 from support.quantized import mlp, quantized_copy, snapshot, tied_model, tiny_gpt2, tokens
 
 
@@ -75,8 +79,20 @@ def loads_damaged(rng, model, state, keys):
     return accepted
 
 
+def int4_state(rng):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the model is no language model")
+        saved, model = (mixprec.quantize(torch.nn.Sequential(experts()), "int4") for _ in range(2))
+    state = copy.deepcopy(saved.state_dict())
+    accepted = loads_damaged(rng, model, state, list(state))
+    assert model[0](*routed(3)).shape == (3, 64)
+    return accepted
+
+
 def quantized_state(rng, folder):
     precision, activations = rng.choice(["int8", "fp8"]), rng.choice(["dynamic", "static", None])
+    if activations != "static" and rng.random() < 0.4:
+        return int4_state(rng)
     state = copy.deepcopy(
         quantized_copy(tied_model(), precision, activations, tokens()).state_dict()
     )
@@ -115,8 +131,29 @@ _SECTIONS = {
 }
 
 
+def mixture():
+    sizes = {"hidden_size": 64, "intermediate_size": 40, "num_hidden_layers": 1}
+    return tiny("MixtralForCausalLM", **sizes, num_key_value_heads=2, num_local_experts=2)
+
+
+_AWQ = Path(__file__).parents[1] / "data/auto_round/auto_awq"
+_PUBLISHED = {
+    "awq": lambda folder: shutil.copytree(_AWQ, folder, dirs_exist_ok=True),
+    "gptq-experts": lambda folder: write_gptq(folder, mixture(), desc_act=True),
+    "fp8-experts": lambda f: write_fp8(
+        f, "block", "scale", DYNAMIC_FP8, e8m0=True, model=mixture()
+    ),
+    "w4a16": lambda folder: write_compressed(folder, "W4A16_ASYM"),
+    "own-int4": lambda folder: mixprec.quantize(mixture(), "int4").save_pretrained(folder),
+}
+
+
 @made_once
 def saved_folder(folder, kind):
+    if kind in _PUBLISHED:
+        _PUBLISHED[kind](folder)
+        return
+
     def publish(tensors):
         for key in [key for key in tensors if key.endswith("_proj.weight")]:
             rows, cols = tensors[key].shape
@@ -154,7 +191,7 @@ def mutated_safetensors(rng, data):
 
 
 def pretrained_folder(rng, folder):
-    kind = rng.choice(["tied", "own", "sharded", *_SECTIONS])
+    kind = rng.choice(["tied", "own", "sharded", *_SECTIONS, *_PUBLISHED])
     files = saved_folder(kind)
     damaged = rng.choice([*files, *(name for name in files if "generation" not in name)])
     for name, data in files.items():
@@ -163,9 +200,11 @@ def pretrained_folder(rng, folder):
         elif name == damaged:
             data = mutated_safetensors(rng, data)
         (folder / name).write_bytes(data)
-    precision = rng.choice(["bf16", "fp8" if kind == "fp8" else "int8"])
+    precision = rng.choice(
+        ["bf16", None if kind in _PUBLISHED else "fp8" if kind == "fp8" else "int8"]
+    )
     load = functools.partial(mixprec.from_pretrained, folder, precision)
     return accepts(load, folder, errors=(ValueError, OSError))
 
 
-CASES = [training_run, training_run, quantized_state, delayed_state, *[pretrained_folder] * 2]
+CASES = [training_run, training_run, quantized_state, delayed_state, *[pretrained_folder] * 3]

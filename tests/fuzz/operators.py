@@ -17,6 +17,7 @@ from mixprec._ops.training.loss import cross_entropy
 from mixprec._ops.training.norm import normalize
 from support import rounding
 from support.bilinear import FORMATS, check_passes
+from support.mixtures import experts, routed
 from support.quantized import quantized_copy
 from support.rounding import FLOAT_DTYPES
 
@@ -268,9 +269,25 @@ def fused_step(rng, folder):
     optimizer.state_dict()
 
 
+def mixture_step(rng, folder):
+    layer = experts(
+        rng.choice(["gated", "interleaved-transposed-biased"]), inner=rng.choice([40, 64])
+    )
+    layer = nn.ModuleList([layer, nn.Linear(64, 50)])
+    if rng.random() < 0.4:
+        mixprec.convert(layer, rng.choice(["bf16", "fp8", "int8"]))
+    else:
+        mixprec.quantize(
+            layer, rng.choice(["int8", "int4", "int4", "fp8"]), rng.choice(["dynamic", None])
+        )
+    input, *routing = routed(rng.choice([1, 30]))
+    layer[1](layer[0](input.requires_grad_(), *routing)).sum().backward()
+    mixprec.revert(layer)
+
+
 def binding(rng, folder):
     with bindings.recorded_calls() as calls:
-        rng.choice([*VALID_CALLERS, training_step, fused_step, fused_step])(rng, folder)
+        rng.choice([*VALID_CALLERS, training_step, *[fused_step, mixture_step] * 2])(rng, folder)
     return calls and sum(bindings.accepts_damaged(rng, *rng.choice(calls)) for _ in range(8))
 
 

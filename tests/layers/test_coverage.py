@@ -12,10 +12,24 @@ pytestmark = pytest.mark.filterwarnings("error:mixprec left")
 CHANGES = pytest.mark.parametrize("change", [mixprec.convert, mixprec.quantize])
 
 
+class OwnExperts(nn.Module):
+    """Unlike transformers' own, they do not follow its experts interface."""
+
+    def __init__(self, stock):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = stock.gate_up_proj, stock.down_proj
+
+    def forward(self, input, *_):
+        return input * self.gate_up_proj.mean() * self.down_proj.mean()
+
+
 def mixture():
     sizes = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+    for block in model.model.layers:
+        block.mlp.experts = OwnExperts(block.mlp.experts)
+    return model
 
 
 @CHANGES
@@ -34,7 +48,7 @@ def test_experts_are_named_in_a_warning_and_in_the_report(change):
         assert {x.name: x.bytes for x in report.left} == left
         assert report.coverage == pytest.approx(1 - sum(left.values()) / sum(sizes.values()))
         assert all(name in str(report) for name in left)
-        assert "MixtralExperts uses it in its own code" in str(report)
+        assert "OwnExperts uses it in its own code" in str(report)
         assert f"with {int(100 * report.coverage)}% of the bytes" in str(report)
 
 

@@ -103,6 +103,8 @@ void try_layer(Case& test);
 void try_frozen_linear(Case& test);
 void try_int8_linear(Case& test);
 void try_int8_training(Case& test);
+void try_int4_linear(Case& test);
+void try_experts(Case& test);
 void try_fused_rows(Case& test);
 void try_int8_matmul(Case& test);
 void try_convolution(Case& test);

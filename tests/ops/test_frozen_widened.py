@@ -324,5 +324,5 @@ def test_a_convolution_and_a_gradient_check_their_sizes():
         _C.frozen_convolution(images, codes, torch.ones(4), None, *form, images, *rest)
     with pytest.raises(RuntimeError, match="gradient must match the weight"):
         _C.frozen_linear_gradient(
-            images, codes.flatten(1), torch.ones(4), (0, 0), False, images.dtype, 1
+            images, codes.flatten(1), torch.ones(4), (0, 0), (), False, images.dtype, 1
         )

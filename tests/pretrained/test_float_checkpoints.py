@@ -81,11 +81,11 @@ def test_fp16_overflow_is_refused(tmp_path):
         mixprec.from_pretrained(tmp_path, "fp16")
 
 
-def test_fused_experts_are_joined_and_reported(tmp_path):
+def test_fused_experts_are_joined_and_quantized(tmp_path):
     model = tiny("MixtralForCausalLM", intermediate_size=32, num_key_value_heads=2)
     model.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"left \d+% of the bytes.*experts"):
-        loaded = mixprec.from_pretrained(tmp_path, "int8")
+    loaded = mixprec.from_pretrained(tmp_path, "int8")
+    assert mixprec.report(loaded).coverage > 0.95
     assert_same_model(loaded, mixprec.quantize(stock(model, tmp_path)))
 
 

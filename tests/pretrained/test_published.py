@@ -14,125 +14,15 @@ from pretrained.checkpoints import (
     same_bits,
     shard,
 )
+from pretrained.published import (
+    LAYER,
+    SKIPPED,
+    WRITERS,
+    edit_section,
+    write_blocks,
+    write_compressed,
+)
 from support.contract import relative_error
-
-# Beside torch 2.9 only older versions install.
-compressed_tensors = pytest.importorskip("compressed_tensors", minversion="0.21")
-ct = compressed_tensors.quantization
-
-LAYER = "model.layers.1.mlp.up_proj"
-SKIPPED = "model.layers.0.self_attn.o_proj"
-INPUT_RANGE = torch.tensor(-4.0), torch.tensor(6.0)
-
-
-def block_maxima(weight, rows, cols):
-    bands = weight.abs().split(rows)
-    return torch.tensor([[block.max() for block in band.split(cols, 1)] for band in bands])
-
-
-def spread(scale, shape, block):
-    """A float64 scale for each value."""
-    scale = scale.double().reshape(-(-shape[0] // block[0]), -1)
-    return torch.kron(scale, torch.ones(block, dtype=torch.float64))[: shape[0], : shape[1]]
-
-
-def block_of(strategy, shape):
-    blocks = {"tensor": shape, "channel": (1, shape[1]), "block": (128, 128), "group": (1, 8)}
-    return tuple(blocks[strategy])
-
-
-def uneven_llama(**changes):
-    """Neighbouring blocks differ in size, so a misplaced scale shows."""
-    model = llama(**changes)
-    with torch.no_grad():
-        for layer in model.model.layers.modules():
-            if isinstance(layer, torch.nn.Linear):
-                layer.weight[128:] *= 3
-                layer.weight[:, 128:] *= 0.4
-    return model
-
-
-def write_compressed(folder, preset, weights=None, inputs=None, dtype=torch.float32):
-    """The package does all but observe ranges. Returns its own decompressed weights."""
-    model = uneven_llama().to(dtype)
-    scheme = ct.preset_name_to_scheme(preset, ["Linear"])
-    for field, changes in (("weights", weights), ("input_activations", inputs)):
-        if changes:
-            setattr(scheme, field, ct.QuantizationArgs(**changes))
-    config = ct.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head", SKIPPED])
-    ct.apply_quantization_config(model, config)
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            maxima = block_maxima(
-                layer.weight.detach(), *block_of(scheme.weights.strategy, layer.weight.shape)
-            )
-            scale = ct.utils.calculate_qparams(-maxima, maxima, scheme.weights)[0]
-            layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
-        if hasattr(layer, "input_scale"):
-            scale, zero_point = ct.utils.calculate_qparams(*INPUT_RANGE, scheme.input_activations)
-            layer.input_scale.data.copy_(scale)
-            layer.input_zero_point.data.copy_(zero_point)
-    compressor = compressed_tensors.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    return {key: x.clone() for key, x in model.state_dict().items() if key.endswith(".weight")}
-
-
-def write_fp8(folder, strategy, scale_name, section, input_name=None):
-    """Layouts whose own writers need a GPU. Returns the float64 weights."""
-    model, real = uneven_llama(), {}
-
-    def compress(tensors):
-        for key, weight in list(tensors.items()):
-            real[key], path = weight.double(), key.removesuffix(".weight")
-            if not path.endswith("_proj") or path == SKIPPED:
-                continue
-            block = block_of(strategy, weight.shape)
-            scale = block_maxima(weight, *block) / 448
-            scales = spread(scale, weight.shape, block)
-            tensors[key] = (weight / scales).float().to(torch.float8_e4m3fn)
-            tensors[f"{path}.{scale_name}"] = scale.squeeze() if strategy == "tensor" else scale
-            real[key] = tensors[key].double() * scales
-            if input_name:
-                tensors[f"{path}.{input_name}"] = torch.tensor(6 / 448)
-
-    model.save_pretrained(folder)
-    edit_tensors(folder, compress)
-    edit_json(folder / "config.json", lambda config: config.update(quantization_config=section))
-    return real
-
-
-def write_blocks(folder):
-    section = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    section |= {"weight_block_size": [128, 128], "modules_to_not_convert": [SKIPPED]}
-    return write_fp8(folder, "block", "weight_scale_inv", section)
-
-
-STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
-WRITERS = {
-    "ct-fp8-static": lambda f: write_compressed(f, "FP8"),
-    "ct-fp8-channel": lambda f: write_compressed(f, "FP8_DYNAMIC"),
-    "ct-fp8-block": lambda f: write_compressed(f, "FP8_BLOCK"),
-    "ct-int8": lambda f: write_compressed(f, "W8A8"),
-    "ct-int8-static": lambda f: write_compressed(f, "W8A8", inputs={"strategy": "tensor"}),
-    "ct-int8-asymmetric-static": lambda f: write_compressed(
-        f, "W8A8", inputs={"strategy": "tensor", "symmetric": False}
-    ),
-    "ct-int8-block": lambda f: write_compressed(
-        f, "W8A8", {"strategy": "block", "block_structure": [128, 128]}
-    ),
-    "ct-int8-packed": lambda f: write_compressed(f, "W8A16", {"strategy": "channel"}),
-    "ct-int8-packed-group": lambda f: write_compressed(f, "W8A16", {"group_size": 8}),
-    "fp8-block": write_blocks,
-    "fp8-static": lambda f: write_fp8(f, "tensor", "weight_scale", STATIC_FP8, "input_scale"),
-    "fp8-inv-static": lambda f: write_fp8(
-        f, "tensor", "weight_scale_inv", STATIC_FP8, "activation_scale"
-    ),
-    "fp8-undeclared": lambda f: write_fp8(f, "channel", "weight_scale", None),
-    "fp8-fbgemm": lambda f: write_fp8(f, "channel", "weight_scale", {"quant_method": "fbgemm_fp8"}),
-}
 
 
 def static_input(input, tensors, is_integer):
@@ -177,6 +67,49 @@ def test_layout(layout, tmp_path):
 
     model.save_pretrained(tmp_path / "again")
     assert_same_model(mixprec.from_pretrained(tmp_path / "again"), model)
+
+
+@pytest.mark.parametrize(
+    ("preset", "frozen"),
+    [("MXFP8", False), ("FP8_BLOCK", True), ("W8A8", True), ("W4A16_ASYM", True)],
+)
+def test_mxfp8_and_weights_that_were_not_compressed(preset, frozen, tmp_path):
+    real = write_compressed(tmp_path, preset, frozen=frozen)[f"{LAYER}.weight"]
+    weight = mixprec.from_pretrained(tmp_path).get_parameter(f"{LAYER}.weight")
+    assert weight.element_size() == 1
+    torch.testing.assert_close(weight + 0, real.float(), rtol=2e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("preset", "spelling"),
+    [("FP8_BLOCK", {"block_structure": "128x128"}), ("W8A8", {"strategy": None, "group_size": -1})],
+)
+def test_older_spellings(preset, spelling, tmp_path):
+    def respell(config):
+        config["quantization_config"]["config_groups"]["group_0"]["weights"].update(spelling)
+
+    write_compressed(tmp_path, preset)
+    expected = mixprec.from_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", respell)
+    assert_same_model(mixprec.from_pretrained(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "note"),
+    [
+        ("model.layers.0.self_attn.k_proj.k_scale", "quantized cache"),
+        ("model.layers.0.self_attn.v_scale", "quantized cache"),
+        ("model.layers.2.input_layernorm.weight", "predict further tokens"),
+    ],
+)
+def test_what_transformers_lacks_too_is_ignored_with_a_note(key, note, tmp_path):
+    write_compressed(tmp_path, "FP8")
+    expected = mixprec.from_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({key: torch.ones(136)}))
+    edit_section(tmp_path, kv_cache_scheme={"num_bits": 8, "type": "float"})
+    edit_json(tmp_path / "config.json", lambda config: config.update(num_nextn_predict_layers=1))
+    with pytest.warns(UserWarning, match=f"{key}.*ignored.*{note}"):
+        assert_same_model(mixprec.from_pretrained(tmp_path), expected)
 
 
 def test_bf16_scales_are_widened_exactly(tmp_path):
@@ -235,7 +168,7 @@ SCALE = f"{LAYER}.weight_scale_inv"
         ("fp8-block", replace(SCALE, lambda x: x.t().contiguous()), "block of 128 x 128"),
         ("fp8-block", replace(SCALE, lambda x: x[:2].clone()), r"has shape \[2, 2\]"),
         ("fp8-block", replace(SCALE, lambda x: x / 0), "not finite"),
-        ("fp8-block", replace(SCALE, lambda x: x.to(torch.uint8)), "must be floating"),
+        ("fp8-block", replace(SCALE, lambda x: x.to(torch.int8)), "must be floating"),
         ("fp8-block", replace(f"{LAYER}.weight", lambda x: x.bfloat16()), "is unused"),
         ("fp8-block", replace(f"{LAYER}.weight", lambda x: x.view(torch.int8)), "not declare"),
         ("fp8-block", replace(f"{LAYER}.weight_scale", lambda _: torch.ones(3, 2)), "is unused"),
@@ -245,6 +178,8 @@ SCALE = f"{LAYER}.weight_scale_inv"
         ("ct-int8", replace(f"{LAYER}.weight", lambda x: x.float()), "declares it quantized"),
         ("ct-int8", replace(f"{LAYER}.weight_zero_point", lambda _: torch.ones(1)), "not zero"),
         ("ct-int8-asymmetric-static", lambda t: t.pop(f"{LAYER}.input_zero_point"), "missing"),
+        ("ct-int8", replace(f"{LAYER}.weight_g_idx", lambda _: torch.zeros(136)), "actorder"),
+        ("fp8-ue8m0", replace(f"{LAYER}.scale", lambda x: x | 255), "not finite"),
         ("ct-int8-packed", lambda t: t[f"{LAYER}.weight_shape"].mul_(2), "does not hold"),
     ],
 )
@@ -264,13 +199,19 @@ def test_unsupported_schemes(tmp_path):
         return lambda section: section["config_groups"]["group_0"][field].update(changes)
 
     for change, message in [
-        (group("weights", num_bits=4), r"4-bit int type of weights for the layers \['Linear'\]"),
-        (group("weights", symmetric=False), "zero point of weights"),
+        (group("weights", num_bits=2), r"2-bit int type of weights for the layers \['Linear'\]"),
+        (group("weights", symmetric=False), "zero point of 8-bit weights"),
         (group("input_activations", type="float"), "float type of inputs"),
         (group("input_activations", dynamic=False), "static input scale for each token"),
-        (lambda section: section.update(kv_cache_scheme={"num_bits": 8}), "kv_cache_scheme"),
+        (group("weights", num_bits=4, type="float"), "FP4"),
+        (lambda section: section.update(quant_method="bitsandbytes"), "NF4"),
+        (lambda section: section.update(quant_method="mxfp4"), "FP4"),
+        (lambda section: section.update(quant_algo="NVFP4"), "quant_algo 'NVFP4'"),
+        (lambda section: section.update(quant_method="fp8", expert_dtype="fp4"), "expert_dtype"),
+        (lambda section: section.update(quant_method="gptq", bits=3), "gptq with bits 3"),
+        (lambda section: section.update(quant_method="awq", version="gemv"), "version 'gemv'"),
         (lambda section: section.update(transform_config={"config_groups": 1}), "transform"),
-        (lambda section: section.update(quant_method="gptq"), "quant_method 'gptq'"),
+        (lambda section: section.update(quant_method="hqq"), "quant_method 'hqq'"),
         (lambda section: section.update(config_groups=[1]), "malformed"),
         (lambda section: section["ignore"].append("re:("), "malformed"),
     ]:

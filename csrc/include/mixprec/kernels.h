@@ -595,6 +595,46 @@ typedef struct mp_correlate_args {
   int64_t positions, sums_stride; /* `positions` is a multiple of 16 */
 } mp_correlate_args;
 
+/* 4-bit weights: w(n, k) = scale * (code - zero / 16), with a scale and a zero for each channel and
+ * each `group_depth` of K. Panels of MP_PANEL_COLS channels follow each other. A panel starts with
+ * its zeros, as bytes [group][channel]. Then comes a line of 64 bytes for each 8 of K: code (n, k)
+ * is in its byte 4 * n + k % 4, in the low half if k % 8 < 4. Padding holds any values. */
+typedef struct mp_int4_panels {
+  const uint8_t* codes;
+  const void* scales;                 /* [panel][group][channel], as fp32, bf16 or fp16 */
+  int64_t panels, depth, group_depth; /* `group_depth` is a multiple of 32 */
+  mp_dtype scale_type;
+} mp_int4_panels;
+
+#define MP_INT4_ZERO_BYTES(groups) (((groups) + 3) / 4 * 64)
+#define MP_INT4_PANEL_BYTES(groups, depth) (MP_INT4_ZERO_BYTES(groups) + ((depth) + 31) / 32 * 256)
+#define MP_INT4_ROWS 4
+
+/* Up to MP_INT4_ROWS rows times 4-bit weights in place. Rows of `x` are padded with zeros to a
+ * multiple of 32. `totals` and `steps` are [row][piece], for each piece of 32 values.
+ * sums[row][n] is the sum over the pieces of ((sum of x * code) - zero * total) * (scale * step).
+ *   multiply_i4: `x` is int8, from -127 to 127. The fp32 steps are unfused, and in the order of K.
+ *   few_rows_i4: `x` is fp32, and there is no `step`. */
+typedef struct mp_multiply_i4_args {
+  mp_int4_panels weights;
+  const void* x;
+  const float* totals; /* a sixteenth of the sum of `x` */
+  const float* steps;
+  float* sums;
+  int64_t rows, x_stride, sums_stride;
+} mp_multiply_i4_args;
+
+/* Rounds 4-bit weights to panels of int8, see MP_PANEL_COLS, in unfused fp32 arithmetic. A
+ * channel's step is the largest magnitude that its codes can stand for, / 127, and at least 2^-126.
+ * It is NaN if that is not finite, and its weights are then any. With m = scale / step * 256, a
+ * byte is (code * round(m) + round(32896 - m * (zero / 16))) >> 8. */
+typedef struct mp_widen_i4_args {
+  mp_int4_panels weights;
+  uint8_t* dst;
+  int64_t panel_bytes;
+  float* steps;
+} mp_widen_i4_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -642,6 +682,9 @@ typedef struct mp_backend {
   void (*dropout)(const mp_dropout_args*);
   void (*rotate)(const mp_rotate_args*);
   void (*moments)(const mp_moments_args*);
+  void (*multiply_i4)(const mp_multiply_i4_args*);
+  void (*few_rows_i4)(const mp_multiply_i4_args*);
+  void (*widen_i4)(const mp_widen_i4_args*);
 } mp_backend;
 
 /* The one function that a plug-in exports. The table and all that it points to must last as

@@ -18,5 +18,5 @@ constexpr mp_codes_kernel kGemmI8 = CodeKernel<MaddUnit, 4, 16, 64>::table("gemm
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_avx2 =
-    mp::full_table("avx2", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8, mp::direct_f32<6, 16>);
+constexpr mp_backend mp_backend_avx2 = mp::with_int4<mp::MaddUnit>(
+    mp::full_table("avx2", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8, mp::direct_f32<6, 16>));

@@ -17,5 +17,5 @@ constexpr mp_codes_kernel kGemmI8 = CodeKernel<VnniUnit, 6, 16, 64>::table("gemm
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_avx_vnni =
-    mp::extension_table("avx_vnni", &mp_backend::gemm_i16, &mp::kGemmI16, &mp::kGemmI8);
+constexpr mp_backend mp_backend_avx_vnni = mp::with_int4<mp::VnniUnit>(
+    mp::extension_table("avx_vnni", &mp_backend::gemm_i16, &mp::kGemmI16, &mp::kGemmI8));

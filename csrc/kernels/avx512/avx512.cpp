@@ -18,5 +18,5 @@ constexpr mp_codes_kernel kGemmI8 = CodeKernel<MaddUnit, 8, 32, 64>::table("gemm
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_avx512 =
-    mp::full_table("avx512", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8, mp::direct_f32<12, 32>);
+constexpr mp_backend mp_backend_avx512 = mp::with_int4<mp::MaddUnit>(
+    mp::full_table("avx512", &mp::kGemmF32, &mp::kGemmI16, &mp::kGemmI8, mp::direct_f32<12, 32>));

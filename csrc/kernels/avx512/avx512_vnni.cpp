@@ -18,5 +18,5 @@ constexpr mp_codes_kernel kGemmI8 =
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_avx512_vnni =
-    mp::extension_table("avx512_vnni", &mp_backend::gemm_i16, &mp::kGemmI16, &mp::kGemmI8);
+constexpr mp_backend mp_backend_avx512_vnni = mp::with_int4<mp::VnniUnit>(
+    mp::extension_table("avx512_vnni", &mp_backend::gemm_i16, &mp::kGemmI16, &mp::kGemmI8));

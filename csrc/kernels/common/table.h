@@ -8,6 +8,7 @@
 #include "kernels/common/depthwise.h"
 #include "kernels/common/dropout.h"
 #include "kernels/common/gemv.h"
+#include "kernels/common/int4.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/common/moments.h"
 #include "kernels/common/normalize.h"
@@ -59,6 +60,8 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.dropout = dropout;
   table.rotate = rotate;
   table.moments = moments;
+  table.few_rows_i4 = multiply_i4<FloatPiece>;
+  table.widen_i4 = widen_i4;
   return table;
 }
 

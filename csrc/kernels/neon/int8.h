@@ -1,7 +1,7 @@
 // What the NEON units for `gemm_codes` share.
 #pragma once
 
-#include "kernels/common/code_tiles.h"
+#include "kernels/common/int4.h"
 
 namespace mp {
 namespace {

@@ -84,6 +84,17 @@ constexpr mp_gemm_kernel kGemmF32 = {
 
 // Each product is widened at once: two of -128 x -128 would overflow an int16 lane.
 struct LongUnit : NeonUnit<LongUnit> {
+  struct Partial {
+    int16x8_t low, high;
+  };
+
+  static MP_INLINE Partial add_nibbles(Partial sum, U32 weights, U32 codes) {
+    const auto a = as<int8x16_t>(weights);
+    const auto b = as<int8x16_t>(codes);
+    return {vmlal_s8(sum.low, vget_low_s8(a), vget_low_s8(b)), vmlal_high_s8(sum.high, a, b)};
+  }
+  static MP_INLINE I32 total(Partial sum) { return vpaddlq_s16(vpaddq_s16(sum.low, sum.high)); }
+
   template <int64_t Rows, int64_t Vectors>
   static MP_INLINE void add_words(U32 (&sums)[Rows][Vectors], const char* codes,
                                   const TileWeights& weights) {
@@ -117,6 +128,7 @@ constexpr mp_codes_kernel kGemmI8 = CodeKernel<LongUnit, 2, 16, 32>::table("gemm
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_neon = mp::full_table("neon", &mp::kGemmF32, nullptr, &mp::kGemmI8);
+constexpr mp_backend mp_backend_neon =
+    mp::with_int4<mp::LongUnit>(mp::full_table("neon", &mp::kGemmF32, nullptr, &mp::kGemmI8));
 
 #endif

@@ -11,6 +11,14 @@ namespace mp {
 namespace {
 
 struct DotUnit : NeonUnit<DotUnit> {
+  using Partial = U32;
+
+  static MP_INLINE U32 add_nibbles(U32 sum, U32 weights, U32 codes) {
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(codes));
+    return sum;
+  }
+  static MP_INLINE I32 total(U32 sum) { return as<I32>(sum); }
+
   template <int Word, int64_t Rows, int64_t Vectors>
   static MP_INLINE void add_from(U32 (&sums)[Rows][Vectors], const U32 (&rows)[Rows],
                                  const TileWeights& weights) {
@@ -43,6 +51,7 @@ constexpr mp_codes_kernel kGemmI8 =
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_neon_dotprod = mp::extension_table("neon_dotprod", &mp::kGemmI8);
+constexpr mp_backend mp_backend_neon_dotprod =
+    mp::with_int4<mp::DotUnit>(mp::extension_table("neon_dotprod", &mp::kGemmI8));
 
 #endif

@@ -12,13 +12,22 @@ namespace {
 struct PlainInt8Unit : QuadUnit<PlainInt8Unit> {
   static constexpr bool kSignedWeights = true;
 
+  using Partial = U16;
+
+  static MP_INLINE U16 even(U32 bytes) { return as<U16>(as<I16>(as<U16>(bytes) << 8) >> 8); }
+  static MP_INLINE U16 odd(U32 bytes) { return as<U16>(as<I16>(bytes) >> 8); }
+
+  static MP_INLINE U16 add_nibbles(U16 sum, U32 weights, U32 codes) {
+    return sum + even(weights) * even(codes) + odd(weights) * odd(codes);
+  }
+  static MP_INLINE I32 total(U16 halves) {
+    return (as<I32>(as<U32>(halves) << 16) >> 16) + (as<I32>(halves) >> 16);
+  }
+
   static MP_INLINE U32 add_quads(U32 sum, U32 weights, U32 codes) {
-    const auto even = [](U32 bytes) { return as<U16>(as<I16>(as<U16>(bytes) << 8) >> 8); };
-    const auto odd = [](U32 bytes) { return as<U16>(as<I16>(bytes) >> 8); };
     weights ^= kSignBits;
     // Two products lie from -32512 to 32768, so one less fits int16.
-    const U32 pairs = as<U32>(even(weights) * even(codes) + odd(weights) * odd(codes) - 1);
-    return sum + as<U32>((as<I32>(pairs << 16) >> 16) + (as<I32>(pairs) >> 16) + 2);
+    return sum + as<U32>(total(even(weights) * even(codes) + odd(weights) * odd(codes) - 1) + 2);
   }
 };
 
@@ -29,5 +38,5 @@ constexpr mp_codes_kernel kGemmI8 =
 }  // namespace
 }  // namespace mp
 
-constexpr mp_backend mp_backend_portable =
-    mp::full_table("portable", &mp::kGemmF32, nullptr, &mp::kGemmI8);
+constexpr mp_backend mp_backend_portable = mp::with_int4<mp::PlainInt8Unit>(
+    mp::full_table("portable", &mp::kGemmF32, nullptr, &mp::kGemmI8));

@@ -4,7 +4,7 @@
 // spill its sums to make room, and GCC 12 surrounds VNNI with register copies.
 #pragma once
 
-#include "kernels/common/code_tiles.h"
+#include "kernels/common/int4.h"
 
 #if MP_VECTOR_BYTES == 64
 #define MP_INTRINSIC(name, ...) as<U32>(_mm512_##name(__VA_ARGS__))
@@ -36,6 +36,8 @@ struct PairUnit {
 template <class Unit>
 // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): no unit is ever constructed
 struct X86Unit : QuadUnit<Unit> {
+  using Partial = U32;
+
   // Pairs of unsigned `a` times signed `b`, into int16 lanes, which saturate.
   static MP_INLINE U32 multiply_bytes(U32 a, U32 b) {
     return MP_INTRINSIC(maddubs_epi16, raw(a), raw(b));
@@ -50,7 +52,14 @@ struct X86Unit : QuadUnit<Unit> {
 struct MaddUnit : X86Unit<MaddUnit> {
   static constexpr bool kSaturates = true;
 
+  static MP_INLINE I32 total(U32 halves) {
+    return as<I32>(MP_INTRINSIC(madd_epi16, raw(halves), raw(splat<U32>(0x00010001U))));
+  }
+
 #ifdef MP_EMULATED
+  static MP_INLINE U32 add_nibbles(U32 sum, U32 a, U32 b) {
+    return as<U32>(as<U16>(sum) + as<U16>(multiply_bytes(a, b)));
+  }
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {
     return sum + MP_INTRINSIC(madd_epi16, raw(a), raw(b));
   }
@@ -58,6 +67,14 @@ struct MaddUnit : X86Unit<MaddUnit> {
     return add_pairs(sum, multiply_bytes(a, b), splat<U32>(0x00010001U));
   }
 #else
+  static MP_INLINE U32 add_nibbles(U32 sum, U32 a, U32 b) {
+    U32 product;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                 : "+v"(sum), "=&v"(product)
+                 : "v"(a), "v"(b));
+    return sum;
+  }
+
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) {
     U32 product;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
@@ -75,6 +92,9 @@ struct MaddUnit : X86Unit<MaddUnit> {
 };
 
 struct VnniUnit : X86Unit<VnniUnit> {
+  static MP_INLINE U32 add_nibbles(U32 sum, U32 a, U32 b) { return add_quads(sum, a, b); }
+  static MP_INLINE I32 total(U32 sum) { return as<I32>(sum); }
+
 #ifdef MP_EMULATED
   static MP_INLINE U32 add_pairs(U32 sum, U32 a, U32 b) { return MaddUnit::add_pairs(sum, a, b); }
   static MP_INLINE U32 add_quads(U32 sum, U32 a, U32 b) {

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, get_num_threads
 
 from mixprec._C import matmul
-from mixprec._core.numerics import DTYPES
+from mixprec._core.numerics import BF16, DTYPES, FP16
 from mixprec._core.state import Kernel, thread
+from mixprec._ops.grouped import grouped_mm
 from mixprec._ops.mm_family import MM_FAMILY, Signature, Terms, decode
 from mixprec._ops.recycling import recycled
-from mixprec._torch.dispatcher import ADDMM_ACTIVATION
+from mixprec._torch.dispatcher import ADDMM_ACTIVATION, GROUPED_MM
 from mixprec._torch.tensors import is_lazy
 
 _FORMATS = {dtype: index for index, dtype in enumerate(DTYPES)}
@@ -87,6 +88,13 @@ def _addmm_activation(*operands: Tensor, use_gelu: bool = False, **options: Any)
     return torch.ops.aten.gelu_(result) if use_gelu else result.relu_()
 
 
+def _grouped_mm(a: Tensor, b: Tensor, offs: Any = None, *rest: Any) -> Tensor | None:
+    """Its weight's gradient has another form, for which stock calls `mm` on each group."""
+    if b.dtype is not a.dtype or any(x is not None for x in rest):
+        return None
+    return grouped_mm(a, b, offs, FP16 if a.dtype is torch.float16 else BF16, a.dtype)
+
+
 def _may_overlap_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and 0 in tensor.stride()
 
@@ -128,6 +136,7 @@ def _kernels_for(*names: str) -> dict[str, Kernel]:
 
 MATRIX_KERNELS = _kernels_for(*(name for name, each in MM_FAMILY.items() if 1 not in each.dims))
 MATRIX_KERNELS |= _all_forms(ADDMM_ACTIVATION, _addmm_activation, in_place=False)
+MATRIX_KERNELS[GROUPED_MM] = _grouped_mm
 # Stock builds mv from addmv, and the out forms of dot and vdot from the plain ones.
 VECTOR_KERNELS = _kernels_for("addmv")
 VECTOR_KERNELS |= dict.fromkeys(("dot", "vdot"), functools.partial(_compute, MM_FAMILY["dot"]))

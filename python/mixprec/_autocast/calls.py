@@ -26,7 +26,7 @@ from mixprec._torch.modes import (
 )
 
 # The products whose operands torch.autocast does not cast.
-_NEVER_AUTOCAST = ("mv", "addmv", "dot")
+_NEVER_AUTOCAST = ("mv", "addmv", "dot", "grouped_mm")
 
 
 def _product(
@@ -43,6 +43,8 @@ def _product(
             query = args[0] if args else options.get("query")
             understood = understood and suits_as_mask(mask, query)
             operands = [*args[:3], *args[4:], *[options[k] for k in options if k != "attn_mask"]]
+    if name == "grouped_mm":  # Its handler checks the offsets.
+        operands = [*args[:2], *args[3:], *[options[k] for k in options if k != "offs"]]
     if not understood or not suit_kernels(operands):
         return function(*args, **kwargs), None
     if name == "matmul" and function is Tensor.__rmatmul__:

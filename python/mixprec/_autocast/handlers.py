@@ -27,7 +27,7 @@ KEYWORDS = frozenset(
         *("input", "other", "mat", "mat1", "mat2", "batch1", "batch2", "vec", "tensor", "dims"),
         *("alpha", "beta", "weight", "bias", "stride", "padding", "output_padding", "dilation"),
         *("groups", "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale"),
-        "enable_gqa",
+        *("enable_gqa", "offs", "out_dtype"),
     )
 )
 
@@ -89,6 +89,15 @@ def _mm_family(
     return torch.add(result, addend, alpha=beta * 1.0).to(output_dtype(a))
 
 
+def _grouped_mm(
+    numerics: Numerics, input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, **rest: Any
+) -> _Result:
+    """torch.autocast leaves this one's dtype alone."""
+    if bias is not None or input.dtype is not mat2.dtype:
+        return None
+    return _ops.grouped_mm(input, mat2, offs, numerics, input.dtype)
+
+
 def _convolution(
     axes: int,
     numerics: Numerics,
@@ -131,6 +140,7 @@ HANDLERS: dict[str, Callable[..., _Result]] = {
     "linear": linear,
     "matmul": matmul,
     **{name: functools.partial(_mm_family, each) for name, each in MM_FAMILY.items()},
+    "grouped_mm": _grouped_mm,
     "einsum": einsum,
     "tensordot": tensordot,
     "scaled_dot_product_attention": attention,

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from mixprec._accelerate.native import stock_is_native
+from mixprec._core import integration
 from mixprec._ops.mm_family import MM_FAMILY
+from mixprec._torch.dispatcher import GROUPED_MM
 from mixprec._torch.dynamo import constant_when_compiled
 from mixprec._torch.modes import BUILT_IN_FUNCTIONS
 
@@ -21,7 +23,7 @@ ATTENTION_LAYER = "multi_head_attention_forward"
 PRODUCTS = (
     *("linear", "matmul", *MM_FAMILY, "einsum", "tensordot", "conv1d", "conv2d", "conv3d"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-    *("scaled_dot_product_attention", ATTENTION_LAYER),
+    *("grouped_mm", "scaled_dot_product_attention", ATTENTION_LAYER),
 )
 _RECURRENT = (
     *("lstm", "gru", "rnn_tanh", "rnn_relu"),
@@ -73,14 +75,14 @@ def _torch_functions() -> Iterator[tuple[Any, str]]:
                 yield function, name
 
 
-_NAMES = dict(_torch_functions())
+_NAMES = dict(_torch_functions()) | {getattr(torch, GROUPED_MM, None): "grouped_mm"}
 _KNOWN = frozenset(_NAMES.values())
 
 
 @constant_when_compiled
 def name_of(function: Any) -> str:
     """The name that lists know a torch function by, or an empty one."""
-    return _NAMES.get(function, "")
+    return _NAMES.get(function) or integration.active.product_name(function)
 
 
 def _parse_name(argument: str, entry: object) -> str:

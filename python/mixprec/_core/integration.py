@@ -11,6 +11,14 @@ from torch.nn import Module
 class Integration(NamedTuple):
     # Whether a class is another library's Linear, with a weight of shape [in, out].
     is_transposed_linear: Callable[[type], bool]
+    # Whether a class holds a mixture's experts, as transformers' experts interface has them.
+    is_experts: Callable[[type], bool]
+    # For another library's operator, the name of torch's product that it stands for, or "".
+    product_name: Callable[[Any], str]
+    # The layers that turn a model's last features into its logits.
+    heads: Callable[[Module], list[Module]]
+    # Runs a language model on random tokens. It returns False for any other model.
+    run_on_random_tokens: Callable[[Module], bool]
     # The modules in a model that are adapters, which are there to be trained.
     adapters: Callable[[Module], list[Module]]
     # The objects, other than modules, whose attributes `after_quantize` and `after_revert` set.

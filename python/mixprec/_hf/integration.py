@@ -3,7 +3,7 @@
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._hf import adapters, compiling, master_weights, models, offloading
+from mixprec._hf import adapters, compiling, master_weights, models, offloading, random_tokens
 from mixprec._hf.quantization_config import update_configs
 
 
@@ -15,6 +15,10 @@ def _after_quantize(model: Module) -> None:
 def install() -> None:
     integration.active = integration.Integration(
         is_transposed_linear=models.is_conv1d,
+        is_experts=models.is_experts,
+        product_name=models.product_name,
+        heads=models.heads,
+        run_on_random_tokens=random_tokens.run,
         adapters=adapters.adapters_in,
         configs=lambda model: [part.config for part in models.pretrained_models(model)],
         after_quantize=_after_quantize,

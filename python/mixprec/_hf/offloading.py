@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mixprec.nn._frozen.stored import Stored
+from mixprec._ops.frozen import INT4
+from mixprec.nn._frozen.stored import Stored, as_rows
 from mixprec.nn._frozen.weight import FrozenWeight, frozen_parameter
 
 
@@ -24,7 +25,9 @@ class _Offloaded(FrozenWeight):
 
     @property
     def shape(self) -> Any:  # type: ignore[override]
-        return _ShapeOfEither(self.size())
+        shape = _ShapeOfEither(self.size())
+        shape.of_codes = self.held.shape if self.stored.precision is INT4 else self.size()
+        return shape
 
     @classmethod
     def _parameter_for(cls, value: Tensor) -> Any:
@@ -35,10 +38,12 @@ class _Offloaded(FrozenWeight):
             if value.dim() == like.dim():  # peft offloads the values of a merged weight.
                 stored = like.stored_for(value)
             else:
-                codes = value.squeeze(-1).t() if like.transposed else value.squeeze(-1)
+                codes = value.squeeze(-1)
+                if like.stored.precision is not INT4:
+                    codes = as_rows(codes, like.transposed, like.stored.experts)
                 codes = codes.to(like.held.dtype, copy=True).contiguous()
                 if (known := cls.scales_for.get(_checksum(codes))) is None:
-                    raise ValueError("these are not the codes that this 8-bit weight offloaded")
+                    raise ValueError("these are not the codes that this frozen weight offloaded")
                 stored = known.mapped(torch.clone).with_codes(codes)
                 # accelerate would cache the result under the address of its float copy of the
                 # codes, so the copy must not keep one.
@@ -51,8 +56,10 @@ class _Offloaded(FrozenWeight):
 class _ShapeOfEither(tuple[int, ...]):
     """A weight's shape. accelerate compares it with that of the codes, which ends in a 1."""
 
+    of_codes: tuple[int, ...]
+
     def __ne__(self, other: Any) -> bool:
-        return other not in (tuple(self), (*self, 1))
+        return other not in (tuple(self), (*self.of_codes, 1))
 
     def numel(self) -> int:
         return torch.Size(self).numel()

@@ -40,7 +40,7 @@ def update_configs(model: Module) -> None:
                 warnings.warn(unsupported("save_pretrained", cause), stacklevel=1)
             part._weight_conversions = []
             classes.add(type(part).__name__)
-            section["precision"] = "fp8" if "fp8" in precisions else "int8"
+            section["precision"] = next((x for x in ("int4", "fp8") if x in precisions), "int8")
         elif vars(part).get("_weight_conversions") == []:
             del part._weight_conversions
         if classes:

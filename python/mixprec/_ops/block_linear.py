@@ -22,12 +22,16 @@ def _scale_rows(geometry: Geometry) -> int:
     return 4 * ((rows + block - 1) // block if block else torch.sym_min(rows, 1))
 
 
+def block_variant(geometry: Geometry) -> tuple[int, bool]:
+    return geometry[0] or _WHOLE, bool(geometry[1])
+
+
 class BlockLinearKernels(LinearKernels):
     def geometry(self, input: Tensor, weight: Tensor, options: Sequence[int]) -> Geometry:
         return (*options, input.shape[0])
 
     def variant(self, geometry: Geometry) -> tuple[int, bool]:
-        return geometry[0] or _WHOLE, bool(geometry[1])
+        return block_variant(geometry)
 
     def new_copy(self, input: Tensor, geometry: Geometry, dtype: torch.dtype) -> Tensor:
         head = _scale_rows(geometry) if dtype in FP8_DTYPES else 0

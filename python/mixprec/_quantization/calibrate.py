@@ -12,9 +12,10 @@ from mixprec._autocast import call_unintercepted
 from mixprec._core.checks import check_model
 from mixprec._core.selection import Patterns, select
 from mixprec._quantization.calibration import Calibration
-from mixprec._quantization.observers import MinMax, MovingAverage, Percentile
+from mixprec._quantization.observers import MeanSquares, MinMax, MovingAverage, Percentile
 from mixprec._quantization.static import takes_scale, weight_shape
 from mixprec.nn._conversion.bypasses import never_called
+from mixprec.nn._conversion.kinds import may_be_int4
 
 
 @contextlib.contextmanager
@@ -27,20 +28,21 @@ def calibrate(
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> Iterator[Calibration]:
-    """Record the range of each layer's input while the block runs the model.
+    """Record each layer's input while the block runs the model, for static scales or for int4.
 
     ``observer`` is "minmax", "moving_average" (``momentum``, by default 0.01) or "percentile"
     (``percentile``, by default 99.99). The model computes as it does outside the block.
     """
     check_model(model)
     new_observer = _observer_factory(observer, percentile, momentum)
-    chosen = set(map(id, select(model, takes_scale, include, exclude))) - never_called(model).keys()
+    watched = select(model, lambda x: takes_scale(x) or may_be_int4(x), include, exclude)
+    chosen = set(map(id, watched)) - never_called(model).keys()
     layers = {name: layer for name, layer in model.named_modules() if id(layer) in chosen}
-    calibration = Calibration(dict.fromkeys(layers))
+    calibration = Calibration({name: None for name, layer in layers.items() if takes_scale(layer)})
     hooks = contextlib.ExitStack()
     try:
         for name, layer in layers.items():
-            hook = _RangeHook(calibration, name, new_observer())
+            hook = _InputHook(calibration, name, new_observer())
             hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         yield calibration
         hooks.close()
@@ -49,11 +51,12 @@ def calibrate(
         raise
 
 
-class _RangeHook:
+class _InputHook:
     """A hook that keeps one layer's entry up to date, so a calibration can be saved at any time."""
 
     def __init__(self, calibration: Calibration, name: str, observer: MinMax) -> None:
         self._calibration, self._name, self._observer = calibration, name, observer
+        self._squares = MeanSquares()
 
     def __call__(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         input = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
@@ -64,6 +67,10 @@ class _RangeHook:
             record(layer, input)
 
     def _record(self, layer: nn.Module, input: Tensor) -> None:
+        if may_be_int4(layer) and (squares := call_unintercepted(self._squares.observe, input)):
+            self._calibration.mean_squares[self._name] = squares
+        if not takes_scale(layer):
+            return
         call_unintercepted(self._observer.observe, input)
         self._calibration.layers[self._name] = self._observer.range()
         if (shape := weight_shape(layer)) is not None:

@@ -1,5 +1,6 @@
-"""``Calibration``: the range of each layer's input, and its JSON file."""
+"""``Calibration``: what is known of each layer's input, and its JSON file."""
 
+import base64
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -23,7 +24,12 @@ class Calibration:
         self.layers = dict(layers or {})
         # Leading sizes of the weights, where known. They show when a file is of another model.
         self.shapes: dict[str, list[int]] = {}
+        # For int4, the mean square of each input feature: see `MeanSquares`.
+        self.mean_squares: dict[str, bytes] = {}
         self._source = source
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"mean_squares": {}} | state)  # Version 1 had none.
 
     @property
     def unvisited(self) -> list[str]:
@@ -39,7 +45,10 @@ class Calibration:
                 fields["weight_shape"] = self.shapes[name]
             lines.append(f"    {json.dumps(name)}: {json.dumps(fields, allow_nan=False)}")
         head = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n  "layers": {{\n'
-        write_atomically(path, head + ",\n".join(lines) + "\n  }\n}\n")
+        text = head + ",\n".join(lines) + "\n  }"
+        if squares := {k: base64.b64encode(x).decode() for k, x in self.mean_squares.items()}:
+            text += ',\n  "mean_squares": ' + json.dumps(squares, indent=2).replace("\n", "\n  ")
+        write_atomically(path, text + "\n}\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
@@ -59,6 +68,13 @@ class Calibration:
                 result._read_layer(name, fields)
             except ValueError as error:
                 raise result.fault(name, str(error)) from None
+        if not isinstance(squares := document.get("mean_squares", {}), dict):
+            raise ValueError(f'{source}: "mean_squares" must be an object keyed by layer name')
+        for name, text in squares.items():
+            try:
+                result.mean_squares[name] = base64.b64decode(text, validate=True)
+            except (TypeError, ValueError):
+                raise result.fault(name, "its mean squares are not a string in base64") from None
         return result
 
     @classmethod
@@ -115,6 +131,14 @@ class Calibration:
 
     def __repr__(self) -> str:
         return f"Calibration({len(self.layers)} layers, unvisited: {self.unvisited})"
+
+
+def as_calibration(given: Calibration | str | os.PathLike[str]) -> Calibration:
+    if isinstance(given, str | os.PathLike):
+        return Calibration.load(given)
+    if not isinstance(given, Calibration):
+        raise TypeError(f"calibration must be a Calibration or a path, got {type(given).__name__}")
+    return given
 
 
 def _number(fields: dict[str, Any], key: str) -> float:

@@ -4,22 +4,24 @@ Each function takes all the layers that share one weight. ``adapt_model`` follow
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mixprec._core import integration
-from mixprec._ops.frozen import Scheme
+from mixprec._ops.frozen import INT4, Scheme
+from mixprec._ops.frozen.int4 import round_to_groups
 from mixprec._torch.fsdp import is_managed
 from mixprec.nn._conversion.bypasses import never_called, update_fast_paths
 from mixprec.nn._conversion.classes import change_class, class_after_quantize, class_after_revert
 from mixprec.nn._conversion.convert import why_not_convertible
-from mixprec.nn._conversion.kinds import has_quantized_form, kind_of
+from mixprec.nn._conversion.kinds import has_quantized_form, is_mixture, kind_of, weight_names
 from mixprec.nn._conversion.loading import guard_loading
-from mixprec.nn._frozen.attention import projection_names
 from mixprec.nn._frozen.base import QuantizedLayer
-from mixprec.nn._frozen.stored import Stored, store, store_tied_head
+from mixprec.nn._frozen.int4 import store_int4
+from mixprec.nn._frozen.stored import Stored, as_rows, store, store_tied_head
 from mixprec.nn._frozen.weight import frozen_parameter
 from mixprec.nn._layer import ConvertedLayer
 
@@ -46,10 +48,6 @@ def skip_reasons(model: nn.Module, attention: Iterable[nn.Module] = ()) -> dict[
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-def weight_names(layer: nn.Module) -> list[str]:
-    return projection_names(layer) if isinstance(layer, nn.MultiheadAttention) else ["weight"]
-
-
 def _why_not_quantizable(layer: nn.Module) -> str | None:
     if reason := why_not_convertible(layer):
         return reason
@@ -69,6 +67,8 @@ def _why_not_quantizable(layer: nn.Module) -> str | None:
 
 def is_transposed(layer: nn.Module) -> bool:
     """Whether the stock weight is [in, out]."""
+    if is_mixture(layer):
+        return bool(layer.is_transposed)
     return kind_of(type(layer)).quantized._mp_transposed
 
 
@@ -77,11 +77,22 @@ def is_tied_head(layers: Sequence[nn.Module]) -> bool:
     return {isinstance(layer, nn.Embedding) for layer in layers} == {True, False}
 
 
-def round_weight(layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype) -> Stored:
-    """``weight`` has the stock layers' shape. Nothing is changed."""
+def rows_of(layer: nn.Module, weight: Tensor) -> tuple[Tensor, int]:
+    """A weight of the layer as `Stored` has it, and the number of its experts."""
+    experts = len(weight) if is_mixture(layer) else 0
+    return as_rows(weight, is_transposed(layer), experts), experts
+
+
+def round_weight(
+    layers: Sequence[nn.Module], weight: Tensor, dtype: torch.dtype, group_size: int = 0
+) -> Stored:
+    """``weight`` has the stock layers' shape. Nothing is changed. int4's groups are not fitted."""
     with torch.inference_mode(False), torch.no_grad():
-        weight = weight.t() if is_transposed(layers[0]) else weight
-        return store_tied_head(weight) if is_tied_head(layers) else store(weight, dtype)
+        rows, experts = rows_of(layers[0], weight)
+        if dtype is INT4:
+            return store_int4(round_to_groups(rows, group_size)[0], group_size, experts)
+        stored = store_tied_head(rows) if is_tied_head(layers) else store(rows, dtype)
+        return replace(stored, experts=experts)
 
 
 def freeze(

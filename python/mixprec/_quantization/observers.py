@@ -1,4 +1,4 @@
-"""Observers: each turns any number of batches into one range, in bounded memory."""
+"""Observers: each turns any number of batches into one result, in bounded memory."""
 
 import math
 
@@ -34,6 +34,35 @@ class MinMax:
     def _add(self, values: Tensor, batch: Range) -> None:
         seen = self._range or batch
         self._range = Range(min(seen.min, batch.min), max(seen.max, batch.max))
+
+
+class MeanSquares:
+    """Of each feature, as a byte: how many eighths of an octave it lies under the largest."""
+
+    _STEPS = 8
+
+    def __init__(self) -> None:
+        self._sums: Tensor | int = 0
+
+    def observe(self, input: Tensor) -> bytes | None:
+        """The result so far. None until there has been a finite value other than zero."""
+        if input.is_nested:
+            input = torch.cat([x.detach().reshape(-1, x.shape[-1]) for x in input.unbind()])
+        if input.is_meta or input.dim() == 0 or input.numel() == 0:
+            return None
+        rows = input.detach().to_dense().reshape(-1, input.shape[-1]).nan_to_num(0.0, 0.0, 0.0)
+        if isinstance(self._sums, Tensor) and len(self._sums) != rows.shape[1]:
+            return None  # The layer is about to refuse it.
+        sums = self._sums = self._sums + rows.float().square().sum(0).double().nan_to_num(0.0, 0.0)
+        if not sums.any():
+            return None
+        steps = (sums.max() / sums).log2() * self._STEPS
+        return steps.round().clamp(max=255).byte().numpy().tobytes()
+
+    @classmethod
+    def decoded(cls, result: bytes) -> Tensor:
+        levels = torch.tensor(list(result), dtype=torch.float64, device="cpu")
+        return (levels / -cls._STEPS).exp2().float()
 
 
 class MovingAverage(MinMax):

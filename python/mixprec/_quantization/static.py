@@ -7,21 +7,21 @@ import torch
 from torch import nn
 
 from mixprec._ops.frozen import DYNAMIC, Scheme
-from mixprec._quantization.calibration import Calibration
+from mixprec._quantization.calibration import Calibration, as_calibration
 from mixprec._quantization.layers import InputMode
 from mixprec.nn._conversion.classes import class_after_revert
-from mixprec.nn._conversion.kinds import has_quantized_form, wraps_stock
+from mixprec.nn._conversion.kinds import has_quantized_form, is_mixture, wraps_stock
 
 _IN_ATTENTION = "dynamic, since a calibration does not look inside attention"
+_EXPERTS = "dynamic, since each expert sees other tokens"
 _WRAPPED = "dynamic, since its own forward may change the input that a calibration sees"
 _UNVISITED = "dynamic, since the calibration saw no input other than zero"
 
 
 def takes_scale(module: nn.Module) -> bool:
     """Whether it is a kind of layer that has an entry in a calibration."""
-    return has_quantized_form(module) and not isinstance(
-        module, nn.Embedding | nn.MultiheadAttention
-    )
+    is_other_kind = isinstance(module, nn.Embedding | nn.MultiheadAttention) or is_mixture(module)
+    return has_quantized_form(module) and not is_other_kind
 
 
 def static_modes(
@@ -31,12 +31,7 @@ def static_modes(
     dtype: torch.dtype,
 ) -> dict[int, InputMode]:
     """By each layer's id. A layer that cannot have a static input gets a dynamic one."""
-    if isinstance(calibration, str | os.PathLike):
-        calibration = Calibration.load(calibration)
-    if not isinstance(calibration, Calibration):
-        raise TypeError(
-            f"calibration must be a Calibration or a path, got {type(calibration).__name__}"
-        )
+    calibration = as_calibration(calibration)
     names = _entry_names(model, calibration)
     first_names = {id(module): name for name, module in model.named_modules()}
     attention = [module for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
@@ -48,6 +43,8 @@ def static_modes(
     }
     unvisited = []
     for layer in layers:
+        if is_mixture(layer):
+            modes[id(layer)] = InputMode(Scheme(DYNAMIC), _EXPERTS)
         if id(layer) in modes or not takes_scale(layer):
             continue
         if wraps_stock(class_after_revert(layer)):

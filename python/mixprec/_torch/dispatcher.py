@@ -14,6 +14,8 @@ _FEATURE = "accelerate"
 CONVOLUTION = "_convolution"
 # addmm and then ReLU or GELU, which the fused Transformer layer calls.
 ADDMM_ACTIVATION = "_addmm_activation"
+# What `F.grouped_mm` calls.
+GROUPED_MM = "_grouped_mm"
 # What `scaled_dot_product_attention` calls when it need not store the scores.
 FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 FUSED_ATTENTION_BACKWARD = f"{FUSED_ATTENTION}_backward"

@@ -19,7 +19,7 @@ from mixprec._compile.work import (
 )
 from mixprec._core.numerics import DTYPES, FLOAT_DTYPES, KernelSettings
 from mixprec._ops.conv_geometry import ConvGeometry
-from mixprec._ops.frozen import WEIGHT_DTYPES, Scheme, multiplies_integers
+from mixprec._ops.frozen import UNROUNDED, WEIGHT_DTYPES, Scheme, is_int4, multiplies_integers
 
 _MAX_SHARED_DEPTH = 65536  # MP_INT8_DEPTH
 
@@ -226,13 +226,15 @@ def _quantized(
     is_integer = multiplies_integers(
         torch.empty(shape, dtype=held.dtype, device="meta"), scheme, False, groups
     )
+    if has_4_bits := is_int4(scheme, tuple(*packed)):
+        is_integer = scheme.activations != UNROUNDED
     require(
-        not packed or (is_integer and held.sizes[0] == groups),
+        not packed or ((is_integer or has_4_bits) and held.sizes[0] == groups),
         "its codes are packed for another layer",
     )
     code_type = TYPE_CODES[held.dtype]
     frozen = (
-        _flat(site.layout(scales, (torch.float32,))),
+        _flat(site.layout(scales, FLOAT_DTYPES)),
         tuple(scheme),
         code_type,
         is_integer,

@@ -22,6 +22,7 @@ def from_pretrained(
     include: Patterns = None,
     exclude: Patterns = None,
     *,
+    group_size: int | None = None,
     dtype: torch.dtype | str | None = None,
     model_class: type | None = None,
     revision: str | None = None,
@@ -33,9 +34,9 @@ def from_pretrained(
 ) -> Any:
     """Load a transformers model in eval mode, rounding one tensor at a time to ``precision``.
 
-    With "int8" or "fp8" the result is that of ``quantize``, and with "bf16" or "fp16" that of
-    ``convert`` on a model of that dtype. Weights that are stored at 8 bits are kept bit for bit,
-    and need no ``precision``. ``activations="auto"`` follows the checkpoint, or is "dynamic".
+    With "int8", "int4" or "fp8" the result is that of ``quantize``, and with "bf16" or "fp16" that
+    of ``convert`` on a model of that dtype. Weights that are stored at 8 or 4 bits are kept bit for
+    bit, and need no ``precision``. ``activations="auto"`` follows the checkpoint, or is "dynamic".
     ``dtype`` is that of the activations and of the tensors that are not quantized.
 
     ``model_class`` is a model class or an auto class, by default the checkpoint's own. ``options``
@@ -43,7 +44,7 @@ def from_pretrained(
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"name_or_folder must be a str or a path, got {name_or_folder!r}")
-    request = parse_request(precision, activations, calibration, include, exclude)
+    request = parse_request(precision, activations, calibration, include, exclude, group_size)
     dtype = _DTYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (None, "auto", *PARAMETER_DTYPES):
         raise ValueError(f"dtype must be 'auto' or one of {PARAMETER_DTYPES}, got {dtype!r}")
@@ -51,7 +52,9 @@ def from_pretrained(
         isinstance(model_class, type) and hasattr(model_class, "from_pretrained")
     ):
         raise TypeError(f"model_class must be a class of transformers, got {model_class!r}")
-    for option in ("trust_remote_code", "quantization_config", "gguf_file", "state_dict"):
+    if options.pop("gguf_file", None):
+        raise ValueError("mixprec.from_pretrained takes no gguf_file: GGUF is not supported")
+    for option in ("trust_remote_code", "quantization_config", "state_dict"):
         if options.pop(option, None):
             raise ValueError(
                 f"mixprec.from_pretrained takes no {option}; call transformers' own"

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from mixprec._ops.frozen import INT4, WEIGHT_DTYPES
+
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -49,6 +51,18 @@ class FileTensor(NamedTuple):
     read: Callable[[], Tensor]
     # If it is split off or joined, the stored tensors. `file` and `key` are those of the first.
     parts: "tuple[FileTensor, ...]" = ()
+    # Then this does to any tensors, one for each part, what `read` does to the stored ones.
+    join: "Callable[[Callable[[FileTensor], Tensor]], Tensor] | None" = None
+    # 4-bit codes have the shape [out, in], whichever way the file or the layer holds them.
+    is_4_bit: bool = False
+
+    @property
+    def precision(self) -> torch.dtype:
+        return INT4 if self.is_4_bit else self.dtype
+
+    @property
+    def is_codes(self) -> bool:
+        return self.is_4_bit or self.dtype in WEIGHT_DTYPES
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.file}: {self.key!r} {problem}")
@@ -76,6 +90,8 @@ def locate(
     name = os.path.expanduser(name_or_folder)
     if os.path.isdir(name):
         return _read_index(Path(name, subfolder), variant)
+    if name.endswith(".gguf"):
+        raise ValueError(f"{name}: GGUF is not supported; only safetensors files are read")
     if os.path.exists(name):
         raise NotADirectoryError(f"{name} is a file; pass the folder that holds it and {CONFIG}")
     if not isinstance(name_or_folder, str) or name.startswith((".", "/")):
@@ -130,6 +146,8 @@ def open_folder(folder: Folder, stack: ExitStack) -> tuple[Path, dict[str, FileT
 
 def require_safetensors(*files: Path) -> None:
     if not any(file.is_file() for file in files):
+        if any(files[0].parent.glob("*.gguf")):
+            raise FileNotFoundError(f"{files[0].parent} has only GGUF, which is not supported")
         raise FileNotFoundError(
             f"{files[0].parent} has no {' or '.join(file.name for file in files)}. Only safetensors"
             " files are read, because loading a pickled checkpoint can run code"
@@ -177,7 +195,8 @@ def _open_shard(file: Path, stack: ExitStack) -> dict[str, FileTensor]:
     for key in handle.keys():  # noqa: SIM118 (it is no dict)
         header = handle.get_slice(key)
         if header.get_dtype() not in _DTYPES:
-            raise ValueError(f"{file}: {key!r} has the unsupported dtype {header.get_dtype()}")
+            kind = "FP4" if header.get_dtype() == "F4" else header.get_dtype()
+            raise ValueError(f"{file}: {key!r} has the unsupported dtype {kind}")
         dtype, shape = _DTYPES[header.get_dtype()], tuple(header.get_shape())
         tensors[key] = FileTensor(file, key, dtype, shape, partial(_read, handle, file, key))
     return tensors

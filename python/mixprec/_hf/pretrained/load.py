@@ -17,8 +17,8 @@ from mixprec._hf.pretrained.config import (
     own_class,
     read_config,
 )
-from mixprec._hf.pretrained.layouts import is_own_format
 from mixprec._hf.pretrained.loader import Loader
+from mixprec._hf.pretrained.own_format import is_own_format
 from mixprec._hf.pretrained.plan import Checkpoint
 from mixprec._hf.pretrained.quantizer import QuantizationConfig
 from mixprec._hf.pretrained.request import HALF_DTYPES, Request

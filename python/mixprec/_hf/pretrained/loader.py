@@ -17,11 +17,12 @@ from transformers import PreTrainedModel, initialization
 from mixprec._core.selection import scope
 from mixprec._hf.models import unsupported
 from mixprec._hf.pretrained.files import open_files
-from mixprec._hf.pretrained.fill import choose, fill, rounds_floats
+from mixprec._hf.pretrained.fill import choose, fill, fit, rounds_floats
 from mixprec._hf.pretrained.names import renamed
 from mixprec._hf.pretrained.plan import Checkpoint, plan
 from mixprec._hf.pretrained.request import HALF_DTYPES, Request
 from mixprec._hf.quantization_config import is_ours, update_configs
+from mixprec._ops.frozen import INT4
 from mixprec._quantization import layers, quantize
 from mixprec.nn._conversion.convert import convert
 from mixprec.nn._conversion.coverage import warn_if_much_is_left
@@ -36,7 +37,8 @@ class Loader:
         self.has_model = False
         # The model's attributes that `read` replaced. It is None if nothing was read.
         self._originals: dict[str, Any] | None = None
-        self._unused_warning = ""
+        self._notes: list[str] = []
+        self._files = ExitStack()  # They stay open until `finish`, since int4 reads them twice.
         self._rounds = False
 
     def read(self, model: PreTrainedModel, files: list[str] | None, conversions: list[Any]) -> None:
@@ -46,22 +48,22 @@ class Loader:
             raise ValueError("mixprec cannot load a model in shards; pass no distributed_config")
         if files is None:  # The user's state dict is in memory already.
             return
-        with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             checkpoint = self.checkpoint
             if checkpoint is None:
                 paths = list(map(Path, files))
-                checkpoint = Checkpoint(paths[0], open_files(paths, stack), False)
+                checkpoint = Checkpoint(paths[0], open_files(paths, self._files), False)
             keep_in_fp32(model)
-            planned, unused = plan(model, checkpoint, self.section, conversions)
-            is_8_bit = is_ours(self.section) or any(item.rounded for item in planned)
-            if self.request.dtype is None and not (is_8_bit and self.request.include is None):
+            planned, unused, self._notes = plan(model, checkpoint, self.section, conversions)
+            is_frozen = is_ours(self.section) or any(item.rounded for item in planned)
+            if self.request.dtype is None and not (is_frozen and self.request.include is None):
                 raise ValueError(
                     f"{checkpoint.listing.parent} has float weights to round, so precision must"
-                    " be 'int8', 'fp8', 'bf16' or 'fp16'"
+                    " be 'int8', 'int4', 'fp8', 'bf16' or 'fp16'"
                 )
             self._rounds = rounds_floats(planned, self.request)
             self._choices = choose(model, planned, self.request)
-            self._computed = [item for item in planned if item.is_computed]
+            self._planned = planned
             stored = [item for item in planned if not item.is_computed]
             left = model.state_dict()
             fill(model, stored, self._choices)
@@ -71,7 +73,7 @@ class Loader:
             del left[name]
         keep_values(map(model.get_parameter_or_buffer, filled))
         if unused and checkpoint.is_strict:
-            self._unused_warning = (
+            self._notes.append(
                 f"{type(model).__name__} does not use {list(unused)} of {checkpoint.listing}"
             )
         reported = [] if checkpoint.is_strict else [renamed(key, conversions) for key in unused]
@@ -90,24 +92,27 @@ class Loader:
 
     def finish(self, model: PreTrainedModel) -> None:
         """Runs after transformers has initialised the tensors that were missing."""
-        dtype, activations, calibration, include, exclude = self.request
+        dtype, activations, calibration, include, exclude, group_size = self.request
         for name, value in (self._originals or {}).items():
             delattr(model, name) if value is None else setattr(model, name, value)
-        with torch.inference_mode(False), torch.no_grad():
+        with self._files, torch.inference_mode(False), torch.no_grad():
             if self._originals is not None:
-                fill(model, self._computed, self._choices)
+                planned, self._planned = self._planned, []
+                fill(model, [item for item in planned if item.is_computed], self._choices)
+                fit(model, planned, self._choices, self.request)
             if dtype in HALF_DTYPES:
                 update_configs(convert(model, dtype, None, include, exclude))
             elif self._originals is not None:
                 layers.adapt_model(model)
             elif dtype is not None:
                 activations = "dynamic" if activations == "auto" else activations
-                quantize(model, dtype, activations, calibration, include, exclude)
+                size = group_size if dtype is INT4 else None
+                quantize(model, dtype, activations, calibration, include, exclude, group_size=size)
 
     def warn(self, model: PreTrainedModel, stacklevel: int) -> None:
         """It is a separate step, so that the warnings can point at the user's call."""
-        if self._unused_warning:
-            warnings.warn(self._unused_warning, stacklevel=stacklevel + 1)
+        for note in self._notes:
+            warnings.warn(note, stacklevel=stacklevel + 1)
         if not self._rounds:
             return
         if not self._choices.dtypes:

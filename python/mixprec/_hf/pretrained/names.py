@@ -16,7 +16,14 @@ from mixprec._hf.pretrained.files import CONFIG, FileTensor
 
 # Buffers that older versions of transformers saved.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
-_SCALES = r"[._](weight|input|output|activation|q|k|v|kv)_(scale|zero_point|column|input|format)"
+_SCALES = (
+    r"[._](weight|proj|input|output|activation)_(scale|zero_point|column|input|format|order|g_idx)"
+)
+_CACHE = r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.output_scale$"
+_OF_CACHE = "scales for a quantized cache, where mixprec keeps keys and values in floats"
+# How DeepSeek's checkpoints, and those like them, count and name their extra layers.
+_PREDICTOR_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_layers")
+_PREDICTOR_KEY = r"\blayers\.(\d+)\.eh_proj\."
 _NUMBER = r"\.\d+\."
 
 
@@ -32,19 +39,13 @@ def match(
     model: PreTrainedModel, rules: Rules, tensors: dict[str, FileTensor], names: Collection[str]
 ) -> tuple[dict[str, FileTensor], dict[str, FileTensor]]:
     """The tensor for each of ``names`` that has one, and by their keys those that are left."""
-    renamings, converters = _by_kind(rules.conversions)
-    converters = [] if rules.is_as_saved else converters
-    known, prefix = dict.fromkeys(names, True), model.base_model_prefix
+    known, converters = dict.fromkeys(names, True), _by_kind(rules.conversions)[1]
     sources: dict[str, FileTensor] = {}
     others: dict[str, FileTensor] = {}
     groups: dict[str, list[tuple[str, FileTensor]]] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
         entry = tensors[key]
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
-        plain, _ = loading.rename_source_key(key, [], [], prefix, known)
-        plain = key if key in known else plain
-        if plain in known and (name not in known or rules.is_as_saved):
-            name, pattern = plain, None
+        name, pattern = _name_for(model, rules, key, known)
         if name not in known:
             others[key] = entry
         elif pattern is not None:
@@ -57,6 +58,18 @@ def match(
         converter = next(rule for rule in converters if group[0][0] in rule.source_patterns)
         sources |= _rearranged(model, converter, name, group)
     return sources, others
+
+
+def _name_for(
+    model: PreTrainedModel, rules: Rules, key: str, known: dict[str, Any]
+) -> tuple[str, str | None]:
+    """And the pattern of the converter that takes the key, if one does."""
+    (renamings, converters), prefix = _by_kind(rules.conversions), model.base_model_prefix
+    converters = [] if rules.is_as_saved else converters
+    name, pattern = loading.rename_source_key(key, renamings, converters, prefix, known)
+    plain = key if key in known else loading.rename_source_key(key, [], [], prefix, known)[0]
+    is_plain = plain in known and (name not in known or rules.is_as_saved)
+    return (plain, None) if is_plain else (name, pattern)
 
 
 def renamed(key: str, conversions: list[Any]) -> str:
@@ -84,8 +97,8 @@ def _rearranged(
         results = fresh.convert(first_name, model=model, config=model.config)
         return {name: v[0] if isinstance(v, list) else v for name, v in results.items()}
 
-    def read(name: str) -> Tensor:
-        return convert(lambda part: part.read())[name]
+    def join(name: str, read: Callable[[FileTensor], Tensor] = lambda part: part.read()) -> Tensor:
+        return convert(read)[name]
 
     parts = tuple(entry for _, entry in group)
     try:
@@ -94,7 +107,11 @@ def _rearranged(
         raise parts[0].error(f"cannot be made into {first_name!r}: {error}") from error
     return {
         name: parts[0]._replace(
-            dtype=x.dtype, shape=tuple(x.shape), read=partial(read, name), parts=parts
+            dtype=x.dtype,
+            shape=tuple(x.shape),
+            read=partial(join, name),
+            parts=parts,
+            join=partial(join, name),
         )
         for name, x in empties.items()
     }
@@ -104,21 +121,44 @@ def unexpected(
     model: PreTrainedModel, rules: Rules, unused: dict[str, FileTensor], is_strict: bool
 ) -> dict[str, FileTensor]:
     """The unused tensors that deserve a warning: another task's head, as in BERT's checkpoints."""
-    expected = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
-    left = {k: v for k, v in unused.items() if not any(re.search(p, k) for p in expected)}
+    left = _not_ignored(model, unused)
     scales = {key: entry for key, entry in left.items() if re.search(_SCALES, key)}
     # Each check guesses another name for a tensor. If the model has that name, it is an error.
-    checks = [(_siblings(scales), "it belongs to no 8-bit weight, or not to its scheme")]
+    checks = [(_siblings(scales), "it belongs to no quantized weight, or not to its scheme")]
     if is_strict:
         renumbered = {re.sub(_NUMBER, ".0.", key): entry for key, entry in left.items()}
         checks += [
             (renumbered, f"{CONFIG} describes fewer layers"),
             (_siblings(left), f"{CONFIG} describes a layer without it"),
         ]
+    known = dict.fromkeys(model.state_dict() if left else (), True)
     for guesses, reason in checks:
-        if guesses and (found := match(model, rules, guesses, model.state_dict())[0]):
-            raise next(iter(found.values())).error(f"is unused: {reason}")
+        for key in sorted(guesses, key=loading.dot_natural_key):
+            if _name_for(model, rules, key, known)[0] in known:
+                raise guesses[key].error(f"is unused: {reason}")
     return left
+
+
+def set_aside(model: PreTrainedModel, unused: dict[str, FileTensor]) -> list[str]:
+    """Takes out the tensors for features that transformers lacks too, and returns notes on them."""
+    config, notes = model.config.get_text_config(decoder=True), []
+    layers = getattr(config, "num_hidden_layers", None)
+    counts = [getattr(config, name, None) for name in _PREDICTOR_COUNTS]
+    numbers = [
+        layers + at for x in counts if type(x) is type(layers) is int for at in range(min(x, 64))
+    ]
+    numbers += [found[1] for key in unused if (found := re.search(_PREDICTOR_KEY, key))]
+    predictors = rf"\blayers\.({'|'.join(map(str, numbers))})\."
+    for pattern, what in (predictors, "layers that predict further tokens"), (_CACHE, _OF_CACHE):
+        if keys := [key for key in _not_ignored(model, unused) if re.search(pattern, key)]:
+            first, *rest = map(unused.pop, keys)
+            notes.append(f"{first.file}: {first.key!r} and {len(rest)} more are ignored: {what}")
+    return notes
+
+
+def _not_ignored(model: PreTrainedModel, unused: dict[str, FileTensor]) -> dict[str, FileTensor]:
+    expected = [*_OBSOLETE, *(model._keys_to_ignore_on_load_unexpected or ())]
+    return {k: v for k, v in unused.items() if not any(re.search(p, k) for p in expected)}
 
 
 def _siblings(tensors: dict[str, FileTensor]) -> dict[str, FileTensor]:

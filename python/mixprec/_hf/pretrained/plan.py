@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from mixprec._hf.pretrained import layouts
+from mixprec._hf.pretrained import own_format
 from mixprec._hf.pretrained.files import CONFIG, FileTensor
-from mixprec._hf.pretrained.names import Rules, assign, match, owner, unexpected
+from mixprec._hf.pretrained.names import Rules, assign, match, owner, set_aside, unexpected
+from mixprec._hf.pretrained.packed import present_as_plain
+from mixprec._hf.pretrained.published import read_published
+from mixprec._hf.pretrained.scales import Companions
 from mixprec._hf.pretrained.schemes import Declarations
 from mixprec._hf.quantization_config import UNRENAMED, is_ours
 from mixprec._ops.frozen import WEIGHT_DTYPES
-from mixprec._quantization.layers import weight_names
-from mixprec.nn._conversion.kinds import has_quantized_form
+from mixprec._quantization.layers import rows_of
+from mixprec.nn._conversion.kinds import has_quantized_form, weight_names
 
 # Inference reads neither, and well-known checkpoints lack them.
 _OPTIONAL = (r"\.num_batches_tracked$", r"(^|\.)masked_spec_embed$")
@@ -34,38 +37,39 @@ class Planned(NamedTuple):
 
     names: list[str]
     source: FileTensor
-    rounded: layouts.Rounded | None
+    rounded: own_format.Rounded | None
     # Whether transformers computes it, so that it can be read only after transformers' turn.
     is_computed: bool = False
 
 
 def plan(
     model: PreTrainedModel, checkpoint: Checkpoint, section: Any, conversions: list[Any]
-) -> tuple[list[Planned], dict[str, FileTensor]]:
-    """The tensors to read, and those left unused. ``section`` is the quantization_config.
+) -> tuple[list[Planned], dict[str, FileTensor], list[str]]:
+    """The tensors to read, those left unused, and notes. ``section`` is the quantization_config.
 
     The largest comes first, so that its float copy is gone before the model has grown.
     """
     listing, tensors, is_strict = checkpoint
-    is_own = layouts.is_own_format(tensors)
+    is_own = own_format.is_own_format(tensors)
     declarations = Declarations(listing.with_name(CONFIG), None if is_ours(section) else section)
     unrenamed = section.get(UNRENAMED) if is_own and is_ours(section) else None
     saved_as = (model.config.architectures or [None])[0]
     rules = Rules(conversions, isinstance(unrenamed, list) and saved_as in unrenamed)
-    layouts.unpack(tensors)
-    names = [*model.state_dict(), *(layouts.own_names(model) if is_own else [])]
+    own_format.mark_4_bits(tensors)
+    present_as_plain(tensors, declarations.packing)
+    names = [*model.state_dict(), *(own_format.own_names(model) if is_own else [])]
     sources, others = match(model, rules, tensors, names)
-    planned, absent = [], []
+    planned, absent, companions = [], [], Companions(others)
     for tie in _ties(model):
         if not sources.keys().isdisjoint(tie):
             for names, source in _untie_unequal(model, tie, sources):
                 if not _fits(model, names, source, is_strict):
-                    layouts.take_own(names, sources)
+                    own_format.take_own(names, sources)
                 elif is_own:
-                    rounded = layouts.read_own(model, names, source, sources)
+                    rounded = own_format.read_own(model, names, source, sources)
                     planned.append(Planned(names, source, rounded))
                 else:
-                    rounded = layouts.read_published(model, names, source, others, declarations)
+                    rounded = read_published(model, names, source, companions, declarations)
                     planned.append(Planned(names, source, rounded))
         elif _is_never_saved(model, tie[0]):
             planned.append(_computed(model, checkpoint, tie, sources))
@@ -76,7 +80,8 @@ def plan(
         raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
     others |= {part.key: part for source in sources.values() for part in source.parts or [source]}
     planned.sort(key=lambda item: -math.prod(item.source.shape))
-    return planned, unexpected(model, rules, others, is_strict)
+    notes = set_aside(model, others)
+    return planned, unexpected(model, rules, others, is_strict), notes
 
 
 def _ties(model: PreTrainedModel) -> list[list[str]]:
@@ -108,25 +113,33 @@ def _untie_unequal(
 
 def _equal(first: FileTensor, second: FileTensor) -> bool:
     # Equal codes may have different scales.
-    if first.dtype != second.dtype or first.dtype in WEIGHT_DTYPES:
+    if first.dtype != second.dtype or first.is_codes:
         return False
     return torch.equal(first.read(), second.read())
 
 
 def _fits(model: PreTrainedModel, names: list[str], source: FileTensor, is_strict: bool) -> bool:
     wanted = model.get_parameter_or_buffer(names[0])
-    is_codes = source.dtype in WEIGHT_DTYPES
-    if source.shape != wanted.shape and not (is_codes and source.shape == (*wanted.shape, 1)):
+    shapes = [wanted.shape, (*wanted.shape, 1)][: 1 + source.is_codes]
+    if (
+        source.is_4_bit
+        and has_quantized_form(layer := owner(model, names[0])[0])
+        and wanted.dim() > 1
+    ):
+        rows, experts = rows_of(layer, torch.empty(wanted.shape, device="meta"))
+        shapes = [rows.shape, wanted.shape][: 2 if experts and source.parts else 1]
+    if source.shape not in shapes:
         if is_strict:
             raise source.error(
-                f"has shape {list(source.shape)}, but {CONFIG} calls for {list(wanted.shape)}"
+                f"has shape {list(source.shape)}, but {CONFIG} calls for {list(shapes[0])}"
             )
         return False
-    if is_codes:
+    if source.is_codes:
         for name in names:
             layer, attribute = owner(model, name)
             if not has_quantized_form(layer) or attribute not in weight_names(layer):
-                raise source.error(f"is 8-bit, but {type(layer).__name__} needs a float {name!r}")
+                bits, kind = 4 if source.is_4_bit else 8, type(layer).__name__
+                raise source.error(f"is {bits}-bit, but {kind} needs a float {name!r}")
     elif wanted.is_floating_point() and not source.dtype.is_floating_point:
         raise source.error(f"is {source.dtype}, but the model needs floating-point values")
     return True
@@ -146,9 +159,9 @@ def _computed(
     if not any(name.startswith(names[0]) for name in sources):
         return Planned(names, source, None, True)
     # It was quantized, and only its scales were saved.
-    dtypes = {entry.dtype for entry in checkpoint.tensors.values()} & set(WEIGHT_DTYPES)
+    dtypes = {entry.precision for entry in checkpoint.tensors.values()} & set(WEIGHT_DTYPES)
     source = source._replace(dtype=next(iter(dtypes - {torch.int8}), torch.int8))
-    return Planned(names, source, layouts.requantize(model, names, source, sources), True)
+    return Planned(names, source, own_format.requantize(model, names, source, sources), True)
 
 
 def _is_optional(model: PreTrainedModel, name: str) -> bool:

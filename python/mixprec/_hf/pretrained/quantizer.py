@@ -28,6 +28,7 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     quant_method = METHOD
     _loader: Any = None  # from mixprec.from_pretrained, which checks more than transformers does
+    group_size: int | None = None
 
     def __init__(
         self,
@@ -36,10 +37,13 @@ class QuantizationConfig(QuantizationConfigMixin):
         calibration: Calibration | str | os.PathLike[str] | None = None,
         include: Patterns = None,
         exclude: Patterns = None,
+        *,
+        group_size: int | None = None,
     ) -> None:
-        request = parse_request(precision, activations, calibration, include, exclude)
+        request = parse_request(precision, activations, calibration, include, exclude, group_size)
         self.precision, self.activations, self.calibration = precision, activations, calibration
         self.include, self.exclude = request.include, request.exclude
+        self.group_size = group_size
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
@@ -74,6 +78,7 @@ class Quantizer(HfQuantizer):
                 config.calibration,
                 config.include,
                 config.exclude,
+                config.group_size,
             )
         self._loader = config._loader or Loader(request, section, None)
 

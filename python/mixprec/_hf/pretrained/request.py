@@ -10,9 +10,14 @@ import torch
 
 from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns
-from mixprec._ops.frozen import WEIGHT_DTYPES
+from mixprec._ops.frozen import INT4, WEIGHT_DTYPES
 from mixprec._quantization import Calibration
-from mixprec._quantization.quantize import PRECISIONS, check_calibration_is_used, parse_activations
+from mixprec._quantization.quantize import (
+    PRECISIONS,
+    check_calibration_is_used,
+    parse_activations,
+    parse_group_size,
+)
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _PRECISIONS = PRECISIONS | {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,6 +32,7 @@ class Request(NamedTuple):
     calibration: Calibration | str | os.PathLike[str] | None = None
     include: Patterns = None
     exclude: Patterns = None
+    group_size: int = 0
 
 
 def parse_request(
@@ -35,19 +41,23 @@ def parse_request(
     calibration: Calibration | str | os.PathLike[str] | None,
     include: Patterns,
     exclude: Patterns,
+    group_size: int | None,
 ) -> Request:
     dtype = _PRECISIONS.get(precision) if isinstance(precision, str) else precision
-    if precision is not None and dtype not in (*HALF_DTYPES, *WEIGHT_DTYPES):
+    if precision is not None and dtype not in (*HALF_DTYPES, *WEIGHT_DTYPES, INT4):
         raise ValueError(
-            "precision must be 'int8', 'fp8', 'bf16', 'fp16', a matching torch dtype or None,"
-            f" got {precision!r}"
+            "precision must be 'int8', 'int4', 'fp8', 'bf16', 'fp16', a matching torch dtype or"
+            f" None, got {precision!r}"
         )
     if activations != "auto":
         parse_activations(activations)
     if dtype in HALF_DTYPES and (activations != "auto" or calibration is not None):
-        raise ValueError(f"activations and calibration apply only to 8 bits, got {precision!r}")
-    check_calibration_is_used(activations, calibration)
-    return Request(dtype, activations, calibration, _reusable(include), _reusable(exclude))
+        raise ValueError(
+            f"activations and calibration apply only to 8 bits or 4, got {precision!r}"
+        )
+    check_calibration_is_used(dtype, activations, calibration)
+    size = parse_group_size(dtype, group_size)
+    return Request(dtype, activations, calibration, _reusable(include), _reusable(exclude), size)
 
 
 def _reusable(patterns: Patterns) -> Patterns:

@@ -5,15 +5,37 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module
+from torch.nn import Embedding, Module
+
+from mixprec._ops.frozen import INT4, int4
+from mixprec.nn._conversion.kinds import is_mixture
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_TYPES = {"float": _FP8, "int": (torch.int8,)}
+_TYPES = {("float", 8): _FP8, ("int", 8): (torch.int8,), ("int", 4): (INT4,)}
+_ANY_SCALES = ("tensor", "channel", "block")
+_USUAL_BLOCK, _MX_BLOCK = (128, 128), (1, 32)
+# By ModelOpt's quant_algo.
+_MODELOPT = {
+    "FP8": (("tensor", "channel"), (0, 0), "either"),
+    "FP8_PER_CHANNEL_PER_TOKEN": (("channel",), (0, 0), "dynamic"),
+    "FP8_PB_WO": (("block",), _USUAL_BLOCK, None),
+    "MXFP8": (("block",), _MX_BLOCK, "dynamic"),
+}
+# By auto-round's packing_format.
+_AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
+# What users know these methods as.
+_OUT_OF_SCOPE = {
+    "bitsandbytes": "NF4, FP4 or LLM.int8",
+    "gguf": "GGUF",
+    "mxfp4": "FP4",
+    "nvfp4": "FP4",
+}
 _FORMATS = (
     "float-quantized",
     "int-quantized",
     "naive-quantized",
     "pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
     "dense",
 )
@@ -27,6 +49,8 @@ class Declared(NamedTuple):
     # "dynamic", "static" or None, or "either" if only the presence of an input scale tells.
     inputs: str | None
     asymmetric_inputs: bool = False
+    asymmetric_weights: bool = False
+    packing: str | None = None  # "gptq", "gptq_v2" or "awq"
 
 
 class Declarations:
@@ -37,6 +61,7 @@ class Declarations:
         self._everywhere: Declared | None = None
         self._targets: dict[str, Declared] = {}
         self._ignored: list[str] = []
+        self.is_uncompressed = False  # Its weights are floats, with their scales beside them.
         try:
             self._parse(section or {})
             for pattern in [*self._targets, *self._ignored]:
@@ -45,11 +70,20 @@ class Declarations:
         except (TypeError, LookupError, AttributeError, re.error) as error:
             raise ValueError(f"{file}: quantization_config is malformed ({error!r})") from None
 
+    @property
+    def packing(self) -> str | None:
+        return self._everywhere and self._everywhere.packing  # type: ignore[return-value]
+
     def find(self, names: list[str], layer: Module) -> Declared | None:
         """A layer has a name in the file and one in the model, and a config may use either."""
-        if self._everywhere is not None:
-            return self._everywhere
+        if (declared := self._everywhere) is not None:
+            if isinstance(layer, Embedding):  # transformers gives a table one scale.
+                return declared._replace(
+                    strategies=tuple(dict.fromkeys(("tensor", *declared.strategies)))
+                )
+            return declared
         classes = [cls.__name__ for cls in type(layer).__mro__]
+        classes += ["Linear"] if is_mixture(layer) else []  # as its experts were when it was saved
 
         def closeness(pattern: str) -> int:
             """A name beats a regular expression, which beats a class. Zero is no match."""
@@ -63,24 +97,54 @@ class Declarations:
         return self._targets[best] if best is not None and closeness(best) else None
 
     def _parse(self, section: dict[str, Any]) -> None:
-        method = section["quant_method"] if section else "fp8"
+        is_modelopt = "quant_algo" in section or "quantization" in section
+        method = "modelopt" if is_modelopt else section["quant_method"] if section else "fp8"
         if method == "compressed-tensors":
             self._parse_compressed_tensors(section)
         elif method == "fbgemm_fp8":
             self._everywhere = Declared(_FP8, ("channel",), (0, 0), "dynamic")
-        elif method == "fp8":
-            inputs = section.get("activation_scheme", "either")
-            self._require(inputs in ("dynamic", "static", "either"), f"activations {inputs!r}")
-            if block := section.get("weight_block_size"):
-                self._everywhere = Declared(_FP8, ("block",), self._block(block), inputs)
-            else:
-                self._everywhere = Declared(_FP8, ("tensor", "channel"), (0, 0), inputs)
+        elif method in ("fp8", "mxfp8"):
+            self._everywhere = self._parse_fp8(
+                section, _USUAL_BLOCK if method == "fp8" else _MX_BLOCK
+            )
+        elif method == "modelopt":
+            algorithm = section.get("quantization", section)["quant_algo"]
+            self._require(algorithm in _MODELOPT, f"ModelOpt's quant_algo {algorithm!r}")
+            self._everywhere = Declared(_FP8, *_MODELOPT[algorithm])
+        elif method in ("gptq", "awq", "auto-round"):
+            self._everywhere = self._parse_4_bits(section, method)
         else:
-            self._require(False, f"quant_method {method!r}")
+            known = f" ({_OUT_OF_SCOPE[method]})" if method in _OUT_OF_SCOPE else ""
+            self._require(False, f"quant_method {method!r}{known}")
+
+    def _parse_fp8(self, section: dict[str, Any], usual_block: tuple[int, int]) -> Declared:
+        inputs, experts = section.get("activation_scheme", "either"), section.get("expert_dtype")
+        self._require(inputs in ("dynamic", "static", "either"), f"activations {inputs!r}")
+        self._require(experts in (None, "fp8"), f"expert_dtype {experts!r} (FP4)")
+        if block := section.get("weight_block_size"):
+            return Declared(_FP8, ("block",), self._block(block), inputs)
+        return Declared(_FP8, _ANY_SCALES, usual_block, inputs)
+
+    def _parse_4_bits(self, section: dict[str, Any], method: str) -> Declared:
+        bits = section.get("bits", section.get("w_bit", 4))
+        self._require(bits == 4, f"{method} with bits {bits!r}")
+        if method == "auto-round":
+            setting, formats = "packing_format", _AUTO_ROUND
+            self._require(
+                section.get("data_type", "int") == "int", "a data_type other than int (FP4)"
+            )
+        elif method == "awq":
+            setting, formats = "version", {"gemm": "awq"}
+        else:
+            setting, formats = "checkpoint_format", {"gptq": "gptq", "gptq_v2": "gptq_v2"}
+        name = section.get(setting) or section.get("format") or next(iter(formats))
+        self._require(name.lower() in formats, f"{method} with the {setting} {name!r}")
+        size = section.get("group_size", section.get("q_group_size", 128))
+        return Declared((INT4,), ("block",), self._group(size), None, packing=formats[name.lower()])
 
     def _parse_compressed_tensors(self, section: dict[str, Any]) -> None:
-        for feature in ("kv_cache_scheme", "transform_config"):
-            self._require(not section.get(feature), feature)
+        self._require(not section.get("transform_config"), "transform_config")
+        self.is_uncompressed = section.get("quantization_status") == "frozen"
         sparsity = (section.get("sparsity_config") or {}).get("format", "dense")
         self._require(sparsity == "dense", f"the sparse format {sparsity!r}")
         self._ignored = list(section.get("ignore") or [])
@@ -93,21 +157,37 @@ class Declarations:
             self._require(condition, f"{what} for the layers {group['targets']}")
 
         weights, inputs = group["weights"], group.get("input_activations")
-        require(bool(weights), "rounding without 8-bit weights")
+        require(bool(weights), "rounding without quantized weights")
         kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
-        require(kind in _TYPES and bits == 8, f"the {bits}-bit {kind} type of weights")
+        is_fp4 = (kind, bits) == ("float", 4)
+        require(
+            (kind, bits) in _TYPES, f"the {bits}-bit {kind} type of weights" + " (FP4)" * is_fp4
+        )
         require(format is None or format in _FORMATS, f"the format {format!r}")
-        require(weights.get("symmetric", True), "a zero point of weights")
+        is_symmetric = weights.get("symmetric", True)
+        require(is_symmetric or bits == 4, "a zero point of 8-bit weights")
         require(not group.get("output_activations"), "output_activations")
 
-        strategy, block = weights.get("strategy") or "tensor", (0, 0)
+        size, block = weights.get("group_size"), (0, 0)
+        implied = "tensor" if size is None else "channel" if size == -1 else "group"
+        strategy = weights.get("strategy") or implied
+        if bits == 4:
+            require(strategy in ("group", "channel"), f"the strategy {strategy!r} of 4-bit weights")
+            require(
+                not inputs or bool(inputs.get("dynamic")), "a static input beside 4-bit weights"
+            )
+            require(not inputs or inputs.get("num_bits", 8) == 8, "rounding inputs to under 8 bits")
+            block = self._group(size if strategy == "group" else -1)
+            return Declared(
+                (INT4,), ("block",), block, "dynamic" if inputs else None, False, not is_symmetric
+            )
         if strategy == "group":
-            strategy, block = "block", self._block([1, weights["group_size"]])
+            strategy, block = "block", self._block([1, size])
         elif strategy == "block":
             block = self._block(weights["block_structure"])
-        require(strategy in ("tensor", "channel", "block"), f"the weight strategy {strategy!r}")
+        require(strategy in _ANY_SCALES, f"the weight strategy {strategy!r}")
         if not inputs:
-            return Declared(_TYPES[kind], (strategy,), block, None)
+            return Declared(_TYPES[kind, bits], (strategy,), block, None)
 
         input_kind, input_bits = inputs.get("type", "int"), inputs.get("num_bits", 8)
         require(
@@ -115,13 +195,21 @@ class Declarations:
             f"the {input_bits}-bit {input_kind} type of inputs beside {kind} weights",
         )
         if inputs.get("dynamic"):
-            return Declared(_TYPES[kind], (strategy,), block, "dynamic")
+            return Declared(_TYPES[kind, bits], (strategy,), block, "dynamic")
         span, asymmetric = inputs.get("strategy") or "tensor", not inputs.get("symmetric", True)
         require(span == "tensor", f"a static input scale for each {span}")
         require(kind == "int" or not asymmetric, "a zero point of fp8 inputs")
-        return Declared(_TYPES[kind], (strategy,), block, "static", asymmetric)
+        return Declared(_TYPES[kind, bits], (strategy,), block, "static", asymmetric)
 
-    def _block(self, sizes: list[int]) -> tuple[int, int]:
+    def _group(self, size: object) -> tuple[int, int]:
+        """-1 is a whole row."""
+        is_valid = type(size) is int and 0 < size <= int4.MAX_DEPTH and size % int4.GROUP_UNIT == 0
+        self._require(is_valid or size == -1, f"the group_size {size!r}, no multiple of 32,")
+        return 1, max(size, 0)  # type: ignore[call-overload]
+
+    def _block(self, sizes: Any) -> tuple[int, int]:
+        if isinstance(sizes, str) and re.fullmatch(r"[0-9]{1,9}x[0-9]{1,9}", sizes):
+            sizes = list(map(int, sizes.split("x")))
         is_valid = len(sizes) == 2 and all(type(size) is int and 0 < size < 2**31 for size in sizes)
         self._require(is_valid, f"the block size {sizes}")
         return sizes[0], sizes[1]

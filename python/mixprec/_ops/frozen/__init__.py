@@ -1,4 +1,4 @@
-"""Layers whose weights are frozen at 8 bits."""
+"""Layers whose weights are frozen at 8 bits, or at 4."""
 
 from mixprec._ops.frozen.calls import (
     FrozenCall,
@@ -9,12 +9,13 @@ from mixprec._ops.frozen.calls import (
     unfilled_result,
     with_channels_last,
 )
-from mixprec._ops.frozen.integer import multiplies_integers, why_weights_only
+from mixprec._ops.frozen.integer import is_int4, multiplies_integers, why_weights_only
 from mixprec._ops.frozen.scheme import DYNAMIC, PER_ROW, SIGNED, STATIC, UNROUNDED, Scheme
-from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight, quantize_weight
+from mixprec._ops.frozen.weights import INT4, WEIGHT_DTYPES, dequantize_weight, quantize_weight
 
 __all__ = [
     "DYNAMIC",
+    "INT4",
     "PER_ROW",
     "SIGNED",
     "STATIC",
@@ -26,6 +27,7 @@ __all__ = [
     "frozen_convolution",
     "frozen_linear",
     "frozen_operator",
+    "is_int4",
     "multiplies_integers",
     "quantize_weight",
     "run_frozen",

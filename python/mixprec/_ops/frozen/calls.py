@@ -15,7 +15,8 @@ from mixprec._ops.checks import check_same_device, check_tensor, is_plain
 from mixprec._ops.conv_geometry import Steps, conv_options, geometry_for_options
 from mixprec._ops.convolution import CONV, check_images
 from mixprec._ops.frozen.conv_gradient import conv_input_gradient
-from mixprec._ops.frozen.integer import multiplies_integers
+from mixprec._ops.frozen.int4 import decode as decode_int4
+from mixprec._ops.frozen.integer import is_int4, multiplies_integers
 from mixprec._ops.frozen.packing import plain_codes, stand_in
 from mixprec._ops.frozen.scheme import UNROUNDED, Scheme
 from mixprec._ops.frozen.weights import WEIGHT_DTYPES, dequantize_weight
@@ -74,7 +75,8 @@ def _run_linear(
     shape: Sequence[int],
     checked: _C.CheckedWeight | None = None,
 ) -> Tensor:
-    if shape and scheme.activations == UNROUNDED:  # It is tied to a layer that rounds its input.
+    # It is tied to a layer that rounds its input.
+    if shape and scheme.activations == UNROUNDED and not scheme.block_rows:
         codes, shape, checked = plain_codes(codes, shape), (), None
     return _C.frozen_linear(
         input.contiguous(),
@@ -139,27 +141,59 @@ def _forward(call: FrozenCall) -> Tensor:
     return operator(*fields)
 
 
-def _define_input_gradient(name: str, rotates: bool) -> Any:
-    return define_kernel(
-        f"{name}(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
-        " int block_cols, ScalarType dtype) -> Tensor",
-        lambda gradient, codes, scales, rows, cols, dtype: _C.frozen_linear_gradient(
-            gradient.contiguous(),
-            codes.contiguous(),
-            scales.contiguous(),
-            (rows, cols),
-            rotates and not thread.state.exact_in_backward,
-            dtype,
-            get_num_threads(),
-        ),
-        lambda gradient, codes, scales, rows, cols, dtype: gradient.new_empty(
-            (*gradient.shape[:-1], codes.shape[1]), dtype=dtype
-        ),
+def _run_input_gradient(
+    gradient: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    block_rows: int,
+    block_cols: int,
+    dtype: torch.dtype,
+    shape: Sequence[int] = (),
+    rotates: bool = False,
+) -> Tensor:
+    return _C.frozen_linear_gradient(
+        gradient.contiguous(),
+        codes.contiguous(),
+        scales.contiguous(),
+        (block_rows, block_cols),
+        shape,
+        rotates and not thread.state.exact_in_backward,
+        dtype,
+        get_num_threads(),
     )
 
 
-_linear_input_gradient = _define_input_gradient("_frozen_linear_gradient", False)
-_int8_input_gradient = _define_input_gradient("_frozen_int8_gradient", True)
+def _unfilled_gradient(gradient: Tensor, codes: Tensor, *rest: Any) -> Tensor:
+    _scales, _rows, _cols, dtype, *packed = rest
+    shape = (packed and packed[0]) or codes.shape
+    return gradient.new_empty((*gradient.shape[:-1], shape[1]), dtype=dtype)
+
+
+def _define_input_gradient(name: str, more: str = "") -> Any:
+    return define_kernel(
+        f"{name}(Tensor gradient, Tensor codes, Tensor scales, int block_rows,"
+        f" int block_cols, ScalarType dtype{more}) -> Tensor",
+        _run_input_gradient,
+        _unfilled_gradient,
+    )
+
+
+_define_input_gradient("_frozen_linear_gradient")  # Graphs of version 1 may call it.
+_input_gradient = _define_input_gradient("_frozen_input_gradient", ", int[] shape, bool rotates")
+
+
+def _linear_input_gradient(ctx: Any, gradient: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    scheme, shape = ctx.scheme, ctx.shape
+    block, has_4_bits = (scheme.block_rows, scheme.block_cols), is_int4(scheme, shape)
+    if is_grad_enabled():  # The gradient itself will be differentiated.
+        if has_4_bits:
+            return gradient.float() @ decode_int4(codes, scales, shape, scheme.block_cols)
+        return gradient.float() @ dequantize_weight(plain_codes(codes, shape), scales, *block)
+    is_integer = (
+        scheme.activations != UNROUNDED if has_4_bits else multiplies_integers(codes, scheme)
+    )
+    rotates = is_integer and not ctx.exact
+    return _input_gradient(gradient, codes, scales, *block, ctx.input_dtype, shape, rotates)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -191,20 +225,14 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         codes, scales = ctx.saved_tensors
-        block = ctx.scheme.block_rows, ctx.scheme.block_cols
         input_gradient = bias_gradient = None
         for_input, _, _, for_bias, *_ = ctx.needs_input_grad
         if for_input:
-            codes = plain_codes(codes, ctx.shape)
-            if ctx.conv is not None:
-                weight = dequantize_weight(codes, scales)
-                input_gradient = conv_input_gradient(gradient.float(), weight, ctx.conv)
-            elif is_grad_enabled():  # The gradient itself will be differentiated.
-                input_gradient = gradient.float() @ dequantize_weight(codes, scales, *block)
+            if ctx.conv is None:
+                input_gradient = _linear_input_gradient(ctx, gradient, codes, scales)
             else:
-                is_integer = multiplies_integers(codes, ctx.scheme) and not ctx.exact
-                multiply = _int8_input_gradient if is_integer else _linear_input_gradient
-                input_gradient = multiply(gradient, codes, scales, *block, ctx.input_dtype)
+                weight = dequantize_weight(plain_codes(codes, ctx.shape), scales)
+                input_gradient = conv_input_gradient(gradient.float(), weight, ctx.conv)
             input_gradient = input_gradient.to(ctx.input_dtype)
         if for_bias:
             channels = gradient.movedim(-1 if ctx.conv is None else 1, 0).unsqueeze(-1)
@@ -244,10 +272,12 @@ def _call(call: FrozenCall) -> Tensor:
     return run_frozen(call) if are_materialized(call.input, call.bias) else _dispatch(call)
 
 
-def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+def _check(
+    input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, has_4_bits: bool = False
+) -> None:
     check_tensor("input", input, FLOAT_DTYPES)
     check_tensor("weight", codes, WEIGHT_DTYPES)
-    check_tensor("weight_scale", scales, (torch.float32,))
+    check_tensor("weight_scale", scales, FLOAT_DTYPES if has_4_bits else (torch.float32,))
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES)
     check_same_device(input, weight=codes, weight_scale=scales, bias=bias)
@@ -255,7 +285,7 @@ def _check(input: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) ->
 
 def _check_linear(call: FrozenCall) -> None:
     input, shape = call.input, call.shape or call.codes.shape
-    _check(input, call.codes, call.scales, call.bias)
+    _check(input, call.codes, call.scales, call.bias, is_int4(call.scheme, call.shape))
     if len(shape) != 2 or input.dim() == 0 or input.shape[-1] != shape[1]:
         raise RuntimeError(
             f"input of shape {tuple(input.shape)} does not match the weight of shape {tuple(shape)}"

@@ -25,7 +25,7 @@ def why_weights_only(shape: Sequence[int], transposed: bool, groups: int) -> str
 def multiplies_integers(
     codes: Tensor, scheme: Scheme, transposed: bool = False, groups: int = 1
 ) -> bool:
-    """Whether a layer uses the int8 kernel, which takes no block scales and no empty weight."""
+    """Whether 8-bit codes go to the int8 kernel. It takes no block scales, and no empty weight."""
     return (
         codes.dtype is torch.int8
         and scheme.activations != UNROUNDED
@@ -33,6 +33,11 @@ def multiplies_integers(
         and codes.numel() > 0
         and why_weights_only(codes.shape, transposed, groups) is None
     )
+
+
+def is_int4(scheme: Scheme, plain_shape: Sequence[int]) -> bool:
+    """No other codes are both packed and scaled in blocks."""
+    return bool(plain_shape) and scheme.block_rows != 0
 
 
 def _new_sums(input: Tensor, other: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._ops.checks import is_plain
 
 WEIGHT_DTYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]  # It names a precision, and no tensor has it.
 
 _PIECE = 1 << 18  # values that are held in float32 at a time
 _LEAST_SCALE = 2.0**-126  # the least normal float32

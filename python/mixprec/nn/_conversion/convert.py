@@ -26,8 +26,10 @@ from mixprec.nn._conversion.coverage import warn_if_much_is_left
 from mixprec.nn._conversion.equivalence import find_equivalence
 from mixprec.nn._conversion.kinds import (
     has_converted_form,
+    is_mixture,
     overridden_method,
     replaced_methods,
+    weight_names,
     wraps_stock,
 )
 from mixprec.nn._conversion.loading import guard_loading, unguard_loading
@@ -110,6 +112,11 @@ def why_not_convertible(layer: Module) -> str | None:
         or wraps_stock(class_after_revert(layer.out_proj))
     ):
         return "its out_proj is not an ordinary Linear"
+    if is_mixture(layer) and any(
+        getattr(layer._parameters.get(name), "ndim", 0) != 3 or 0 in getattr(layer, name).shape
+        for name in weight_names(layer)
+    ):
+        return "its weights are not stacks of matrices"
     # Reading a parametrized weight would run the parametrization, which may have state.
     weight = layer._parameters.get("weight")
     for tensor in layer.parameters() if weight is None else [weight]:

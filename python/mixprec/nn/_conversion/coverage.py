@@ -9,6 +9,7 @@ from torch import nn
 
 from mixprec._core import integration
 from mixprec._core.repeats import group_repeats
+from mixprec.nn._conversion.kinds import is_mixture
 from mixprec.nn._frozen.weight import FrozenWeight
 from mixprec.nn._layer import ConvertedLayer
 
@@ -18,6 +19,7 @@ _WARNING_SHARE = 0.2
 _MOST_NAMES = 5
 # The names of weights, with those that pruning and parametrizations give them.
 _WEIGHT = re.compile(r"(parametrizations\.)?((in|q|k|v)_proj_)?weight(_orig|_g|_v|\..*)?$")
+_EXPERTS = re.compile(r"(parametrizations\.)?(gate_up|up|down)_proj(\..*)?$")
 LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -33,7 +35,10 @@ class Matrix(NamedTuple):
 
     def is_weight_of(self, layers: Collection[int]) -> bool:
         """Whether one of the layers with these ids multiplies by it, or by what is made from it."""
-        return any(id(layer) in layers and _WEIGHT.match(name) for layer, name in self.holders)
+        return any(
+            id(layer) in layers and (_EXPERTS if is_mixture(layer) else _WEIGHT).match(name)
+            for layer, name in self.holders
+        )
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -48,7 +53,7 @@ def matrices(model: nn.Module) -> list[Matrix]:
     found: dict[int, Matrix] = {}
     for path, module in model.named_modules():
         for name, x in own_parameters(module).items():
-            if x.is_floating_point() and x.dim() >= 2:
+            if x.is_floating_point() and x.dim() >= 2 + is_mixture(module):  # Biases are stacked.
                 size, full_name = x.numel() * x.dtype.itemsize, f"{path}.{name}".removeprefix(".")
                 matrix = Matrix(full_name, size, isinstance(x, FrozenWeight), [])
                 found.setdefault(id(x), matrix).holders.append((module, name))

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mixprec._torch.modules import PAD_WIDTHS, AnyConvolution
-from mixprec.nn._conversion.kinds import kind_of, overrides, replaced_methods
+from mixprec.nn._conversion.kinds import is_mixture, kind_of, overrides, replaced_methods
 from mixprec.nn._layer import PARAMETER_DTYPES, OwnLayer
 
 _GEOMETRY = "kernel_size stride padding dilation groups padding_mode".split()
@@ -92,7 +92,8 @@ def _weight_dtype(layer: nn.Module) -> torch.dtype:
 
 def find_equivalence(layer: nn.Module) -> Equivalence | None:
     """None if the code of the layer's class may do anything but the stock product."""
-    if isinstance(layer, nn.MultiheadAttention | nn.Embedding) or not list(layer.parameters()):
+    is_other_kind = isinstance(layer, nn.MultiheadAttention | nn.Embedding) or is_mixture(layer)
+    if is_other_kind or not list(layer.parameters()):
         return None
     cls = nn.utils.parametrize.type_before_parametrizations(layer)
     base = kind_of(cls).stock

@@ -8,9 +8,11 @@ from torch import nn
 from mixprec._core import integration
 from mixprec.nn import _convolution
 from mixprec.nn._attention import MultiheadAttention
+from mixprec.nn._experts import Experts, expert_weight_names
 from mixprec.nn._frozen import layers
-from mixprec.nn._frozen.attention import QuantizedMultiheadAttention
+from mixprec.nn._frozen.attention import QuantizedMultiheadAttention, projection_names
 from mixprec.nn._frozen.base import QuantizedLayer
+from mixprec.nn._frozen.experts import QuantizedExperts
 from mixprec.nn._layer import ConvertedLayer
 from mixprec.nn._linear import Linear, TransposedLinear
 
@@ -46,6 +48,8 @@ def kind_of(cls: type) -> Any:
             return _KINDS[base]
         if integration.active.is_transposed_linear(base):
             return Kind(base, TransposedLinear, layers.QuantizedTransposedLinear)
+        if integration.active.is_experts(base):
+            return Kind(base, Experts, QuantizedExperts)
     return None
 
 
@@ -55,6 +59,20 @@ def has_converted_form(module: nn.Module) -> bool:
 
 def has_quantized_form(module: nn.Module) -> bool:
     return kind_of(type(module)) is not None
+
+
+def is_mixture(module: nn.Module) -> bool:
+    return has_quantized_form(module) and kind_of(type(module)).converted is Experts
+
+
+def may_be_int4(module: nn.Module) -> bool:
+    return has_quantized_form(module) and kind_of(type(module)).quantized._mp_may_be_int4
+
+
+def weight_names(layer: nn.Module) -> list[str]:
+    if isinstance(layer, nn.MultiheadAttention):
+        return projection_names(layer)
+    return expert_weight_names(layer) if is_mixture(layer) else ["weight"]
 
 
 def replaced_methods(cls: type) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from mixprec._ops.checks import holds_dense_data
 from mixprec._torch.modules import load_hook_keys, load_hooks
 from mixprec.nn import _history
 from mixprec.nn._conversion.classes import class_after_revert
-from mixprec.nn._conversion.kinds import overridden_method
+from mixprec.nn._conversion.kinds import is_mixture, overridden_method, weight_names
 from mixprec.nn._conversion.reverting import make_stock
 from mixprec.nn._frozen.base import QuantizedLayer
 from mixprec.nn._frozen.state_dict import FORMAT, FORMAT_MARK, FORMATS
@@ -55,16 +55,17 @@ def check_state(
 def _float_in_version_1(
     model: nn.Module, state_dict: dict[str, Any], prefix: str
 ) -> dict[str, nn.Module]:
-    """Version 1 did not quantize layers with their own ``forward``, and saved them as they were."""
+    """Version 1 saved experts, and layers with their own ``forward``, as they were."""
     if not any(key.endswith(FORMATS[1]) for key in state_dict):
         return {}
     return {
         path: layer
         for path, layer in model.named_modules(prefix=prefix[:-1])
         if isinstance(layer, QuantizedLayer)
-        and overridden_method(class_after_revert(layer))
+        and (is_mixture(layer) or overridden_method(class_after_revert(layer)))
         and layer is not model
-        and getattr(state_dict.get(f"{path}.weight"), "dtype", None) in FLOAT_DTYPES
+        and getattr(state_dict.get(f"{path}.{weight_names(layer)[0]}"), "dtype", None)
+        in FLOAT_DTYPES
     }
 
 

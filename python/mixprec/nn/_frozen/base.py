@@ -15,7 +15,7 @@ from mixprec._autocast import call_unintercepted
 from mixprec._compile.leaves import leaf_for, takes_leaves
 from mixprec._core.commits import finish
 from mixprec._core.watch import Watch
-from mixprec._ops.frozen import DYNAMIC, STATIC, Scheme, multiplies_integers
+from mixprec._ops.frozen import DYNAMIC, INT4, STATIC, Scheme, multiplies_integers
 from mixprec._torch.modes import function_mode_count
 from mixprec.nn._frozen import state_dict as state
 from mixprec.nn._frozen.stored import Stored
@@ -44,8 +44,13 @@ def stored_of(weight: Any) -> Stored:
     stored = weight.stored
     if is_compiling():  # Tracers follow the tensors that the weight itself names.
         tensors = weight.held, weight.scales, weight.column_scales, weight.column_means
-        return Stored(
-            *tensors, stored.block_rows, stored.block_cols, plain_shape=stored.plain_shape
+        return type(stored)(
+            *tensors,
+            stored.block_rows,
+            stored.block_cols,
+            plain_shape=stored.plain_shape,
+            experts=stored.experts,
+            order=weight.order,
         )
     return stored
 
@@ -57,6 +62,7 @@ class QuantizedLayer(OwnLayer):
     """
 
     _mp_transposed = False  # whether the stock weight is [in, out]
+    _mp_may_be_int4 = False
     # By the parameter's name.
     _mp_frozen: dict[str, Frozen]
 
@@ -97,7 +103,7 @@ class QuantizedLayer(OwnLayer):
         if self._mp_call_leaf is None or not isinstance(weight, FrozenWeight) or "bias" not in own:
             return ()
         stored, scheme = weight.stored, self._mp_frozen["weight"].scheme
-        if stored.column_scales is not None:
+        if stored.column_scales is not None or stored.order is not None:
             return ()
         # Assigning its `data` keeps a parameter's identity.
         dtype, is_dense = (None, True) if bias is None else (bias.dtype, bias.is_contiguous())
@@ -123,7 +129,7 @@ class QuantizedLayer(OwnLayer):
     # leaves out these names, but only for a module that exports a method.
     __jit_ignored_attributes__ = (
         "_mp_frozen",
-        "weight",
+        *("weight", "gate_up_proj", "up_proj", "down_proj"),
         *(f"{x}_proj_weight" for x in ("in", "q", "k", "v")),
     )
 
@@ -147,7 +153,7 @@ class QuantizedLayer(OwnLayer):
             is_integer = (
                 multiplies_integers(stored.held, scheme) and not self._mp_weights_only_reason()
             )
-            stored.hold_for(vars(self).get("groups", 1) if is_integer else None)
+            stored.hold_for(stored.experts or vars(self).get("groups", 1) if is_integer else None)
 
     def _mp_freeze(self, name: str, weight: Any, scheme: Scheme, note: str | None = None) -> None:
         held, stored = vars(self).get("_mp_frozen", {}), weight.stored
@@ -173,7 +179,9 @@ class QuantizedLayer(OwnLayer):
                 return super().register_parameter(name, param)
             param = _frozen_like(old, param)
         elif (
-            old is not None and old.held.dtype != param.held.dtype and scheme.activations == STATIC
+            old is not None
+            and old.stored.precision != param.stored.precision
+            and scheme.activations == STATIC
         ):
             scheme, note = Scheme(DYNAMIC), "dynamic, since its weight has another precision now"
         self._mp_freeze(name, param, scheme, note)
@@ -204,7 +212,7 @@ class QuantizedLayer(OwnLayer):
 
     def _mp_precision(self) -> str:
         for weight in self._mp_weights().values():
-            return "int8" if weight.held.dtype == torch.int8 else "fp8"
+            return {INT4: "int4", torch.int8: "int8"}.get(weight.stored.precision, "fp8")
         return "stock"
 
     def _mp_describe_setting(self) -> str:
@@ -227,7 +235,7 @@ class QuantizedLayer(OwnLayer):
         for name, weight in self._mp_weights().items():
             if found := state.entries_in(state_dict, prefix + name):
                 try:
-                    result[name] = _read_weight(found, weight)
+                    result[name] = _read_weight(found, weight, self._mp_may_be_int4)
                 except ValueError as error:
                     raise ValueError(f'cannot load "{prefix}{name}": {error}') from None
         return result
@@ -256,7 +264,7 @@ class QuantizedLayer(OwnLayer):
         for name, weight in weights.items():
             scheme, stored = loaded.get(name, (None, None))
             if scheme is None:
-                missing_keys.append(prefix + name + state.FORMAT)
+                missing_keys.append(prefix + name + state.format_of(weight.stored))
             else:
                 self._mp_load_weight(name, scheme, stored, assign)
             if stored is None:
@@ -295,13 +303,16 @@ def _frozen_like(old: FrozenWeight, value: Tensor) -> FrozenWeight:
     return _assigned[value]
 
 
-def _read_weight(found: Mapping[str, Any], own: FrozenWeight) -> tuple[Scheme, Stored | None]:
+def _read_weight(
+    found: Mapping[str, Any], own: FrozenWeight, may_be_int4: bool
+) -> tuple[Scheme, Stored | None]:
     scheme = state.read_scheme(found)
     if state.SHARED.keys().isdisjoint(found):
         return scheme, None
-    stored = state.read_stored(found, scheme, own.size(), own.transposed)
-    if stored.held.dtype != own.held.dtype:
-        raise ValueError(f"it is {stored.held.dtype}, but the layer holds {own.held.dtype}")
+    stored = state.read_stored(found, scheme, own.size(), own.transposed, bool(own.stored.experts))
+    # Which layers of an int4 model are int8 depends on their values.
+    if stored.held.dtype != own.held.dtype or (stored.precision is INT4 and not may_be_int4):
+        raise ValueError(f"it is {stored.precision}, but the layer holds {own.stored.precision}")
     if stored.column_scales is not None and scheme.activations == STATIC:
         raise ValueError("a weight with column terms cannot have a static input")
     return scheme, stored

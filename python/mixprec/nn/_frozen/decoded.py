@@ -8,12 +8,11 @@ from torch import Tensor
 from mixprec._torch.pytree import tree_leaves, tree_map_only
 from mixprec._torch.subclass import with_memory_of, written_arguments
 from mixprec._torch.tensors import NO_HANDLER, version
-from mixprec.nn._frozen.stored import ALL_ROWS, Stored
+from mixprec.nn._frozen.stored import ALL_ROWS, Stored, as_rows
 
 
 def decode(stored: Stored, dtype: torch.dtype, transposed: bool) -> Tensor:
-    values = stored.dequantized()
-    return (values.t() if transposed else values).to(dtype).contiguous()
+    return stored.as_stock(stored.dequantized(), transposed).to(dtype).contiguous()
 
 
 class Decoded:
@@ -48,7 +47,7 @@ class Decoded:
             self.refresh()
             written.copy_(values)
         self._decoded_version = None
-        values = self.values.t() if self._transposed else self.values
+        values = as_rows(self.values, self._transposed, self._stored.experts)
         new = self._stored.requantized(values, values.dtype, self._rows)
         if new is not self._stored:
             self._stored.overwrite(new, self._rows)

@@ -1,4 +1,4 @@
-"""Layers whose weights are frozen at 8 bits. No region changes how they multiply."""
+"""Layers whose weights are frozen at 8 bits, or at 4. No region changes how they multiply."""
 
 from typing import Any
 
@@ -23,6 +23,8 @@ def multiply_rows(
     if input.is_nested:
         return map_rows(input, lambda rows: multiply_rows(rows, stored, scheme, bias, dtype))
     held, scales, shape, checked = stored.held, stored.scales, stored.plain_shape, stored.checked
+    if stored.order is not None and input.shape[-1:] == stored.order.shape[1:]:
+        input = input.index_select(-1, stored.order[0])
     if stored.column_scales is None or stored.column_means is None:
         return frozen_linear(input, held, scales, bias, scheme, dtype, shape, checked)
     if input.shape[-1:] != stored.column_scales.shape or not input.is_floating_point():
@@ -34,6 +36,8 @@ def multiply_rows(
 
 
 class _FullyConnected(QuantizedLayer):
+    _mp_may_be_int4 = True
+
     def _mp_compute(self, input: Tensor) -> Tensor:
         own: Any = self._parameters  # Module.__getattr__ is slow.
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mixprec import _C
 from mixprec._core.commits import finish
-from mixprec._ops.frozen import dequantize_weight, packing, quantize_weight
+from mixprec._ops.frozen import INT4, dequantize_weight, packing, quantize_weight
 
 ALL_ROWS = slice(None)
-_TENSOR_FIELDS = ("held", "scales", "column_scales", "column_means")
+_TENSOR_FIELDS = ("held", "scales", "column_scales", "column_means", "order")
 _PIECE = 1 << 18  # values at a time, so that a float64 copy takes 2 MiB
 
 
@@ -22,7 +22,8 @@ class Stored:
     """weight = codes x scales x column_scales + column_means.
 
     A frozen weight and its aliases share one, as tensors share a storage. A matrix is [out, in].
-    The column terms come together, and only with a scale for each row.
+    The column terms come together, and only with a scale for each row. A mixture's experts are one
+    matrix, with the rows of each in turn.
     """
 
     held: Tensor  # the codes, plain or packed
@@ -34,6 +35,8 @@ class Stored:
     # The warnings that were given. A model's weights share the set.
     warned: set[str] = field(default_factory=set)
     plain_shape: tuple[int, ...] = ()  # of packed codes, and empty for plain ones
+    experts: int = 0
+    order: Tensor | None = None  # see `Int4Stored`
 
     # Copies inherit neither of these.
     checked = None  # spares a Linear's kernel most checks of the tensors
@@ -42,6 +45,20 @@ class Stored:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.plain_shape or self.held.shape
+
+    @property
+    def precision(self) -> torch.dtype:
+        return self.held.dtype
+
+    def stock_shape(self, transposed: bool) -> tuple[int, ...]:
+        first, *rest = self.shape
+        shape = (self.experts, first // self.experts, *rest) if self.experts else (first, *rest)
+        return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+    def as_stock(self, rows: Tensor, transposed: bool) -> Tensor:
+        """A view of values or codes, as the stock layer has them. `as_rows` undoes it."""
+        stack = rows.unflatten(0, (self.experts, -1)) if self.experts else rows
+        return stack.mT if transposed else stack
 
     def codes(self) -> Tensor:
         """Plain. They are a copy if those that are held are packed."""
@@ -96,7 +113,7 @@ class Stored:
     def form(self) -> tuple[Any, ...]:
         """Its format: everything about it but its sizes and values."""
         blocks = self.block_rows, self.block_cols
-        return self.held.dtype, len(self.shape), self.column_scales is None, blocks
+        return self.precision, len(self.shape), self.column_scales is None, blocks, self.experts
 
     def part(self, rows: slice) -> "Stored":
         """Some rows, as a view if it can be. It is not for a weight that is scaled in blocks."""
@@ -150,10 +167,7 @@ class Stored:
             if len(kept) == len(values) == old.shape[0]:
                 return old
         if is_real:
-            self.warn_once(
-                "values that are written to a weight frozen at 8 bits are copied and rounded to 8 "
-                "bits again; to keep them exact, or to train them, call mixprec.revert(model) first"
-            )
+            self.warn_of_rounding()
         if self.block_rows:
             codes, scales = _quantize_blocks(values, old)
             return old.with_codes(codes, scales=scales)
@@ -188,7 +202,13 @@ class Stored:
         torch.autograd.graph.increment_version(self.held)
         finish(write)
 
-    def warn_once(self, message: str) -> None:
+    def warn_of_rounding(self) -> None:
+        bits = 4 if self.precision is INT4 else 8
+        message = (
+            f"values that are written to a weight frozen at {bits} bits are copied and rounded to "
+            f"{bits} bits again; to keep them exact, or to train them, "
+            "call mixprec.revert(model) first"
+        )
         if message not in self.warned:
             warnings.warn(message, stacklevel=1)  # The depth of the user's frame is not known.
             self.warned.add(message)
@@ -217,6 +237,12 @@ def _quantize_blocks(values: Tensor, like: Stored) -> tuple[Tensor, Tensor]:
     codes, scales = quantize_weight(blocks.flatten(0, 1), like.held.dtype)
     codes = codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)
     return codes[:rows, :cols].contiguous(), scales.view(blocks.shape[:2])
+
+
+def as_rows(weight: Tensor, transposed: bool, has_experts: object) -> Tensor:
+    """A stock layer's weight, as `Stored` has it."""
+    weight = weight.mT if transposed else weight
+    return weight.flatten(0, 1) if has_experts else weight
 
 
 def store(weight: Tensor, dtype: torch.dtype) -> Stored:

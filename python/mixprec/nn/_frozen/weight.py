@@ -1,4 +1,4 @@
-"""The float tensor that stands for a weight which is stored at 8 bits."""
+"""The float tensor that stands for a weight which is stored at 8 bits, or at 4."""
 
 import copy
 import functools
@@ -13,7 +13,8 @@ from mixprec._core.commits import finish
 from mixprec._torch.dynamo import never_compiled_alone
 from mixprec._torch.subclass import CAST, before_data_assignment, without_memory
 from mixprec.nn._frozen.decoded import Decodable, Decoded, WeightView, decode
-from mixprec.nn._frozen.stored import Stored
+from mixprec.nn._frozen.int4 import Int4Stored
+from mixprec.nn._frozen.stored import Stored, as_rows
 
 _aten = torch.ops.aten
 
@@ -32,8 +33,7 @@ class FrozenWeight(Decodable):
     ) -> Any:
         if isinstance(stored, Tensor):  # Tools rebuild a parameter as `type(old)(values)`.
             return cls._parameter_for(stored)
-        shape, device = stored.shape, stored.held.device
-        weight = without_memory(cls, shape[::-1] if transposed else shape, dtype, device)
+        weight = without_memory(cls, stored.stock_shape(transposed), dtype, stored.held.device)
         weight.stored, weight.transposed = stored, transposed
         return weight
 
@@ -58,7 +58,13 @@ class FrozenWeight(Decodable):
             )
         with torch.inference_mode(False), torch.no_grad():
             values = value._decode()[0] if isinstance(value, Decodable) else value
-            new = self.stored.requantized(values.t() if self.transposed else values, self.dtype)
+            own = self.stored
+            if own.experts and len(values) != own.experts:
+                raise ValueError(
+                    f"a frozen weight of {own.experts} experts cannot take {len(values)}; "
+                    "call mixprec.revert(model) first"
+                )
+            new = own.requantized(as_rows(values, self.transposed, own.experts), self.dtype)
             # It must not share memory with the old weight, which may still be in use.
             shared = set(map(id, self.stored.tensors().values()))
             new = new.held_like(self.stored)
@@ -97,7 +103,7 @@ class FrozenWeight(Decodable):
             return op.decompose(*args, **kwargs)
         if op is CAST and self.is_cpu and str(kwargs.get("device")) == "meta":
             return integration.active.offload(self, kwargs.get("dtype", self.dtype))
-        if self.transposed:
+        if self.transposed or self.stored.experts:
             return None
         if op is _aten.embedding.default:
             return self.stored.rows(args[1]).to(self.dtype)
@@ -143,7 +149,7 @@ class FrozenWeight(Decodable):
         return self.stored.held.is_shared()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.held.dtype})"
+        return f"FrozenWeight({list(self.shape)}, {self.dtype}, stored as {self.stored.precision})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return frozen_parameter, (self.stored, self.dtype, self.transposed)
@@ -163,17 +169,20 @@ class FrozenWeight(Decodable):
     scales = property(never_compiled_alone(lambda self: self.stored.scales))
     column_scales = property(never_compiled_alone(lambda self: self.stored.column_scales))
     column_means = property(never_compiled_alone(lambda self: self.stored.column_means))
+    order = property(never_compiled_alone(lambda self: self.stored.order))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         stored = self.stored
         blocks = stored.block_rows, stored.block_cols
-        context = self.dtype, self.transposed, *blocks, stored.plain_shape
+        context = self.dtype, self.transposed, *blocks, stored.plain_shape, stored.experts
         return list(stored.tensors()), context
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], context: Any, *_: Any) -> "FrozenWeight":
-        dtype, transposed, rows, cols, shape = context
-        stored = Stored(**tensors, block_rows=rows, block_cols=cols, plain_shape=shape)
+        dtype, transposed, rows, cols, shape, *experts = context  # Version 1 had no experts.
+        kind = Int4Stored if rows and shape else Stored
+        fields = {"block_rows": rows, "block_cols": cols, "plain_shape": shape}
+        stored = kind(**tensors, **fields, experts=sum(experts))
         return FrozenWeight(stored, dtype, transposed)
 
 
