@@ -10,7 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 import mixprec
 from mixprec._hf import models, quantization_config
+from mixprec._hf.experts import is_experts
 from mixprec._hf.pretrained import loader
+from support.mixtures import experts
 
 
 class Tiny(transformers.PreTrainedModel):
@@ -94,3 +96,12 @@ def test_a_model_names_the_keys_that_may_be_missing_or_unexpected(tmp_path):
     assert reported(Tiny) == {"second.weight", "extra"}
     assert reported(tiny(_keys_to_ignore_on_load_missing=["^sec"])) == {"extra"}
     assert reported(tiny(_keys_to_ignore_on_load_unexpected=["^ex"])) == {"second.weight"}
+
+
+def test_the_experts_interface():
+    layer, rows = experts("normed"), torch.randn(3, 96)
+    assert is_experts(type(layer)) and not is_experts(type(layer.post_expert_norm))
+    assert (layer.has_gate, layer.has_post_expert_norm) == (True, True)
+    assert (layer.has_bias, layer.is_transposed) == (False, False)
+    assert layer._apply_gate(rows).equal(layer.act_fn(rows[:, :48]) * rows[:, 48:])
+    assert layer._apply_post_expert_norm(rows[:, :64], torch.arange(3)).shape == (3, 64)

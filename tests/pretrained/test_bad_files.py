@@ -110,7 +110,7 @@ def test_an_index_that_disagrees_with_its_shards(folder):
     ("arguments", "message"),
     [
         ({}, "has float weights to round"),
-        ({"precision": "int4"}, "precision must be"),
+        ({"precision": "int2"}, "precision must be"),
         ({"precision": torch.float32}, "precision must be"),
         ({"precision": "int8", "activations": "fast"}, "activations must be"),
         ({"precision": "int8", "activations": "static"}, "needs a calibration"),

@@ -49,7 +49,7 @@ def test_excluding_everything_is_revert(tmp_path):
         (lambda t: t.update({KEY + "_input_scale": torch.tensor(1.0)}), "unused"),
         (lambda t: t.update({KEY + "_scale": torch.ones(3)}), "must have shape"),
         (lambda t: t.update({KEY: t[KEY].float().squeeze(-1)}), "unused"),
-        (lambda t: t.update({KEY + "_format_v3": t.pop(KEY + "_format_v2")}), "does not know"),
+        (lambda t: t.update({KEY + "_format_v9": t.pop(KEY + "_format_v2")}), "does not know"),
     ],
 )
 def test_damaged_entries(damage, message, tmp_path):

@@ -117,7 +117,7 @@ def test_a_cast_leaves_codes_and_scales_alone(model):
 
 
 def later_version(state):
-    state["3.weight_format_v3"] = state.pop("3.weight_format_v2")
+    state["3.weight_format_v9"] = state.pop("3.weight_format_v2")
 
 
 @pytest.mark.parametrize(

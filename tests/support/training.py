@@ -13,7 +13,8 @@ def steps_of(output):
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [each for each, _ in node.next_functions]
-    return collections.Counter(type(x).__name__.strip("_").split("Backward")[0] for x in seen)
+    names = (type(x).__name__.removeprefix("GeneratedBackwardFor") for x in seen)
+    return collections.Counter(name.strip("_").split("Backward")[0] for name in names)
 
 
 def call_whole(model, *args, **kwargs):

@@ -27,7 +27,7 @@ MOVED = {
     "_optim.checkpoints": "_optim.state_dicts",
     "_optim.masters:CopyMaster": "_optim.masters:Master",
     "_pretrained.entry": "_hf.pretrained.entry",
-    "_quantization.calibrate:_Watcher": "_quantization.calibrate:_RangeHook",
+    "_quantization.calibrate:_Watcher": "_quantization.calibrate:_InputHook",
     "_quantization.ipex_table": "compat.ipex._toggles.table",
     "_quantization.ipex_table:Entry": "compat.ipex._toggles.table:ScaleEntry",
     "_report.op_log": "_tools.report.op_log",

@@ -13,6 +13,9 @@ class Integration(NamedTuple):
     is_transposed_linear: Callable[[type], bool]
     # Whether a class holds a mixture's experts, as transformers' experts interface has them.
     is_experts: Callable[[type], bool]
+    # Such a module's own gate or activation, and its norm of the results, given each row's expert.
+    between_experts: Callable[[Any, torch.Tensor], torch.Tensor]
+    after_experts: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
     # For another library's operator, the name of torch's product that it stands for, or "".
     product_name: Callable[[Any], str]
     # The layers that turn a model's last features into its logits.

@@ -3,7 +3,15 @@
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._hf import adapters, compiling, master_weights, models, offloading, random_tokens
+from mixprec._hf import (
+    adapters,
+    compiling,
+    experts,
+    master_weights,
+    models,
+    offloading,
+    random_tokens,
+)
 from mixprec._hf.quantization_config import update_configs
 
 
@@ -15,8 +23,10 @@ def _after_quantize(model: Module) -> None:
 def install() -> None:
     integration.active = integration.Integration(
         is_transposed_linear=models.is_conv1d,
-        is_experts=models.is_experts,
-        product_name=models.product_name,
+        is_experts=experts.is_experts,
+        between_experts=experts.between,
+        after_experts=experts.after,
+        product_name=experts.product_name,
         heads=models.heads,
         run_on_random_tokens=random_tokens.run,
         adapters=adapters.adapters_in,

@@ -19,18 +19,6 @@ def is_conv1d(cls: type) -> bool:
     return cls is imported_class("transformers.pytorch_utils", "Conv1D")
 
 
-def is_experts(cls: type) -> bool:
-    """``use_experts_implementation`` gives such a class a ``forward`` from its own module."""
-    interface = sys.modules.get("transformers.integrations.moe")
-    scope = getattr(vars(cls).get("forward"), "__globals__", None)
-    return interface is not None and scope is vars(interface) and hasattr(cls, "_apply_gate")
-
-
-def product_name(function: Any) -> str:
-    """While it is compiled, transformers has an operator of its own for float32 experts."""
-    return "grouped_mm" if getattr(function, "__name__", "") == "grouped_mm_fallback" else ""
-
-
 def heads(model: Module) -> list[Module]:
     found = [part.get_output_embeddings() for part in pretrained_models(model)]
     return [head for head in found if isinstance(head, Module)]

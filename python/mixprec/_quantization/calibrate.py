@@ -58,6 +58,9 @@ class _InputHook:
         self._calibration, self._name, self._observer = calibration, name, observer
         self._squares = MeanSquares()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_squares": MeanSquares()} | state)  # Version 1 had none.
+
     def __call__(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         input = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         if input is not None:

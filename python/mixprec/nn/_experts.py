@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, pad
 
+from mixprec._core import integration
 from mixprec._core.numerics import Numerics
 from mixprec._core.recipes import DelayedScaling
 from mixprec._ops.grouped import grouped_linear
@@ -53,12 +54,12 @@ class Mixture(OwnLayer):
         shares = weights.unsqueeze(-1)
         rows = multiply(up, input, indices, False, dtype)
         rows = (rows + bias(up) if self.has_bias else rows).flatten(0, 1)
-        rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
+        rows = integration.active.between_experts(self, rows)
         rows = rows.unflatten(0, indices.shape)
         if self.has_post_expert_norm:
             rows = multiply(down, rows, indices, False, dtype)
             rows = (rows + bias(down) if self.has_bias else rows).flatten(0, 1)
-            rows = self._apply_post_expert_norm(rows, indices.flatten())
+            rows = integration.active.after_experts(self, rows, indices.flatten())
             return (rows.unflatten(0, indices.shape) * shares).sum(1).to(input.dtype)
         # Weighted before the product, the rows need only be added up after it.
         output = multiply(down, rows * shares, indices, True, input.dtype)
@@ -70,7 +71,7 @@ class Experts(Mixture, ConvertedLayer):
 
     _mp_history_names = ()
 
-    def _mp_history_for(self, *_: Any) -> None:  # type: ignore[override]
+    def _mp_history_for(self, *_: Any) -> None:
         """Each expert sees other tokens in each step, so a history would predict little."""
 
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
@@ -86,7 +87,8 @@ class Experts(Mixture, ConvertedLayer):
             weight = weight.mT if self.is_transposed else weight
             return grouped_linear(rows, weight, indices, numerics, *options)
 
-        return self._mp_mix(multiply, input, *routing, dtype)  # type: ignore[call-arg]
+        indices, weights = routing
+        return self._mp_mix(multiply, input, indices, weights, dtype)
 
     def _mp_multiply_in_fp32(self, input: Tensor, *routing: Tensor) -> Tensor:
         return mix_in_fp32(self, input, *routing)

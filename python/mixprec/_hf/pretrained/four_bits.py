@@ -38,17 +38,17 @@ class Groups:
             return found
 
         if self._packing is None:
-            self._scale = take("weight_scale", True, (rows, groups))
+            self._step = take("weight_scale", True, (rows, groups))
             shapes = (words, groups), (rows, groups)
             self._zero = take("weight_zero_point", declared.asymmetric_weights, *shapes)
         else:
-            self._scale = take("scales", True, (groups, rows))
+            self._step = take("scales", True, (groups, rows))
             self._zero = take("qzeros", True, (groups, words))
         self._group_index = take("g_idx" if self._packing else "weight_g_idx", False, (depth,))
 
     def scales(self) -> Tensor:
-        assert self._scale is not None
-        return read_scale(self._scale).t() if self._packing else read_scale(self._scale)
+        assert self._step is not None
+        return read_scale(self._step).t() if self._packing else read_scale(self._step)
 
     def zeros(self) -> Tensor:
         """uint8, from 0 to 15."""

@@ -144,7 +144,7 @@ def set_aside(model: PreTrainedModel, unused: dict[str, FileTensor]) -> list[str
     config, notes = model.config.get_text_config(decoder=True), []
     layers = getattr(config, "num_hidden_layers", None)
     counts = [getattr(config, name, None) for name in _PREDICTOR_COUNTS]
-    numbers = [
+    numbers: list[Any] = [
         layers + at for x in counts if type(x) is type(layers) is int for at in range(min(x, 64))
     ]
     numbers += [found[1] for key in unused if (found := re.search(_PREDICTOR_KEY, key))]

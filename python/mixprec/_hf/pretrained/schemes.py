@@ -72,7 +72,7 @@ class Declarations:
 
     @property
     def packing(self) -> str | None:
-        return self._everywhere and self._everywhere.packing  # type: ignore[return-value]
+        return self._everywhere.packing if self._everywhere else None
 
     def find(self, names: list[str], layer: Module) -> Declared | None:
         """A layer has a name in the file and one in the model, and a config may use either."""

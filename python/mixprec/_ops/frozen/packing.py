@@ -77,7 +77,7 @@ def _word_places(packed: Tensor, shape: Sequence[int], rows: Tensor) -> Tensor:
     """The indices of each row's words, along a new last dimension."""
     groups, panels, words = packed.shape[:3]
     rows = rows.long().unsqueeze(-1)
-    if groups > 1:  # They are padded one by one.
+    if len(shape) > 2:  # A convolution's groups are padded one by one.
         group_rows = shape[0] // groups
         rows = rows + rows // group_rows * (panels * PANEL_ROWS - group_rows)
     within = rows % PANEL_ROWS
