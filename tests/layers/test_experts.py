@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import peft
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ import mixprec
 from support.architectures import build, inputs_for
 from support.contract import relative_error
 from support.mixtures import EXPERTS, FORMS, experts, routed
+from support.training import gradients, saved_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:the model is no language model")
 FROZEN = ["int8", "int4", "fp8"]
@@ -138,3 +140,49 @@ def test_a_static_calibration_leaves_them_dynamic():
         model(**inputs_for(model))
     report = mixprec.report(mixprec.quantize(model, "int8", "static", calibration))
     assert "each expert sees other tokens" in report["model.layers.0.mlp.experts"].note
+
+
+@pytest.mark.parametrize("change", [mixprec.convert, mixprec.quantize, lambda model: model])
+def test_torch_func_runs_them_in_stock(change):
+    def gradient(model):
+        return torch.func.grad(lambda x: model(inputs_embeds=x).logits.square().sum())(embeddings)
+
+    stock = build("MixtralForCausalLM", hidden_size=64, num_experts_per_tok=4)
+    embeddings = torch.randn(1, 5, 64)
+    with mixprec.autocast("bf16"):
+        found = gradient(change(copy.deepcopy(stock)))
+    assert relative_error(found, gradient(stock)) < 0.05
+
+
+def test_a_state_with_float_experts_makes_them_stock():
+    saved, model = mixprec.quantize(mixtral(), exclude="*.experts"), mixprec.quantize(mixtral())
+    with pytest.warns(UserWarning, match="stock again"):
+        model.load_state_dict(saved.state_dict())
+    assert model(**inputs_for(model)).logits.equal(saved(**inputs_for(model)).logits)
+
+
+@pytest.mark.parametrize("architecture", ["MixtralForCausalLM", "GptOssForCausalLM"])
+@pytest.mark.parametrize("adapts_first", [False, True])
+@pytest.mark.filterwarnings("error:a quantized layer")
+def test_lora_on_the_stacks_never_decodes_them(architecture, adapts_first):
+    def adapted(model):
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(
+            r=2, target_modules=[], target_parameters=names, init_lora_weights=False
+        )
+        return peft.get_peft_model(model, config)
+
+    def frozen(model):
+        return mixprec.quantize(model, "int4", None)
+
+    stock = build(architecture, hidden_size=64, intermediate_size=128, num_experts_per_tok=4)
+    model = frozen(adapted(stock)) if adapts_first else adapted(frozen(stock))
+    reference, ids = mixprec.revert(copy.deepcopy(model)), inputs_for(stock, 1, 3)["input_ids"]
+    for name, parameter in reference.named_parameters():
+        parameter.requires_grad_("lora" in name)
+    loss, saved = saved_tensors(lambda: model(ids, labels=ids).loss)
+    assert max(x.numel() for x in saved if x.is_floating_point()) < 64 * 128
+    expected = gradients(reference, reference(ids, labels=ids).loss)
+    assert relative_error(gradients(model, loss), expected) < 0.02
+    with model.disable_adapter(), reference.disable_adapter():
+        assert relative_error(model(ids).logits, reference(ids).logits) < 1e-4

@@ -81,12 +81,26 @@ def test_an_index_out_of_range_is_refused(index):
         grouped_linear(*operands, BF16, True, torch.float32)
 
 
-def test_higher_derivatives_are_refused():
-    input, weight = torch.ones(1, 8, requires_grad=True), torch.ones(3, 2, 8, requires_grad=True)
-    result = grouped_linear(input, weight, torch.tensor([[1]]), BF16, True, torch.float32)
-    (slope,) = torch.autograd.grad(result.sum(), input, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        slope.sum().backward()
+def test_second_derivatives():
+    def penalty_gradients(multiply, *operands):
+        input, weight = (x.requires_grad_() for x in operands)
+        slopes = torch.autograd.grad(
+            multiply(input, weight).sin().sum(), operands, create_graph=True
+        )
+        return torch.autograd.grad(sum(x.square().sum() for x in slopes), operands)
+
+    indices, input, weight = torch.randint(3, (9, 2)), torch.randn(9, 8), torch.randn(3, 5, 8) / 4
+    found = penalty_gradients(
+        lambda x, w: grouped_linear(x, w, indices, BF16, True, torch.float32),
+        input.clone(),
+        weight.clone(),
+    )
+    expected = penalty_gradients(
+        lambda x, w: by_expert(torch.nn.functional.linear, x, w, indices, True),
+        input.double(),
+        weight.double(),
+    )
+    assert all(relative_error(*pair) < 0.03 for pair in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +118,9 @@ def test_torchs_grouped_mm_reaches_it(context, dtype):
     )
     input, weight = torch.randn(24, 32).to(dtype), torch.randn(3, 16, 32).to(dtype)
     with context(), _ops.recording() as products:
-        found = with_gradients(lambda x, w: torch._grouped_mm(x, w.mT, offsets), input, weight)
+        found = with_gradients(
+            lambda x, w: torch._grouped_mm(x, w.mT, offsets, None, None), input, weight
+        )
     expected = with_gradients(
         lambda x, w: by_expert(torch.nn.functional.linear, x, w, indices, True),
         input.double(),

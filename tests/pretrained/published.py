@@ -50,9 +50,7 @@ def uneven_llama(**changes):
 
 def write_compressed(folder, preset, weights=None, inputs=None, dtype=torch.float32, frozen=False):
     """The package does all but observe ranges. Returns its own decompressed weights."""
-    model = uneven_llama(**WHOLE_GROUPS if preset in ("W4A16", "W4A16_ASYM", "MXFP8") else {}).to(
-        dtype
-    )
+    model = uneven_llama(**WHOLE_GROUPS if preset.startswith(("W4", "MX")) else {}).to(dtype)
     scheme = ct.preset_name_to_scheme(preset, ["Linear"])
     for field, changes in (("weights", weights), ("input_activations", inputs)):
         if changes:
@@ -121,11 +119,12 @@ def words_of(values):
     return (values.long().unflatten(-1, (-1, 8)) * places).sum(-1).int()
 
 
-def write_gptq(folder, model, version="gptq", desc_act=False):
+def write_gptq(folder, model, version="gptq", desc_act=False, before=lambda tensors: None):
     """Random codes in groups of 32. Returns the float64 weights."""
     real = {}
 
     def compress(tensors):
+        before(tensors)
         for key in [
             key
             for key in tensors

@@ -24,7 +24,8 @@ def assert_holds(folder, real):
         torch.testing.assert_close(model.get_parameter(key) + 0, weight.float(), rtol=2e-7, atol=0)
     expected = mixprec.from_pretrained(folder, "bf16", dtype=torch.float32)
     expected = mixprec.revert(expected).double()(TOKENS).logits.detach()
-    assert relative_error(model(TOKENS).logits, expected) < 1e-4
+    unrounded = mixprec.from_pretrained(folder, activations=None)
+    assert relative_error(unrounded(TOKENS).logits, expected) < 1e-4
     rounded = mixprec.from_pretrained(folder, activations="dynamic")
     assert 1e-3 < relative_error(rounded(TOKENS).logits, expected) < 0.05
     model.save_pretrained(folder / "again")
@@ -33,7 +34,12 @@ def assert_holds(folder, real):
 
 @pytest.mark.parametrize(
     ("preset", "weights"),
-    [("W4A16", None), ("W4A16_ASYM", None), ("W4A16", {"num_bits": 4, "strategy": "channel"})],
+    [
+        ("W4A16", None),
+        ("W4A8", None),
+        ("W4A16_ASYM", None),
+        ("W4A16", {"num_bits": 4, "strategy": "channel"}),
+    ],
 )
 def test_compressed_tensors(preset, weights, tmp_path):
     assert_holds(tmp_path, write_compressed(tmp_path, preset, weights))
@@ -62,6 +68,53 @@ def test_gptq(version, desc_act, tmp_path):
     assert_holds(tmp_path, write_gptq(tmp_path, llama(), version, desc_act))
 
 
+@pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "Phi3ForCausalLM"])
+def test_gptq_in_layers_that_are_transposed_or_fused(architecture, tmp_path):
+    def transpose(tensors):  # GPTQ holds [out, in] whichever way the layer does.
+        tensors.update(
+            {k: x.t().contiguous() for k, x in tensors.items() if k.endswith("c_proj.weight")}
+        )
+
+    model = tiny(architecture, hidden_size=64, intermediate_size=96, pad_token_id=0)
+    real = write_gptq(tmp_path, model, desc_act=True, before=transpose)
+    loaded = mixprec.from_pretrained(tmp_path)
+    for key, weight in real.items():
+        expected = weight.t() if "c_proj" in key else weight
+        assert (loaded.get_parameter(key) + 0).equal(expected.float())
+    assert real
+
+
+def test_awq_divides_an_activation_by_its_scales(tmp_path):
+    shutil.copytree(AUTO_ROUND / "auto_awq", tmp_path, dirs_exist_ok=True)
+    key, scales = "model.layers.0.mlp.down_proj.weight", torch.rand(96) + 0.5
+    expected = mixprec.from_pretrained(tmp_path).get_parameter(key) / scales
+    edit_tensors(
+        tmp_path, lambda tensors: tensors.update({"model.layers.0.mlp.act.scales": scales})
+    )
+    assert_holds(tmp_path, {key: expected})
+    edit_tensors(
+        tmp_path, lambda tensors: tensors.update({"model.layers.0.mlp.act.scales": scales[1:]})
+    )
+    with pytest.raises(ValueError, match=r"act\.scales' is unused"):
+        mixprec.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "gptq_v2"}, "'gptq_v2' beside 'gptq'"),
+        ({"rotation_config": "default"}, "rotation_config"),
+        ({"act_bits": 4}, "act_bits 4"),
+        ({"dynamic": {"+:.*up_proj": {"bits": 8}}}, "dynamic with"),
+    ],
+)
+def test_settings_that_would_change_the_numbers_are_refused(change, message, tmp_path):
+    write_gptq(tmp_path, llama())
+    edit_section(tmp_path, **change)
+    with pytest.raises(ValueError, match=rf"config\.json: .*{message}"):
+        mixprec.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
@@ -72,6 +125,7 @@ def test_gptq(version, desc_act, tmp_path):
         ("qweight", lambda x: x[1:], "qweight' has shape"),
         ("qweight", lambda x: x.long(), "qweight' is torch.int64"),
         ("g_idx", lambda x: x // 2, "g_idx' does not put 32 inputs into each group"),
+        ("g_idx", lambda x: None, "qweight' is 4-bit, but its g_idx is missing"),
         ("bias", lambda x: x + 1, "bias' is unused"),
     ],
 )
@@ -80,7 +134,7 @@ def test_damage_names_the_file_and_the_tensor(name, damage, message, tmp_path):
         if (value := damage(tensors.pop(f"{LAYER}.{name}"))) is not None:
             tensors[f"{LAYER}.{name}"] = value.contiguous()
 
-    write_gptq(tmp_path, llama())
+    write_gptq(tmp_path, llama(), desc_act=True)
     edit_tensors(tmp_path, change)
     with pytest.raises(ValueError, match=rf"model\.safetensors: '{LAYER}\.{message}"):
         mixprec.from_pretrained(tmp_path)

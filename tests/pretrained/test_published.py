@@ -112,6 +112,24 @@ def test_what_transformers_lacks_too_is_ignored_with_a_note(key, note, tmp_path)
         assert_same_model(mixprec.from_pretrained(tmp_path), expected)
 
 
+def test_frozen_bf16_weights_get_the_writers_codes(tmp_path):
+    real = write_compressed(tmp_path, "W8A8", dtype=torch.bfloat16, frozen=True)[f"{LAYER}.weight"]
+    weight = mixprec.from_pretrained(tmp_path).get_parameter(f"{LAYER}.weight")
+    assert (weight + 0).bfloat16().equal(real)
+
+
+def test_modelopts_blocks_and_its_own_config_file(tmp_path):
+    real, file = write_blocks(tmp_path), tmp_path / "hf_quant_config.json"
+    edit_tensors(tmp_path, replace(SCALE, lambda x: x[:, None, :, None].contiguous()))
+    edit_json(tmp_path / "config.json", lambda config: config.pop("quantization_config"))
+    file.write_text('{"quantization": {"quant_algo": "fp8_pb_wo"}}')
+    weight = mixprec.from_pretrained(tmp_path).get_parameter(f"{LAYER}.weight")
+    assert (weight + 0).equal(real[f"{LAYER}.weight"].float())
+    file.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ValueError, match="quant_algo 'NVFP4'"):
+        mixprec.from_pretrained(tmp_path)
+
+
 def test_bf16_scales_are_widened_exactly(tmp_path):
     write_compressed(tmp_path, "FP8_DYNAMIC", dtype=torch.bfloat16)
     scale = load_file(tmp_path / "model.safetensors")[f"{LAYER}.weight_scale"]

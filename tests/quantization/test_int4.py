@@ -131,6 +131,65 @@ def test_a_language_model_calibrates_itself_and_keeps_its_ends_in_int8(tied):
 
 
 @torch.no_grad()
+def test_random_tokens_find_the_large_inputs_of_each_language_model():
+    stock, path = llama(), "model.layers.0.mlp.up_proj"
+    stock.model.layers[0].post_attention_layernorm.weight[::16] *= 30
+    input = torch.randn(99, 64) * stock.model.layers[0].post_attention_layernorm.weight
+    both = mixprec.quantize(nn.ModuleList([llama(), copy.deepcopy(stock)]), "int4")
+    blind = mixprec.quantize(copy.deepcopy(stock.get_submodule(path)), "int4")
+    expected = stock.get_submodule(path)(input)
+    assert relative_error(both[1].get_submodule(path)(input), expected) < 0.7 * relative_error(
+        blind(input), expected
+    )
+    assert "without knowing its inputs" in mixprec.report(blind)[""].note
+
+
+@torch.no_grad()
+def test_random_tokens_leave_no_trace_in_a_model_that_changes_itself():
+    rwkv = build(
+        "RwkvForCausalLM",
+        hidden_size=64,
+        intermediate_size=64,
+        attention_hidden_size=64,
+        rescale_every=1,
+    )
+    before = rwkv.rwkv.blocks[1].feed_forward.value.weight.clone()
+    mixprec.quantize(rwkv, "int4")
+    assert not rwkv.rwkv.layers_are_rescaled
+    assert relative_error(rwkv.rwkv.blocks[1].feed_forward.value.weight + 0, before) < 0.1
+
+
+def test_a_failed_pass_is_a_warning():
+    (model := llama()).model.norm.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="fails on random tokens.*ZeroDivisionError"):
+        mixprec.quantize(model, "int4")
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (
+            lambda: peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["lm_head"])),
+            "lm_head.base_layer",
+        ),
+        (lambda: build("BertForTokenClassification", hidden_size=64, num_labels=80), "classifier"),
+        (lambda: build("PhimoeForCausalLM", hidden_size=64, num_local_experts=16), "0.mlp.router"),
+    ],
+)
+def test_heads_and_routers_are_not_int4(model, name):
+    report = mixprec.report(mixprec.quantize(model(), "int4"))
+    (precision,) = (row.precision for row in report if row.name.endswith(name))
+    assert precision != "int4"
+
+
+def test_int8_and_int4_models_refuse_each_others_state():
+    models = [mixprec.quantize(layers(), precision) for precision in ("int8", "int4")]
+    for model, other in models, models[::-1]:
+        with pytest.raises(RuntimeError, match="but the layer holds"):
+            model.load_state_dict(other.state_dict())
+
+
+@torch.no_grad()
 def test_a_layer_whose_error_stands_out_stays_int8():
     model = layers()
     model[2].weight[:, ::8] *= 12

@@ -90,7 +90,12 @@ def _mm_family(
 
 
 def _grouped_mm(
-    numerics: Numerics, input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, **rest: Any
+    numerics: Numerics,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: None = None,
 ) -> _Result:
     """torch.autocast leaves this one's dtype alone."""
     if bias is not None or input.dtype is not mat2.dtype:

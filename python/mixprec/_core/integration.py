@@ -18,10 +18,11 @@ class Integration(NamedTuple):
     after_experts: Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]
     # For another library's operator, the name of torch's product that it stands for, or "".
     product_name: Callable[[Any], str]
-    # The layers that turn a model's last features into its logits.
+    # The layers that turn a model's last features into its logits, with all inside them.
     heads: Callable[[Module], list[Module]]
-    # Runs a language model on random tokens. It returns False for any other model.
-    run_on_random_tokens: Callable[[Module], bool]
+    # By name, the outermost parts of a model that take token ids, and running one on random ones.
+    language_models: Callable[[Module], dict[str, Module]]
+    run_on_random_tokens: Callable[[Module], None]
     # The modules in a model that are adapters, which are there to be trained.
     adapters: Callable[[Module], list[Module]]
     # The objects, other than modules, whose attributes `after_quantize` and `after_revert` set.

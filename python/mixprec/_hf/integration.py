@@ -28,6 +28,7 @@ def install() -> None:
         after_experts=experts.after,
         product_name=experts.product_name,
         heads=models.heads,
+        language_models=random_tokens.language_models,
         run_on_random_tokens=random_tokens.run,
         adapters=adapters.adapters_in,
         configs=lambda model: [part.config for part in models.pretrained_models(model)],

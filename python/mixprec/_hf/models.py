@@ -20,8 +20,14 @@ def is_conv1d(cls: type) -> bool:
 
 
 def heads(model: Module) -> list[Module]:
-    found = [part.get_output_embeddings() for part in pretrained_models(model)]
-    return [head for head in found if isinstance(head, Module)]
+    found = []
+    for part in pretrained_models(model):
+        labels, inner = getattr(part.config, "num_labels", None), set(part.base_model.modules())
+        found.append(part.get_output_embeddings())
+        found += [
+            x for x in part.modules() if x not in inner and getattr(x, "out_features", 0) == labels
+        ]
+    return [each for head in found if isinstance(head, Module) for each in head.modules()]
 
 
 def unsupported(feature: str, cause: str) -> str:

@@ -6,16 +6,23 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from mixprec._hf.models import pretrained_models
+from mixprec._torch.lookup import imported_class
 
 _TOKENS = 512
 _RESERVED_POSITIONS = 2  # RoBERTa's start after its padding index.
 
 
-def run(model: Module) -> bool:
-    inner: Any = next(iter(pretrained_models(model)), None)
-    if inner is None or inner.main_input_name != "input_ids":
-        return False
+def language_models(model: Module) -> dict[str, Module]:
+    if isinstance(model, imported_class("transformers.modeling_utils", "PreTrainedModel")):
+        return {"": model} if model.main_input_name == "input_ids" else {}
+    return {
+        f"{name}.{path}".removesuffix("."): part
+        for name, child in model.named_children()
+        for path, part in language_models(child).items()
+    }
+
+
+def run(inner: Any) -> None:
     positions = getattr(inner.config.get_text_config(), "max_position_embeddings", None) or 0
     length = (
         min(positions - _RESERVED_POSITIONS, _TOKENS)
@@ -32,4 +39,3 @@ def run(model: Module) -> bool:
         type(inner).forward(
             inner, input_ids=row, **{k: x for k, x in options.items() if k in accepted}
         )
-    return True

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
+from torch.compiler import is_dynamo_compiling
 
 from mixprec import _C
 from mixprec._core.numerics import FLOAT_DTYPES, KernelSettings, Numerics, with_thread_exact
@@ -22,13 +23,22 @@ from mixprec._ops.int8_linear import int8_products
 from mixprec._ops.library import define_gradient, define_kernel
 from mixprec._ops.recycling import recycled
 from mixprec._torch.tensors import are_materialized
-from mixprec._torch.tracing import in_forward_ad
+from mixprec._torch.tracing import in_forward_ad, in_func_transform
 
 _OPTIONS = "int[] settings, int[] variant"
 
 
 def _new_rows(like: Tensor, indices: Tensor, width: int, sums: bool, dtype: torch.dtype) -> Tensor:
     return like.new_empty((*indices.shape[: 2 - sums], width), dtype=dtype)
+
+
+def for_each_choice(rows: Tensor, indices: Tensor) -> Tensor:
+    return (rows if rows.dim() == 3 else rows[:, None]).expand(*indices.shape, rows.shape[-1])
+
+
+def is_transformed() -> bool:
+    """The operators have no rules for torch.func, nor for forward mode."""
+    return not is_dynamo_compiling() and (in_func_transform() or in_forward_ad())
 
 
 def _dense(weight: Tensor) -> Tensor:
@@ -91,19 +101,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> Any:
-    wanted = ctx.needs_input_grad[:2]
-    found = _backward(gradient, *ctx.saved_tensors, *ctx.options, *wanted)
-    return *(x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)), *[
-        None
-    ] * 5
-
-
-def _refuse(*_: Any) -> Any:
-    raise NotImplementedError("experts in low precision have no second derivative; exclude them")
+    wanted, (input, weight, indices) = ctx.needs_input_grad[:2], ctx.saved_tensors
+    if torch.is_grad_enabled():  # They will be differentiated in turn.
+        options = *ctx.options, input.dim() == 2, input.dtype
+        slopes, rows = (for_each_choice(x, indices).float() for x in (gradient, input))
+        each = (slopes[indices == at].t() @ rows[indices == at] for at in range(len(weight)))
+        of_weight = torch.stack(list(each)).to(weight.dtype) if wanted[1] else None
+        found = _forward(gradient, weight.mT, indices, *options), of_weight
+    else:
+        found = _backward(gradient, input, weight, indices, *ctx.options, *wanted)
+    return found[0] if wanted[0] else None, found[1] if wanted[1] else None, *[None] * 5
 
 
 define_gradient(_forward, _save, _gradients)
-define_gradient(_backward, lambda ctx, inputs, output: None, _refuse)
 
 
 def _frozen_shape(
@@ -158,8 +168,6 @@ define_gradient(
 
 
 def _checked_indices(input: Tensor, weight: Tensor, depth: int, indices: Tensor) -> Tensor:
-    if in_forward_ad():
-        raise NotImplementedError("experts in low precision have no forward mode; exclude them")
     check_tensor("input", input, FLOAT_DTYPES)
     check_tensor("indices", indices, (torch.int64, torch.int32))
     check_same_device(input, weight=weight, indices=indices)
@@ -218,7 +226,7 @@ def grouped_mm(
     is_usual = isinstance(offsets, Tensor) and offsets.dtype is torch.int32 and offsets.is_cpu
     if not (is_usual and input.dim() == 2 and other.dim() == 3 and other.numel() > 0):
         return None
-    if offsets.shape != other.shape[:1] or input.shape[1] != other.shape[1] or in_forward_ad():
+    if offsets.shape != other.shape[:1] or input.shape[1] != other.shape[1] or is_transformed():
         return None
     rows = torch.arange(input.shape[0], dtype=torch.int32, device=input.device)
     indices = torch.bucketize(rows, offsets.contiguous(), right=True)

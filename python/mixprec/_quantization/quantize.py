@@ -13,7 +13,7 @@ from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
 from mixprec._ops.frozen import DYNAMIC, INT4, PER_ROW, STATIC, UNROUNDED, WEIGHT_DTYPES, Scheme
 from mixprec._ops.frozen.int4 import check_group_size
-from mixprec._quantization.calibration import Calibration
+from mixprec._quantization.calibration import Calibration, as_calibration
 from mixprec._quantization.int4 import DEFAULT_GROUP_SIZE, Fitted, fit, head_ids, precision_for
 from mixprec._quantization.layers import (
     InputMode,
@@ -59,6 +59,8 @@ def quantize(
     dtype, mode = _parse_dtype(precision), parse_activations(activations)
     check_calibration_is_used(dtype, activations, calibration)
     size = parse_group_size(dtype, group_size)
+    if dtype is INT4 and calibration is not None:
+        calibration = as_calibration(calibration)
     if mode == STATIC and calibration is None:
         raise ValueError("activations='static' needs a calibration; see mixprec.calibrate")
     wanted = scope(model, has_quantized_form, include, exclude)

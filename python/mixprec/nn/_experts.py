@@ -1,7 +1,7 @@
 """A mixture's experts, for modules that follow transformers' experts interface."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,15 @@ from torch.nn.functional import embedding, pad
 from mixprec._core import integration
 from mixprec._core.numerics import Numerics
 from mixprec._core.recipes import DelayedScaling
-from mixprec._ops.grouped import grouped_linear
+from mixprec._ops.grouped import for_each_choice, grouped_linear, is_transformed
 from mixprec.nn._layer import ConvertedLayer, OwnLayer
 
 # (the weight's name, input, indices, whether to sum over the choices, dtype) -> the product
 Multiply = Callable[[str, Tensor, Tensor, bool, torch.dtype], Tensor]
+# Terms that an adapter adds to the weights: (the weight's name, left, right, scale), each of which
+# stands for scale x left @ right. A quantized layer takes them under this keyword.
+LowRank = Sequence[tuple[str, Tensor, Tensor, float]]
+LOW_RANK = "mixprec_low_rank"
 
 
 def expert_weight_names(layer: Any) -> list[str]:
@@ -27,11 +31,14 @@ class Mixture(OwnLayer):
 
     _mp_operators = ("grouped_mm",)
 
-    # Models give these arguments different names.
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        def order(name: str) -> int:
-            return 0 if "hidden" in name else 2 if "weight" in name else 1
+        def order(name: str) -> int:  # Models give the arguments different names.
+            return (
+                0 if "hidden" in name else 2 if "weight" in name else 3 if name == LOW_RANK else 1
+            )
 
+        if is_transformed():
+            return self._mp_run_stock(*args, **kwargs)
         return self._mp_forward(*args, *[kwargs[name] for name in sorted(kwargs, key=order)])  # type: ignore[operator]
 
     def _mp_mix(
@@ -90,20 +97,25 @@ class Experts(Mixture, ConvertedLayer):
         indices, weights = routing
         return self._mp_mix(multiply, input, indices, weights, dtype)
 
-    def _mp_multiply_in_fp32(self, input: Tensor, *routing: Tensor) -> Tensor:
+    def _mp_multiply_in_fp32(self, input: Tensor, *routing: Any) -> Tensor:
         return mix_in_fp32(self, input, *routing)
 
 
-def _loop(layer: Any, name: str, input: Tensor, indices: Tensor, sums: bool, _: Any) -> Tensor:
+def _loop(
+    layer: Any, terms: LowRank, name: str, input: Tensor, indices: Tensor, sums: bool, _: Any
+) -> Tensor:
     stack = getattr(layer, name).float()
+    stack = stack + sum(a.float() @ b.float() * scale for own, a, b, scale in terms if own == name)
     stack = stack if layer.is_transposed else stack.mT
-    rows = (input if input.dim() == 3 else input[:, None]).expand(*indices.shape, -1).float()
+    rows = for_each_choice(input, indices).float()
     result = rows.new_zeros(*indices.shape, stack.shape[2])
     for expert, weight in enumerate(stack):
         result[indices == expert] = rows[indices == expert] @ weight
     return result.sum(1) if sums else result
 
 
-def mix_in_fp32(layer: Any, input: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    multiply = functools.partial(_loop, layer)
+def mix_in_fp32(
+    layer: Any, input: Tensor, indices: Tensor, weights: Tensor, terms: LowRank = ()
+) -> Tensor:
+    multiply = functools.partial(_loop, layer, terms)
     return layer._mp_mix(multiply, input.float(), indices, weights.float(), torch.float32)

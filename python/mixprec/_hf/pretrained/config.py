@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mixprec._hf.pretrained.files import CONFIG, GENERATION_CONFIG, read_json
+from mixprec._hf.pretrained.files import CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, read_json
 
 LAYER_COUNT = r"^(n|num)_\w*(layer|block)s?$|_layers$"
 # transformers builds these parts before any tensor can be compared with the config, so a bad
@@ -72,6 +72,10 @@ def read_config(
     parts[0].pop("transformers_weights", None)  # It could name any file.
     sections.append(parts[0].pop("compression_config", None))
     sections.append(content.get("quantization_config"))  # A tower's config lacks the model's.
+    if (
+        not any(sections) and (folder / MODELOPT_CONFIG).is_file()
+    ):  # Older versions wrote only this.
+        sections.append(read_json(folder / MODELOPT_CONFIG))
     return config, next(filter(None, sections), None), left
 
 

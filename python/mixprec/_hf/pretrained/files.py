@@ -19,6 +19,7 @@ from mixprec._ops.frozen import INT4, WEIGHT_DTYPES
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"
 
@@ -101,7 +102,9 @@ def locate(
         patterns = [glob.escape(str(PurePosixPath(subfolder, file))) for file in names]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **hub))
 
-    snapshot = download([CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER, *_names(variant)])
+    snapshot = download(
+        [CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG, ADAPTER_CONFIG, ADAPTER, *_names(variant)]
+    )
     folder = _read_index(snapshot / subfolder, variant)
     if shards := set(folder.shards.values()):
         hub["revision"] = snapshot.name  # the same commit, even if the branch has just moved

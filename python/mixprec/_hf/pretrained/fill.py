@@ -1,6 +1,7 @@
 """Reading a planned model's tensors, and rounding each before the next is read."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -124,13 +125,15 @@ def _kept_frozen(model: Module, planned: list[Planned], request: Request) -> dic
     frozen = [layer for item in planned if item.rounded for layer in _layers(model, item)]
     allowed_ids, blocked = set(map(id, allowed)), layers.skip_reasons(model, frozen)
     chosen = {}
+    widened: dict[str, list[str]] = {}
     has_4_bits = any(item.rounded and item.rounded.dtype is INT4 for item in planned)
     for item in planned:
         tie = _layers(model, item)
         if item.rounded is None or not allowed_ids.issuperset(map(id, tie)):
             continue
         if reason := next((blocked[id(layer)] for layer in tie if id(layer) in blocked), None):
-            raise item.source.error(f"cannot stay quantized: {reason}. Exclude it to widen it")
+            widened.setdefault(reason, []).append(item.source.key)
+            continue
         dtype, wanted = item.rounded.dtype, request.dtype
         is_wanted = wanted in (None, dtype) or (wanted in FP8_DTYPES and dtype in FP8_DTYPES)
         stays_int8 = layers.is_tied_head(tie) or (wanted is INT4 and has_4_bits)
@@ -140,6 +143,9 @@ def _kept_frozen(model: Module, planned: list[Planned], request: Request) -> dic
                 " pass the stored precision, or None"
             )
         chosen[item.names[0]] = item
+    for reason, (key, *rest) in widened.items():
+        message = f"{key!r} and {len(rest)} more are widened to floats, since {reason}"
+        warnings.warn(message, stacklevel=1)
     return chosen
 
 

@@ -44,7 +44,9 @@ class Groups:
         else:
             self._step = take("scales", True, (groups, rows))
             self._zero = take("qzeros", True, (groups, words))
-        self._group_index = take("g_idx" if self._packing else "weight_g_idx", False, (depth,))
+        self._group_index = take(
+            "g_idx" if self._packing else "weight_g_idx", declared.is_reordered, (depth,)
+        )
 
     def scales(self) -> Tensor:
         assert self._step is not None
@@ -83,9 +85,19 @@ class Groups:
         values = self._weight.read()
         if self._weight.is_4_bit:
             return values
+        if values.dtype is torch.int8:
+            if ((values < -_MIDDLE) | (values >= _MIDDLE)).any():
+                raise self._weight.error("holds a code that does not fit 4 bits")
+            return (values + _MIDDLE).byte()
         group = self.order().argsort() // self.size
-        steps = (values.float() / self.scales()[:, group]).nan_to_num(0.0)
-        return (steps + self.zeros()[:, group] - _MIDDLE).round().add(_MIDDLE).clamp(0, 15).byte()
+        steps = (values / self.scales()[:, group].to(values.dtype)).nan_to_num(0.0)
+        return (
+            (steps + (self.zeros()[:, group].char() - _MIDDLE))
+            .round()
+            .add(_MIDDLE)
+            .clamp(0, 15)
+            .byte()
+        )
 
 
 def without_idle_scales(matrix: int4.Affine, group_size: int) -> int4.Affine:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import statistics
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -101,6 +102,7 @@ def _rearranged(
         return convert(read)[name]
 
     parts = tuple(entry for _, entry in group)
+    _check_experts(parts)
     try:
         empties = convert(lambda part: torch.empty(part.shape, dtype=part.dtype, device="meta"))
     except (RuntimeError, ValueError, LookupError) as error:
@@ -117,6 +119,25 @@ def _rearranged(
     }
 
 
+def _check_experts(parts: tuple[FileTensor, ...]) -> None:
+    """transformers stacks whatever it finds, in the order of the names."""
+    kinds: dict[str, dict[int, FileTensor]] = {}
+    for part in parts:
+        if found := re.fullmatch(r"(.*\bexperts\.)(\d{1,6})(\..*)", part.key):
+            kinds.setdefault(found[3], {})[int(found[2])] = part
+    count = max(map(len, kinds.values()), default=0)
+    for stack in kinds.values():
+        usual = statistics.mode(part.shape for part in stack.values())
+        for number, part in stack.items():
+            if part.shape != usual:
+                raise part.error(
+                    f"has shape {list(part.shape)}, unlike the other experts' {list(usual)}"
+                )
+            if missing := set(range(count)) - stack.keys():
+                key = part.key.replace(f"experts.{number}.", f"experts.{min(missing)}.")
+                raise ValueError(f"{part.file}: {key!r} is missing")
+
+
 def unexpected(
     model: PreTrainedModel, rules: Rules, unused: dict[str, FileTensor], is_strict: bool
 ) -> dict[str, FileTensor]:
@@ -124,6 +145,9 @@ def unexpected(
     left = _not_ignored(model, unused)
     scales = {key: entry for key, entry in left.items() if re.search(_SCALES, key)}
     # Each check guesses another name for a tensor. If the model has that name, it is an error.
+    for key, entry in left.items():
+        if key.endswith((".act.scales", ".gelu_impl.scales")):
+            raise entry.error("is unused: no AWQ layer beside it has that many inputs")
     checks = [(_siblings(scales), "it belongs to no quantized weight, or not to its scheme")]
     if is_strict:
         renumbered = {re.sub(_NUMBER, ".0.", key): entry for key, entry in left.items()}

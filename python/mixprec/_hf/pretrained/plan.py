@@ -76,6 +76,10 @@ def plan(
         else:
             absent += tie
     if is_strict and (missing := [name for name in absent if not _is_optional(model, name)]):
+        if stray := next((x for k, x in others.items() if x.is_codes and ".experts." in k), None):
+            raise stray.error(
+                "is quantized, in experts that do not follow transformers' experts interface"
+            )
         more = f" and {len(missing) - 1} more tensors" if missing[1:] else ""
         raise ValueError(f"{listing} lacks {missing[0]!r}{more}, which {CONFIG} calls for")
     others |= {part.key: part for source in sources.values() for part in source.parts or [source]}

@@ -26,6 +26,8 @@ from mixprec.nn._conversion.kinds import has_quantized_form, is_mixture, may_be_
 from mixprec.nn._frozen.int4 import gathered, store_int4
 from mixprec.nn._frozen.stored import Stored
 
+_NOT_BY_ROWS = "is rearranged on loading, and not by whole rows, so it needs floats"
+
 
 class _Scaled(NamedTuple):
     """A stored tensor that is, or is to become, 8-bit."""
@@ -60,13 +62,16 @@ def read_published(
     if len(schemes) > 1 or (scheme.activations == STATIC and is_mixture(layer)):
         scheme = Scheme(DYNAMIC)
     if declared.dtypes == (INT4,):
-        if not may_be_int4(layer):
+        if not may_be_int4(layer) or (is_transposed(layer) and not source.is_4_bit):
             raise source.error(f"is 4-bit, which a {type(layer).__name__} cannot hold")
         groups = [Groups(part, declared, companions) for part in parts]
         for part in parts:  # AutoGPTQ writes a bias of zeros for a layer that has none.
             if (bias := companions.find(part, "bias")) and not bias.read().float().any():
                 companions.take(part, "bias")
-        return Rounded(partial(_read_4_bits, layer, source, groups), [scheme] * len(names), INT4)
+        is_plain_awq = declared.packing == "awq" and not source.parts
+        divisors = companions.take_awq_divisors(source) if is_plain_awq else None
+        read = partial(_read_4_bits, layer, source, groups, divisors)
+        return Rounded(read, [scheme] * len(names), INT4)
     scaled = [_scaled(part, declared, companions) for part in parts]
     dtype = source.dtype if source.is_codes else declared.dtypes[0]
     if source.parts or is_mixture(layer):
@@ -83,7 +88,9 @@ def _declared(
     paths = [key.rpartition(".")[0] for key in (part.key, *names)]
     declared, config = all.find(paths, layer), all.file.name
     if part.is_codes:
-        if declared is None or part.precision not in declared.dtypes:
+        # compressed-tensors may leave 4-bit codes unpacked, in int8.
+        is_unpacked = part.precision is torch.int8 and not all.packing
+        if declared is None or {part.precision, *[INT4] * is_unpacked}.isdisjoint(declared.dtypes):
             raise part.error(f"is {part.precision}, which {config} does not declare for this layer")
         return declared
     # Without a scale it was left alone, perhaps under a name that the model no longer has.
@@ -119,7 +126,7 @@ def _as_stored(
     if rows.dtype != dtype:  # The checkpoint has scales, but was saved before they were applied.
         limits = torch.iinfo(dtype) if dtype is torch.int8 else torch.finfo(dtype)
         steps = dequantize_weight(torch.ones_like(rows), scales, *block)
-        rows = (rows.float() / steps).nan_to_num(0.0).clamp(limits.min, limits.max)
+        rows = (rows / steps.to(rows.dtype)).float().nan_to_num(0.0).clamp(limits.min, limits.max)
         rows = rows.round() if dtype is torch.int8 else rows
     return Stored(
         aligned_copy(rows, dtype), aligned_copy(scales), None, None, *block, experts=experts
@@ -132,76 +139,90 @@ def _read_one(
     return _as_stored(layer, source.read(), scales, block, dtype)
 
 
-def _row_numbers(layer: Module, source: FileTensor) -> Tensor:
-    """For each row of the result, its place among those of all the parts."""
+def _row_numbers(layer: Module, source: FileTensor) -> Tensor | None:
+    """For each row of the result, its place among those of all the parts, if rows stay whole."""
+    parts = source.parts or (source,)
+    if is_transposed(layer) and (source.parts or not source.is_4_bit):
+        return None
+    counts = [math.prod(part.shape[:-1]) for part in parts]
     if source.join is None:
-        return torch.arange(source.shape[0])
-    counts = [part.shape[0] for part in source.parts]
-    numbers = torch.arange(sum(counts))[:, None].split(counts)
-    by_key = {part.key: own for part, own in zip(source.parts, numbers, strict=True)}
+        return torch.arange(counts[0])
+    numbers = zip(parts, torch.arange(sum(counts)).split(counts), strict=True)
+    by_key = {part.key: own.view(*part.shape[:-1], 1) for part, own in numbers}
     try:
         joined = source.join(lambda part: by_key[part.key])
     except (RuntimeError, ValueError, LookupError):
-        joined = torch.empty(0)
-    is_whole = all(part.shape[1:] == source.shape[-1:] for part in source.parts)
-    if not is_whole or joined.shape != (*source.shape[:-1], 1) or is_transposed(layer):
-        raise source.error("is rearranged on loading, and not by whole rows, so it needs floats")
-    return joined.flatten()
+        return None
+    is_whole = all(part.shape[-1:] == source.shape[-1:] for part in parts)
+    return joined.flatten() if is_whole and joined.shape == (*source.shape[:-1], 1) else None
 
 
 def _by_row(scales: Tensor, block: tuple[int, int], rows: int) -> Tensor:
     return scales.repeat_interleave(min(block[0], rows), 0)[:rows] if block[0] else scales[:, None]
 
 
-def _stacked_scales(
-    layer: Module, part: _Scaled, values: Tensor
-) -> list[tuple[Tensor, tuple[int, int]]]:
-    """Of experts that are stored as one tensor, whose scales lie as its matrices do."""
-    stored = part.weight.read().view(torch.uint8 if part.weight.is_codes else values.dtype)
-    own = values.view(stored.dtype)
-    if not (own.equal(stored) or own.equal(stored.mT)):
-        raise part.weight.error(
-            "is rearranged on loading, and not by whole rows, so it needs floats"
-        )
-    flips = own.equal(stored) == is_transposed(layer)
+def _is_flipped(layer: Module, source: FileTensor, values: Tensor) -> bool:
+    """Whether a stack of experts is stored as [in, out]. Only its values show that."""
+    part, *others = source.parts or (source,)
+    if not others and len(part.shape) == 3 and is_mixture(layer):
+        stored = part.read().view(torch.uint8 if part.is_codes else values.dtype)
+        own = values.view(stored.dtype)
+        if own.equal(stored) or own.equal(stored.mT):
+            return own.equal(stored) == is_transposed(layer)
+    raise source.error(_NOT_BY_ROWS)
+
+
+def _row_scales(part: _Scaled, flips: bool) -> list[tuple[Tensor, tuple[int, int]]]:
+    """For each of its matrices, the scales of each row, and the sides of their blocks."""
+    *stack, rows, cols = part.weight.shape
     scales, declared = scaling.read_positive_scale(part.scale), part.declared
-    scales = scales.flatten().expand(len(own)) if scales.numel() == 1 else scales
-    if len(scales) != len(own):
-        raise part.scale.error(f"has shape {list(scales.shape)}, but there are {len(own)} experts")
-    if flips and scales.dim() == 3:
-        scales, declared = scales.mT, declared._replace(block=declared.block[::-1])
-    shape = tuple((own.mT if is_transposed(layer) else own).shape[1:])
-    return [
-        scaling.matrix_scales(part.scale, x.contiguous(), shape, False, declared) for x in scales
-    ]
+    if not stack:
+        scales = scales[None]
+    elif scales.numel() == 1:
+        scales = scales.flatten().expand(stack[0])
+    elif len(scales) != stack[0]:
+        raise part.scale.error(f"has shape {list(scales.shape)}, but there are {stack[0]} experts")
+    if flips:
+        rows, cols, declared = cols, rows, declared._replace(block=declared.block[::-1])
+        scales = scales.mT if scales.dim() == 3 else scales
+    # transformers gives the gate and the other half of a stack one scale each.
+    if stack and scales.shape[1:] == (2, 1) and declared.strategies == ("tensor", "channel"):
+        scales = scales.repeat_interleave(rows // 2, 1)
+    found = (
+        scaling.matrix_scales(part.scale, x.contiguous(), (rows, cols), False, declared)
+        for x in scales
+    )
+    return [(_by_row(values, block, rows), block) for values, block in found]
 
 
 def _read_joined(
     layer: Module, source: FileTensor, parts: Sequence[_Scaled], dtype: torch.dtype
 ) -> Stored:
-    values = source.read()
-    length = values.shape[-1 if is_transposed(layer) else -2]  # of an expert, or of the matrix
-    if len(parts) == 1 and len(parts[0].weight.shape) == 3 and is_mixture(layer):
-        found = _stacked_scales(layer, parts[0], values)
-        counts, numbers = [length] * len(found), torch.arange(length * len(found))
-    else:
-        numbers = _row_numbers(layer, source)
-        found, counts = list(map(_scales_of, parts)), [part.weight.shape[0] for part in parts]
+    values, numbers = source.read(), _row_numbers(layer, source)
+    if any(len(part.weight.shape) not in (2, 3) for part in parts):
+        raise source.error(_NOT_BY_ROWS)
+    flips = numbers is None and _is_flipped(layer, source, values)
+    found = [each for part in parts for each in _row_scales(part, flips)]
     height, width = max(block for _, block in found)
-    rows = [_by_row(*each, count) for each, count in zip(found, counts, strict=True)]
-    across = max(x.shape[1] for x in rows)
-    scales = torch.cat([x.expand(-1, across) for x in rows])[numbers]
+    across = max(x.shape[1] for x, _ in found)
+    scales = torch.cat([x.expand(-1, across) for x, _ in found])
+    scales = scales if numbers is None else scales[numbers]
     if not height:
         return _as_stored(layer, values, scales[:, 0], (0, 0), dtype)
     # Blocks must not straddle two experts, or two stored matrices.
-    height = math.gcd(height, length, *counts)
+    length = values.shape[-1 if is_transposed(layer) else -2]
+    height = math.gcd(height, length, *(len(x) for x, _ in found))
     if not scales[::height].repeat_interleave(height, 0).equal(scales):
         height = 1
     return _as_stored(layer, values, scales[::height], (height, width), dtype)
 
 
-def _read_4_bits(layer: Module, source: FileTensor, parts: Sequence[Groups]) -> Stored:
+def _read_4_bits(
+    layer: Module, source: FileTensor, parts: Sequence[Groups], divisors: FileTensor | None
+) -> Stored:
     numbers, size = _row_numbers(layer, source), parts[0].size
+    if numbers is None:
+        raise source.error(_NOT_BY_ROWS)
     experts = source.shape[0] if is_mixture(layer) else 0
 
     def joined(read: Callable[[Groups], Tensor]) -> Tensor:
@@ -219,4 +240,9 @@ def _read_4_bits(layer: Module, source: FileTensor, parts: Sequence[Groups]) -> 
             )
         codes = gathered(codes, order)
     matrix = int4.Affine(codes, joined(Groups.scales), joined(Groups.zeros) * int4.ZERO_STEPS)
-    return store_int4(without_idle_scales(matrix, size), size, experts, order)
+    stored = store_int4(without_idle_scales(matrix, size), size, experts, order)
+    if divisors is not None:
+        if not (factors := 1 / scaling.read_positive_scale(divisors)).isfinite().all():
+            raise divisors.error("holds a scale of zero")
+        stored.column_scales, stored.column_means = factors, torch.zeros_like(factors)
+    return stored

@@ -12,6 +12,7 @@ from mixprec._core.numerics import Precision
 from mixprec._core.selection import Patterns
 from mixprec._ops.frozen import INT4, WEIGHT_DTYPES
 from mixprec._quantization import Calibration
+from mixprec._quantization.calibration import as_calibration
 from mixprec._quantization.quantize import (
     PRECISIONS,
     check_calibration_is_used,
@@ -56,6 +57,8 @@ def parse_request(
             f"activations and calibration apply only to 8 bits or 4, got {precision!r}"
         )
     check_calibration_is_used(dtype, activations, calibration)
+    if dtype is INT4 and calibration is not None:  # It is needed only after a long load.
+        calibration = as_calibration(calibration)
     size = parse_group_size(dtype, group_size)
     return Request(dtype, activations, calibration, _reusable(include), _reusable(exclude), size)
 

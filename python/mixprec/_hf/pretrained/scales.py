@@ -1,5 +1,7 @@
 """The scales of a published weight: finding them beside it, and checking them."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -24,12 +26,22 @@ class Companions:
             self._unused.pop(found.key, None)
         return found
 
+    def take_awq_divisors(self, weight: FileTensor) -> FileTensor | None:
+        """AWQ scales up the columns after a GELU, and has the activation divide by those scales."""
+        block = weight.key.rsplit(".", 2)[0]
+        found = (self._unused.get(f"{block}.{name}.scales") for name in ("act", "gelu_impl"))
+        fitting = (x for x in found if x is not None and x.shape == weight.shape[1:])
+        return self._unused.pop(x.key) if (x := next(fitting, None)) else None
+
     def find(self, weight: FileTensor, *names: str) -> FileTensor | None:
         path, _, own = weight.key.rpartition(".")
         keys = [f"{path}.{name}" for name in names]
-        if "weight" not in own:  # Stacked experts, such as down_proj beside down_proj_scale_inv.
-            names = *names, *(name.removeprefix("weight_") for name in names)
-            keys = [f"{weight.key}{joint}{name}" for name in names for joint in "_."]
+        if own != "weight":  # Stacked experts, such as down_proj beside down_proj_scale_inv.
+            short = *names, *(name.removeprefix("weight_") for name in names)
+            stacked = [f"{weight.key}{joint}{name}" for name in short for joint in "_."]
+            keys = stacked + keys if "weight" in own else stacked
+        if re.search(r"\.shard_\d+$", path):  # The shards of a table share its scale.
+            keys += [f"{path.rpartition('.')[0]}.{name}" for name in names]
         return next((self._all[key] for key in keys if key in self._all), None)
 
 
@@ -84,7 +96,7 @@ def input_scheme(weight: FileTensor, declared: Declared, companions: Companions)
         companions.take(weight, "input_scale_ub")  # fbgemm's cap on a row, which we do not clip
         return Scheme(DYNAMIC)
     value, zero_point = read_positive_scale(scale), companions.take(weight, "input_zero_point")
-    if len(weight.shape) == 3 and weight.key.endswith("_proj"):  # Each expert has its own.
+    if len(weight.shape) == 3 and value.numel() == weight.shape[0] > 1:  # Each expert has its own.
         return Scheme(DYNAMIC)
     if value.numel() != 1 or value == 0:
         raise scale.error("must be one positive number")

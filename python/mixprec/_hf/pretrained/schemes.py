@@ -22,7 +22,11 @@ _MODELOPT = {
     "MXFP8": (("block",), _MX_BLOCK, "dynamic"),
 }
 # By auto-round's packing_format.
-_AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
+_AUTO_ROUND = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+}
 # What users know these methods as.
 _OUT_OF_SCOPE = {
     "bitsandbytes": "NF4, FP4 or LLM.int8",
@@ -51,6 +55,7 @@ class Declared(NamedTuple):
     asymmetric_inputs: bool = False
     asymmetric_weights: bool = False
     packing: str | None = None  # "gptq", "gptq_v2" or "awq"
+    is_reordered: bool = False  # Each input's group is listed.
 
 
 class Declarations:
@@ -104,11 +109,12 @@ class Declarations:
         elif method == "fbgemm_fp8":
             self._everywhere = Declared(_FP8, ("channel",), (0, 0), "dynamic")
         elif method in ("fp8", "mxfp8"):
-            self._everywhere = self._parse_fp8(
-                section, _USUAL_BLOCK if method == "fp8" else _MX_BLOCK
-            )
+            # transformers writes its default block into the section of an MXFP8 model too.
+            own = {"weight_block_size": _MX_BLOCK} if method == "mxfp8" else {}
+            self._everywhere = self._parse_fp8(section | own)
         elif method == "modelopt":
             algorithm = section.get("quantization", section)["quant_algo"]
+            algorithm = str(algorithm).upper()
             self._require(algorithm in _MODELOPT, f"ModelOpt's quant_algo {algorithm!r}")
             self._everywhere = Declared(_FP8, *_MODELOPT[algorithm])
         elif method in ("gptq", "awq", "auto-round"):
@@ -117,13 +123,18 @@ class Declarations:
             known = f" ({_OUT_OF_SCOPE[method]})" if method in _OUT_OF_SCOPE else ""
             self._require(False, f"quant_method {method!r}{known}")
 
-    def _parse_fp8(self, section: dict[str, Any], usual_block: tuple[int, int]) -> Declared:
-        inputs, experts = section.get("activation_scheme", "either"), section.get("expert_dtype")
+    def _parse_fp8(self, section: dict[str, Any]) -> Declared:
+        inputs, experts = (
+            section.get("activation_scheme", "either").lower(),
+            section.get("expert_dtype"),
+        )
         self._require(inputs in ("dynamic", "static", "either"), f"activations {inputs!r}")
         self._require(experts in (None, "fp8"), f"expert_dtype {experts!r} (FP4)")
         if block := section.get("weight_block_size"):
             return Declared(_FP8, ("block",), self._block(block), inputs)
-        return Declared(_FP8, _ANY_SCALES, usual_block, inputs)
+        if "weight_block_size" in section:
+            return Declared(_FP8, ("tensor", "channel"), (0, 0), inputs)
+        return Declared(_FP8, _ANY_SCALES, _USUAL_BLOCK, inputs)
 
     def _parse_4_bits(self, section: dict[str, Any], method: str) -> Declared:
         bits = section.get("bits", section.get("w_bit", 4))
@@ -140,7 +151,30 @@ class Declarations:
         name = section.get(setting) or section.get("format") or next(iter(formats))
         self._require(name.lower() in formats, f"{method} with the {setting} {name!r}")
         size = section.get("group_size", section.get("q_group_size", 128))
-        return Declared((INT4,), ("block",), self._group(size), None, packing=formats[name.lower()])
+        other = (section.get("format") or name).lower()
+        self._require(
+            other == name.lower() or other not in formats, f"the format {other!r} beside {name!r}"
+        )
+        for setting in ("rotation_config", "spinquant_config", "rotation"):
+            self._require(not section.get(setting), setting)
+        for setting in ("dynamic", "extra_config"):
+            for pattern, own in (section.get(setting) or {}).items():
+                same = own.get("bits", 4) == 4 and own.get("group_size", size) == size
+                self._require(
+                    same or own.get("bits", 4) >= 16, f"{setting} with {own} for {pattern!r}"
+                )
+        input_bits = section.get("act_bits") or 16
+        self._require(input_bits >= 8, f"act_bits {input_bits!r}")
+        return Declared(
+            (INT4,),
+            ("block",),
+            self._group(size),
+            None if input_bits > 8 else "dynamic",
+            packing=formats[name.lower()],
+            is_reordered=bool(section.get("desc_act"))
+            and not section.get("static_groups")
+            and size > 0,
+        )
 
     def _parse_compressed_tensors(self, section: dict[str, Any]) -> None:
         self._require(not section.get("transform_config"), "transform_config")
@@ -149,6 +183,8 @@ class Declarations:
         self._require(sparsity == "dense", f"the sparse format {sparsity!r}")
         self._ignored = list(section.get("ignore") or [])
         for group in section["config_groups"].values():
+            if not group["weights"] and "Linear" not in group["targets"]:
+                continue  # It rounds attention's keys and values.
             declared = self._parse_group(group, group.get("format") or section.get("format"))
             self._targets |= dict.fromkeys(group["targets"], declared)
 
@@ -178,9 +214,9 @@ class Declarations:
             )
             require(not inputs or inputs.get("num_bits", 8) == 8, "rounding inputs to under 8 bits")
             block = self._group(size if strategy == "group" else -1)
-            return Declared(
-                (INT4,), ("block",), block, "dynamic" if inputs else None, False, not is_symmetric
-            )
+            declared = Declared((INT4,), ("block",), block, "dynamic" if inputs else None)
+            is_reordered = weights.get("actorder") in ("group", "dynamic", True)
+            return declared._replace(asymmetric_weights=not is_symmetric, is_reordered=is_reordered)
         if strategy == "group":
             strategy, block = "block", self._block([1, size])
         elif strategy == "block":

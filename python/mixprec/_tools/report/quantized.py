@@ -28,7 +28,7 @@ def describe(layer: QuantizedLayer) -> str:
     remarks = [f"weights only: {reason}"] if reason else [rounding, frozen.note]
     if stored.precision is INT4:
         remarks.insert(0, f"groups of {stored.block_cols}")
-    if stored.column_scales is not None:
+    elif stored.column_scales is not None:
         remarks.append("a tied embedding and head are int8 in either precision")
     if isinstance(layer, nn.MultiheadAttention):
         remarks.append("attention products in fp32")

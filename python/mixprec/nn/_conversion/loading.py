@@ -9,13 +9,14 @@ from torch import nn
 from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._core.rollback import change_modules
 from mixprec._ops.checks import holds_dense_data
+from mixprec._ops.frozen import INT4
 from mixprec._torch.modules import load_hook_keys, load_hooks
 from mixprec.nn import _history
 from mixprec.nn._conversion.classes import class_after_revert
 from mixprec.nn._conversion.kinds import is_mixture, overridden_method, weight_names
 from mixprec.nn._conversion.reverting import make_stock
 from mixprec.nn._frozen.base import QuantizedLayer
-from mixprec.nn._frozen.state_dict import FORMAT, FORMAT_MARK, FORMATS
+from mixprec.nn._frozen.state_dict import FORMAT, FORMAT_MARK, FORMATS, INT4_FORMAT
 from mixprec.nn._frozen.stored import Stored
 from mixprec.nn._frozen.weight import FrozenWeight
 
@@ -56,13 +57,17 @@ def _float_in_version_1(
     model: nn.Module, state_dict: dict[str, Any], prefix: str
 ) -> dict[str, nn.Module]:
     """Version 1 saved experts, and layers with their own ``forward``, as they were."""
-    if not any(key.endswith(FORMATS[1]) for key in state_dict):
-        return {}
+    marks = {mark for mark in FORMATS for key in state_dict if key.endswith(mark)}
     return {
         path: layer
         for path, layer in model.named_modules(prefix=prefix[:-1])
         if isinstance(layer, QuantizedLayer)
-        and (is_mixture(layer) or overridden_method(class_after_revert(layer)))
+        # Experts stay float when such a state is saved again.
+        and (
+            marks
+            if is_mixture(layer)
+            else FORMATS[1] in marks and overridden_method(class_after_revert(layer))
+        )
         and layer is not model
         and getattr(state_dict.get(f"{path}.{weight_names(layer)[0]}"), "dtype", None)
         in FLOAT_DTYPES
@@ -82,6 +87,10 @@ def _check_histories(model: nn.Module, state_dict: dict[str, Any], prefix: str) 
 
 def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
     formats: set[str] = set()
+    # Which layers of an int4 model are int8 depends on their values, so those may trade places.
+    both_have_int4 = any(key.endswith(INT4_FORMAT) for key in state_dict) and any(
+        isinstance(x, FrozenWeight) and x.stored.precision is INT4 for x in model.parameters()
+    )
     first_read: dict[Stored, tuple[str, Stored]] = {}
     for path, layer in model.named_modules(prefix=prefix[:-1], remove_duplicate=False):
         if not isinstance(layer, QuantizedLayer):
@@ -95,6 +104,10 @@ def _check_weights(model: nn.Module, state_dict: dict[str, Any], prefix: str, as
                 raise ValueError(f'cannot load "{path}{name}": {fault}')
         for name, (_, stored) in layer._mp_read_state(state_dict, path).items():
             if stored is not None:
+                own_type = layer._mp_stored(name).precision
+                if stored.precision != own_type and not both_have_int4:
+                    problem = f"it is {stored.precision}, but the layer holds {own_type}"
+                    raise ValueError(f'cannot load "{path}{name}": {problem}')
                 key, first = first_read.setdefault(layer._mp_stored(name), (path + name, stored))
                 if first is not stored and not _same(first, stored):
                     raise ValueError(f'cannot load "{path}{name}": it differs from its tie "{key}"')

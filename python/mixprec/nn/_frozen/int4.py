@@ -40,7 +40,8 @@ class Int4Stored(Stored):
         if self.held.is_meta:
             return self.held.new_empty(self.shape, dtype=torch.float32)
         values = int4.decode(self.held, self.scales, self.shape, self.block_cols)
-        return values if self.order is None else gathered(values, self.order.argsort())
+        values = values if self.order is None else gathered(values, self.order.argsort())
+        return self._with_columns(values)
 
     def rows(self, indices: Tensor) -> Tensor:
         return torch.nn.functional.embedding(indices, self.dequantized())
@@ -56,6 +57,10 @@ class Int4Stored(Stored):
         if is_real:
             self.warn_of_rounding()
         order = self.order if fits else None
+        columns: dict[str, Any] = {}
+        if fits and self.column_scales is not None and self.column_means is not None:
+            values = (values.float() - self.column_means) / self.column_scales
+            columns = {"column_scales": self.column_scales, "column_means": self.column_means}
         values = values if order is None else gathered(values, order)
         importance = values.new_ones(values.shape[1], dtype=torch.float32)
         new, _ = int4.round_to_groups(values, self.block_cols, importance)
@@ -63,7 +68,9 @@ class Int4Stored(Stored):
         if kept is not None:
             old = int4.unpack(self.held, self.scales, self.shape)
             new = int4.Affine(*(torch.where(kept, *pair) for pair in zip(old, new, strict=True)))
-        return replace(store_int4(new, self.block_cols, self.experts, order), warned=self.warned)
+        return replace(
+            store_int4(new, self.block_cols, self.experts, order), warned=self.warned, **columns
+        )
 
 
 def gathered(rows: Tensor, order: Tensor) -> Tensor:

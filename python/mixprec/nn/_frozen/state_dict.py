@@ -158,8 +158,8 @@ def _read_int4(
 ) -> Stored:
     if (saved := tuple(found[INT4_FORMAT][2:].tolist())) != shape or 0 in shape:
         raise ValueError(f"it is a matrix of shape {list(saved)}, not {list(shape)}")
-    if shape[1] > int4.MAX_DEPTH or not {"_column_scale", "_column_mean"}.isdisjoint(found):
-        raise ValueError(f"a 4-bit weight has at most {int4.MAX_DEPTH} inputs, and no column terms")
+    if shape[1] > int4.MAX_DEPTH:
+        raise ValueError(f"a 4-bit weight has at most {int4.MAX_DEPTH} inputs")
     of_codes, of_scales = int4.packed_shapes(shape, group_size, experts or 1)
     codes = _tensor(found, "", (*of_codes, 1), torch.int8).squeeze(-1)
     scales, order = _tensor(found, "_scale", of_scales, *FLOAT_DTYPES), None
@@ -168,6 +168,12 @@ def _read_int4(
         if (order.sort().values != torch.arange(shape[1], device="cpu")).any():
             raise ValueError("'_order' must name each input once")
     fields: dict[str, Any] = {"plain_shape": shape, "experts": experts, "order": order}
+    if "_column_scale" in found or "_column_mean" in found:
+        if experts or order is not None:
+            raise ValueError("column terms need a single matrix, in its own order")
+        fields |= {
+            SHARED[x]: _tensor(found, x, shape[1:]) for x in ("_column_scale", "_column_mean")
+        }
     return Int4Stored(codes, scales, block_rows=1, block_cols=group_size, **fields)
 
 

@@ -53,7 +53,7 @@ class FrozenWeight(Decodable):
         is_float = isinstance(value, Tensor) and value.is_floating_point()
         if not is_float or value.dim() != self.dim() or value.layout != torch.strided:
             raise TypeError(
-                f"a weight that is frozen at 8 bits takes a dense floating-point tensor with "
+                f"a weight that is frozen at 8 bits or 4 takes a dense floating-point tensor with "
                 f"{self.dim()} dimensions; for anything else call mixprec.revert(model) first"
             )
         with torch.inference_mode(False), torch.no_grad():
@@ -121,8 +121,8 @@ class FrozenWeight(Decodable):
     def requires_grad_(self, requires_grad: bool = True) -> "FrozenWeight":
         if requires_grad:
             warnings.warn(
-                "a weight that is frozen at 8 bits gets no gradient; to train its layer, exclude "
-                "it from mixprec.quantize",
+                "a weight that is frozen at 8 bits or 4 gets no gradient; to train its layer, "
+                "exclude it from mixprec.quantize",
                 stacklevel=2,
             )
         return self
@@ -134,7 +134,7 @@ class FrozenWeight(Decodable):
             super().__setattr__(name, value)
 
     def element_size(self) -> int:
-        """Of the codes, so that tools which add up a model's memory get it right."""
+        """A byte, for tools that add up a model's memory. That overstates a 4-bit weight."""
         return self.stored.held.element_size()
 
     def data_ptr(self) -> int:
@@ -207,7 +207,7 @@ def _give_memory(target: Tensor, source: Any) -> None:
         return
     if isinstance(source, torch.nn.Parameter):
         raise TypeError(
-            "a weight that is frozen at 8 bits has no float memory to share; "
+            "a weight that is frozen at 8 bits or 4 has no float memory to share; "
             "assign its .data or its .clone()"
         )
     with torch.inference_mode(False):
