@@ -148,6 +148,8 @@ def test_torch_func_runs_them_in_stock(change):
         return torch.func.grad(lambda x: model(inputs_embeds=x).logits.square().sum())(embeddings)
 
     stock = build("MixtralForCausalLM", hidden_size=64, num_experts_per_tok=4)
+    if torch.__version__ < "2.11":  # There transformers' default fails under torch.func by itself.
+        stock.set_experts_implementation("eager")
     embeddings = torch.randn(1, 5, 64)
     with mixprec.autocast("bf16"):
         found = gradient(change(copy.deepcopy(stock)))
