@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -28,6 +29,23 @@ bool has_layout(const Tensor& tensor, const View& view) {
 
 // Only a few sizes occur then, so that the memory is recycled. What is not used is never touched.
 int64_t rounded_arena(int64_t bytes) { return int64_t{1} << (64 - __builtin_clzll(bytes)); }
+
+// Weights have pushed the tensors after `index` out of every cache. Each object starts with the
+// address of torch's own record, in one of two words. A wrong guess costs only a prefetch.
+void prefetch_tensors(const py::tuple& objects, size_t index) {
+  constexpr size_t kAhead = 6;
+  const auto at = [&](size_t i) { return PyTuple_GET_ITEM(objects.ptr(), i); };
+  if (index + 2 * kAhead >= objects.size()) return;
+  __builtin_prefetch(at(index + 2 * kAhead));
+  std::array<const char*, 2> words;
+  const PyObject* const object = at(index + kAhead);
+  if (object->ob_type->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(words)}) return;
+  std::memcpy(static_cast<void*>(words.data()), object + 1, sizeof(words));
+  for (const char* record : words) {
+    for (int64_t offset = 0; offset <= 192; offset += 64)
+      __builtin_prefetch(advance(record, offset));
+  }
+}
 
 // The first views are the layouts of the tensors. The first `guarded` tensors are known to have
 // theirs, and most are weights, so their storage is checked only when they have moved.
@@ -56,6 +74,7 @@ class BoundProgram {
     const NewTensor arena(like, {ceil_div(rounded_arena(run.arena_bytes()), 4)}, MP_F32);
     std::vector<Memory> tensors(objects.size());
     for (size_t i = 0; i < tensors.size(); ++i) {
+      prefetch_tensors(objects, i);
       if (!find_memory(i, PyTuple_GET_ITEM(objects.ptr(), i), run, tensors[i])) return i;
     }
     const bool is_timed = py::isinstance<py::list>(seconds);
