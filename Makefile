@@ -7,6 +7,8 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 TEST_JOBS ?= 2
 BENCH ?= linear
+# The share of each test's cases that runs for the architectures and on other versions of torch.
+ONE_IN ?= 1
 
 BIN := $(abspath $(VENV))/bin
 # Most installed modules are never imported, so each is compiled to bytecode on its first use.
@@ -33,9 +35,9 @@ SLOW_TESTS := tests/backends tests/compat/test_paddle_training.py tests/fuzz/tes
 	tests/executor/test_example.py tests/checkpoints/test_kills.py tests/safety/test_growth.py \
 	tests/structure/test_missing_names.py tests/pretrained/test_other_loaders.py \
 	tests/docs/test_samples.py tests/test_demo.py tests/test_fashion_mnist.py \
-	tests/bench/test_benchmarks.py tests/compile/test_architectures.py \
-	tests/compile/test_generate.py tests/training/test_architectures.py \
+	tests/bench/test_benchmarks.py tests/compile/test_generate.py \
 	tests/training/test_models.py tests/training/test_libraries.py
+ARCHITECTURE_TESTS := tests/compile/test_architectures.py tests/training/test_architectures.py
 
 # These lean hardest on torch's internals, so they also run on other versions of it.
 TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim \
@@ -43,20 +45,24 @@ TORCH_TESTS := tests/torch_internals tests/layers tests/autocast tests/optim \
 OLDEST_TORCH ?= torch==2.9.0
 NEWEST_TORCH ?= torch
 
-.PHONY: test-oldest-torch test-newest-torch
+.PHONY: test-architectures test-oldest-torch test-newest-torch
 .PHONY: test test-slow test-isa test-sanitized test-large fuzz demo bench lint format check-wheel clean
 
 # ARGS chooses among all tests, the slow ones too.
 test: $(VENV)/test.installed
-	$(PYTEST) --dist loadfile $(or $(ARGS),$(addprefix --ignore=,$(SLOW_TESTS)))
+	$(PYTEST) --dist loadfile $(or $(ARGS),$(addprefix --ignore=,$(SLOW_TESTS) $(ARCHITECTURE_TESTS)))
 
 test-slow: $(VENV)/test.installed
 	$(PYTEST) --dist loadfile $(SLOW_TESTS) $(ARGS)
 
+test-architectures: $(VENV)/test.installed
+	$(PYTEST) --one-in=$(ONE_IN) $(ARCHITECTURE_TESTS) $(ARGS)
+
 # That torch goes in a folder ahead of the environment's own, which supplies all other packages.
 test-oldest-torch test-newest-torch: test-%-torch: $(VENV)/test.installed $(VENV)/%-torch.ready
 	cat $(VENV)/$*-torch.ready
-	PYTHONPATH=$(abspath $(VENV))/$*-torch $(PYTEST) --dist loadfile $(or $(ARGS),$(TORCH_TESTS))
+	PYTHONPATH=$(abspath $(VENV))/$*-torch $(PYTEST) --dist loadfile --one-in=$(ONE_IN) \
+		$(or $(ARGS),$(TORCH_TESTS))
 
 # Runs the kernels that this CPU may lack. docs/internals/emulation.md lists the packages for it.
 test-isa: $(VENV)/test.installed $(VENV)/cmake.ready $(ISA_BUILD)/bochs

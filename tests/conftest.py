@@ -1,6 +1,8 @@
+import collections
 import gc
 import multiprocessing
 import warnings
+import zlib
 
 import hypothesis
 import pytest
@@ -25,6 +27,23 @@ hypothesis.settings.register_profile(
     ],
 )
 hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="run a share of each test's cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each test keeps a case. Other tests, and other versions of torch, keep other ones."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    kept = set()
+    for name, cases in tests.items():
+        step = min(config.getoption("--one-in"), len(cases))
+        kept.update(cases[zlib.crc32(f"{name} {torch.__version__}".encode()) % step :: step])
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():
