@@ -7,7 +7,7 @@ VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 TEST_JOBS ?= 2
 BENCH ?= linear
-# The share of each test's cases that runs for the architectures and on other versions of torch.
+# One in so many of each test's cases runs for the architectures and on other versions of torch.
 ONE_IN ?= 1
 
 BIN := $(abspath $(VENV))/bin

@@ -30,18 +30,21 @@ hypothesis.settings.load_profile("repeatable")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-in", type=int, default=1, help="run a share of each test's cases")
+    parser.addoption("--one-in", type=int, default=1, help="run one in N of each test's cases")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each test keeps a case. Other tests, and other versions of torch, keep other ones."""
+    """Each test keeps a case. Its name and torch's version decide which ones."""
+    if (one_in := config.getoption("--one-in")) < 1:
+        raise pytest.UsageError(f"--one-in must be at least 1, got {one_in}")
     tests = collections.defaultdict(list)
     for item in items:
         tests[item.nodeid.partition("[")[0]].append(item)
     kept = set()
     for name, cases in tests.items():
-        step = min(config.getoption("--one-in"), len(cases))
-        kept.update(cases[zlib.crc32(f"{name} {torch.__version__}".encode()) % step :: step])
+        step, offset = min(one_in, len(cases)), zlib.crc32(f"{name} {torch.__version__}".encode())
+        # A plain stride would fall in step with a cycle of precisions.
+        kept.update(x for i, x in enumerate(cases) if (offset + i + i // step) % step == 0)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

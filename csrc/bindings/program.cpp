@@ -37,13 +37,15 @@ void prefetch_tensors(const py::tuple& objects, size_t index) {
   const auto at = [&](size_t i) { return PyTuple_GET_ITEM(objects.ptr(), i); };
   if (index + 2 * kAhead >= objects.size()) return;
   __builtin_prefetch(at(index + 2 * kAhead));
-  std::array<const char*, 2> words;
+  std::array<uintptr_t, 2> words;
   const PyObject* const object = at(index + kAhead);
   if (object->ob_type->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(words)}) return;
-  std::memcpy(static_cast<void*>(words.data()), object + 1, sizeof(words));
-  for (const char* record : words) {
-    for (int64_t offset = 0; offset <= 192; offset += 64)
-      __builtin_prefetch(advance(record, offset));
+  std::memcpy(words.data(), object + 1, sizeof(words));
+  for (const uintptr_t record : words) {
+    for (uintptr_t offset = 0; offset <= 192; offset += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): the word may be no address.
+      __builtin_prefetch(reinterpret_cast<const void*>(record + offset));
+    }
   }
 }
 
