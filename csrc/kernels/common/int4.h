@@ -3,6 +3,7 @@
 // For `multiply_i4`, a unit sums the 32 products of a piece in a `Partial` of its own:
 //   add_nibbles(partial, weights, codes)  adds the four products of each lane's bytes
 //   total(partial)                        gives each lane's sum as int32
+//   kRegistersPerPartial                  what each one takes, with its share of the operands
 // Eight products of 15 and 127, twice over, still fit int16, so few units need to widen on the way.
 #pragma once
 
@@ -74,27 +75,31 @@ MP_INLINE void with_scale_type(const mp_int4_panels& weights, Body body) {
   });
 }
 
-// A piece's sums of x * code, on an integer unit.
+// A piece's sums of x * code, on an integer unit, for the panel's vectors from `first` on.
 template <class Unit>
 struct IntegerPiece {
   static constexpr bool kHasSteps = true;
+  static constexpr int64_t kMostSums = kRegisters / Unit::kRegistersPerPartial;
 
-  template <int64_t Rows, class Cursor>
+  template <int64_t Rows, int64_t Vectors, class Cursor>
   static MP_INLINE void multiply(const mp_multiply_i4_args& args, const Cursor& cursor,
-                                 int64_t piece, F32 (&sums)[Rows][kPanelVectors]) {
-    typename Unit::Partial partial[Rows][kPanelVectors] = {};
-    const char* const x = advance(args.x, 32 * piece);
-    for_each_sum<kPieceLines, 2>([&](int64_t line, int64_t half) MP_INLINE_LAMBDA {
-      U32 nibbles[kPanelVectors];
-      for_each_sum<1, kPanelVectors>([&](int64_t, int64_t v) MP_INLINE_LAMBDA {
-        nibbles[v] = cursor.line(v, line) >> 4 * half & 0x0F0F0F0F;
+                                 int64_t piece, int64_t first, F32 (&sums)[Rows][Vectors]) {
+    typename Unit::Partial partial[Rows][Vectors] = {};
+    const char* x = advance(args.x, 32 * piece);
+#pragma GCC unroll 1  // Or the compiler reorders the additions, and runs out of registers.
+    for (int64_t line = 0; line < kPieceLines; ++line, x += 8) {
+      for_each_sum<1, 2>([&](int64_t, int64_t half) MP_INLINE_LAMBDA {
+        U32 nibbles[Vectors];
+        for_each_sum<1, Vectors>([&](int64_t, int64_t v) MP_INLINE_LAMBDA {
+          nibbles[v] = cursor.line(first + v, line) >> 4 * half & 0x0F0F0F0F;
+        });
+        for_each_sum<Rows, Vectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
+          const U32 codes = splat<U32>(load<uint32_t>(x + row * args.x_stride + 4 * half));
+          partial[row][v] = Unit::add_nibbles(partial[row][v], nibbles[v], codes);
+        });
       });
-      for_each_sum<Rows, kPanelVectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
-        const U32 codes = splat<U32>(load<uint32_t>(x + row * args.x_stride + 8 * line + 4 * half));
-        partial[row][v] = Unit::add_nibbles(partial[row][v], nibbles[v], codes);
-      });
-    });
-    for_each_sum<Rows, kPanelVectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
+    }
+    for_each_sum<Rows, Vectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
       sums[row][v] = __builtin_convertvector(Unit::total(partial[row][v]), F32);
     });
   }
@@ -102,42 +107,52 @@ struct IntegerPiece {
 
 struct FloatPiece {
   static constexpr bool kHasSteps = false;
+  static constexpr int64_t kMostSums = kRegisters / 4;
 
-  template <int64_t Rows, class Cursor>
+  template <int64_t Rows, int64_t Vectors, class Cursor>
   static MP_INLINE void multiply(const mp_multiply_i4_args& args, const Cursor& cursor,
-                                 int64_t piece, F32 (&sums)[Rows][kPanelVectors]) {
+                                 int64_t piece, int64_t first, F32 (&sums)[Rows][Vectors]) {
     const float* x = static_cast<const float*>(args.x) + 32 * piece;
+#pragma GCC unroll 1
     for (int64_t line = 0; line < kPieceLines; ++line, x += 8) {
-      for_each_sum<8, kPanelVectors>([&](int64_t k, int64_t v) MP_INLINE_LAMBDA {
-        const U32 code = cursor.line(v, line) >> (k % 4 * 8 + k / 4 * 4) & 15;
+      const float* rows[Rows];  // or GCC keeps an offset for each value on the stack
+      for_each_sum<Rows, 1>([&](int64_t row, int64_t)
+                                MP_INLINE_LAMBDA { rows[row] = x + row * args.x_stride; });
+      for_each_sum<8, Vectors>([&](int64_t k, int64_t v) MP_INLINE_LAMBDA {
+        const U32 code = cursor.line(first + v, line) >> (k % 4 * 8 + k / 4 * 4) & 15;
         const F32 weight = __builtin_convertvector(as<I32>(code), F32);
         for_each_sum<Rows, 1>([&](int64_t row, int64_t) MP_INLINE_LAMBDA {
-          sums[row][v] = multiply_add(weight, splat<F32>(x[row * args.x_stride + k]), sums[row][v]);
+          sums[row][v] = multiply_add(weight, splat<F32>(rows[row][k]), sums[row][v]);
+          keep_in_register(sums[row][v]);
         });
       });
     }
   }
 };
 
+// A panel is read in as many passes as its sums need to stay in registers.
 template <class Piece, int64_t Rows, mp_dtype ScaleType>
 __attribute__((noinline)) void multiply_nibbles(const mp_multiply_i4_args args) {
-  for (int64_t panel = 0; panel < args.weights.panels; ++panel) {
-    NibbleCursor<ScaleType> cursor(args.weights, panel);
-    F32 sums[Rows][kPanelVectors] = {};
+  constexpr int64_t kVectors = max(1, min(kPanelVectors, Piece::kMostSums / Rows));
+  for (int64_t at = 0; at < args.weights.panels * kPanelVectors; at += kVectors) {
+    NibbleCursor<ScaleType> cursor(args.weights, at / kPanelVectors);
+    const int64_t first = kVectors == kPanelVectors ? 0 : at % kPanelVectors;
+    F32 sums[Rows][kVectors] = {};
     for (int64_t piece = 0; piece < cursor.pieces; ++piece, cursor.next_piece()) {
       cursor.prefetch();
-      F32 own[Rows][kPanelVectors] = {};
-      Piece::multiply(args, cursor, piece, own);
-      for_each_sum<kPanelVectors, Rows>([&](int64_t v, int64_t row) MP_INLINE_LAMBDA {
-        const int64_t at = row * cursor.pieces + piece;
+      F32 own[Rows][kVectors] = {};
+      Piece::multiply(args, cursor, piece, first, own);
+      for_each_sum<kVectors, Rows>([&](int64_t v, int64_t row) MP_INLINE_LAMBDA {
+        const int64_t index = row * cursor.pieces + piece;
+        const F32 scale = cursor.scale(first + v);
         // With integers, this step is exact whether or not it fuses.
-        const F32 centred = multiply_add(-cursor.zero(v), splat<F32>(args.totals[at]), own[row][v]);
-        sums[row][v] +=
-            centred * (Piece::kHasSteps ? cursor.scale(v) * args.steps[at] : cursor.scale(v));
+        const F32 centred =
+            multiply_add(-cursor.zero(first + v), splat<F32>(args.totals[index]), own[row][v]);
+        sums[row][v] += centred * (Piece::kHasSteps ? scale * args.steps[index] : scale);
       });
     }
-    for_each_sum<Rows, kPanelVectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
-      store(args.sums + row * args.sums_stride + panel * MP_PANEL_COLS + v * kLanes, sums[row][v]);
+    for_each_sum<Rows, kVectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
+      store(args.sums + row * args.sums_stride + (at + v) * kLanes, sums[row][v]);
     });
   }
 }

@@ -87,6 +87,7 @@ struct LongUnit : NeonUnit<LongUnit> {
   struct Partial {
     int16x8_t low, high;
   };
+  static constexpr int kRegistersPerPartial = 4;
 
   static MP_INLINE Partial add_nibbles(Partial sum, U32 weights, U32 codes) {
     const auto a = as<int8x16_t>(weights);

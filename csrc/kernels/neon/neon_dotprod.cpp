@@ -12,6 +12,7 @@ namespace {
 
 struct DotUnit : NeonUnit<DotUnit> {
   using Partial = U32;
+  static constexpr int kRegistersPerPartial = 2;
 
   static MP_INLINE U32 add_nibbles(U32 sum, U32 weights, U32 codes) {
     asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(codes));

@@ -13,6 +13,7 @@ struct PlainInt8Unit : QuadUnit<PlainInt8Unit> {
   static constexpr bool kSignedWeights = true;
 
   using Partial = U16;
+  static constexpr int kRegistersPerPartial = 8;
 
   static MP_INLINE U16 even(U32 bytes) { return as<U16>(as<I16>(as<U16>(bytes) << 8) >> 8); }
   static MP_INLINE U16 odd(U32 bytes) { return as<U16>(as<I16>(bytes) >> 8); }

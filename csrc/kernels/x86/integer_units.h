@@ -37,6 +37,7 @@ template <class Unit>
 // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): no unit is ever constructed
 struct X86Unit : QuadUnit<Unit> {
   using Partial = U32;
+  static constexpr int kRegistersPerPartial = 2;
 
   // Pairs of unsigned `a` times signed `b`, into int16 lanes, which saturate.
   static MP_INLINE U32 multiply_bytes(U32 a, U32 b) {
