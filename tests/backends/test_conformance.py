@@ -52,6 +52,9 @@ FAULTS = {
     "dropout": ["ignores_first", "ignores_gain"],
     "rotate": ["drops_the_last", "hides_non_finite"],
     "moments": ["ignores_noise", "always_signed"],
+    "multiply_i4": ["ignores_zero", "drops_the_last_row", "repeats_a_row"],
+    "few_rows_i4": ["ignores_zero", "drops_the_last_row", "repeats_a_row"],
+    "widen_i4": ["takes_one_group", "pads_with_0"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

@@ -371,6 +371,7 @@ const mp_backend* mp_plugin_backend() {
   table.gemm_i16 = &gemms[1];
   table.gemm_bf16 = &gemms[2];
   add_int8_entries(table);
+  add_int4_entries(table);
   add_fused_entries(table);
   add_legacy_int8_entries(table);
   if (entry == "table") {

@@ -55,7 +55,7 @@ class Int4Case {
 // Calls check(the case, a number of rows).
 template <class Check>
 void for_each_int4_case(Trial& trial, Check check) {
-  for (const int64_t size : trial.sizes(40, {3, 8})) {
+  for (const int64_t size : trial.sizes(40, {7, 8})) {
     const int64_t depth = 9 * size + 5 * (size % 2);
     const int64_t group_depth = 32 * (1 + size % 3);
     trial.begin(printed("a depth of %" PRId64 " in groups of %" PRId64, depth, group_depth));
