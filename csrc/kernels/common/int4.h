@@ -86,15 +86,18 @@ struct IntegerPiece {
                                  int64_t piece, int64_t first, F32 (&sums)[Rows][Vectors]) {
     typename Unit::Partial partial[Rows][Vectors] = {};
     const char* x = advance(args.x, 32 * piece);
-#pragma GCC unroll 1  // Or the compiler reorders the additions, and runs out of registers.
-    for (int64_t line = 0; line < kPieceLines; ++line, x += 8) {
-      for_each_sum<1, 2>([&](int64_t, int64_t half) MP_INLINE_LAMBDA {
+    // Unrolled, a larger tile would have its additions reordered, and run out of registers.
+    constexpr int64_t kLines = Rows == 1 && kPieceLines * Vectors <= kMostSums ? kPieceLines : 1;
+#pragma GCC unroll 1
+    for (int64_t at = 0; at < kPieceLines; at += kLines, x += 8 * kLines) {
+      for_each_sum<kLines, 2>([&](int64_t line, int64_t half) MP_INLINE_LAMBDA {
         U32 nibbles[Vectors];
         for_each_sum<1, Vectors>([&](int64_t, int64_t v) MP_INLINE_LAMBDA {
-          nibbles[v] = cursor.line(first + v, line) >> 4 * half & 0x0F0F0F0F;
+          nibbles[v] = cursor.line(first + v, at + line) >> 4 * half & 0x0F0F0F0F;
         });
         for_each_sum<Rows, Vectors>([&](int64_t row, int64_t v) MP_INLINE_LAMBDA {
-          const U32 codes = splat<U32>(load<uint32_t>(x + row * args.x_stride + 4 * half));
+          const U32 codes =
+              splat<U32>(load<uint32_t>(x + row * args.x_stride + 8 * line + 4 * half));
           partial[row][v] = Unit::add_nibbles(partial[row][v], nibbles[v], codes);
         });
       });
