@@ -7,13 +7,8 @@ constexpr int64_t kMaxStep = int64_t{1} << 30;
 
 void require_layout(const Tensor& tensor, int dims, bool channels_last) {
   tensor.require(tensor.dims == dims, "have as many dimensions as the weight");
-  int64_t expected = 1;
-  for (int i = dims - 1; i >= 0 && tensor.count > 0; --i) {
-    const int dim = !channels_last || i == 0 ? i : i == dims - 1 ? 1 : i + 1;
-    tensor.require(tensor.size(dim) == 1 || tensor.stride(dim) == expected,
-                   "be dense in the convolution's memory format");
-    expected *= tensor.size(dim);
-  }
+  tensor.require(tensor.view().is_dense(channels_last),
+                 "be dense in the convolution's memory format");
 }
 
 }  // namespace

@@ -20,12 +20,6 @@ FrozenInput input_of(const Array& values, int64_t samples, const Weight& weight,
   return {values, samples, coding};
 }
 
-int64_t count_rows(const Tensor& tensor) {
-  int64_t count = 1;
-  for (int dim = 0; dim + 1 < tensor.dims; ++dim) count *= tensor.size(dim);
-  return count;
-}
-
 py::object linear(py::handle input_object, py::handle codes, py::handle scales,
                   py::handle bias_object, const Scheme& scheme, const PlainSizes& sizes,
                   CheckedWeight* checked, py::handle dtype, bool exact, int threads) {
@@ -35,7 +29,7 @@ py::object linear(py::handle input_object, py::handle codes, py::handle scales,
                                            : read_matrix(codes, scales, block, sizes);
   rows.require(rows.size(-1) == weight.cols, "match the weight");
   if (is_fp8(rows.type)) throw py::type_error("input must not be fp8");
-  const FrozenInput input{rows.contiguous(), count_rows(rows), linear_coding(scheme, weight)};
+  const FrozenInput input{rows.contiguous(), rows.rows(), linear_coding(scheme, weight)};
   const std::optional<Array> bias = read_bias(bias_object, weight.rows);
   const NewTensor output(input_object, rows.sizes_ending_in(weight.rows),
                          parse_output_dtype(dtype));
@@ -61,7 +55,7 @@ py::object linear_gradient(py::handle gradient_object, py::handle codes, py::han
   const Context context = make_context(threads);
   {
     const ReleaseGil release(values.count + weight.rows * weight.cols + output.array.count);
-    frozen_linear_gradient(context, values, count_rows(gradient), weight, rotates,
+    frozen_linear_gradient(context, values, gradient.rows(), weight, rotates,
                            {output.array.data, output.array.type});
   }
   return output.object;

@@ -40,9 +40,7 @@ class AnyLinear : public LinearKind {
  private:
   static LinearShape shape_of(const Tensor& weight, const Tensor& rows_of) {
     weight.require(weight.dims == 2, "have two dimensions");
-    int64_t rows = 1;
-    for (int dim = 0; dim + 1 < rows_of.dims; ++dim) rows *= rows_of.size(dim);
-    return {rows, weight.size(1), weight.size(0), !weight.is_contiguous()};
+    return {rows_of.rows(), weight.size(1), weight.size(0), !weight.is_contiguous()};
   }
 
   int64_t head_rows_ = 0;  // that hold the scales of an fp8 copy

@@ -217,6 +217,12 @@ int Tensor::index(int dim) const {
   return dim < 0 ? dim + dims : dim;
 }
 
+int64_t Tensor::rows() const {
+  int64_t rows = 1;
+  for (int dim = 0; dim + 1 < dims; ++dim) rows *= sizes_[dim];
+  return rows;
+}
+
 std::vector<int64_t> Tensor::sizes_ending_in(int64_t last) const {
   std::vector<int64_t> sizes(sizes_.begin(), sizes_.begin() + dims);
   sizes[index(-1)] = last;

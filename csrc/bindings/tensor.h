@@ -33,6 +33,8 @@ class Tensor {
 
   [[nodiscard]] int64_t size(int dim) const { return sizes_[index(dim)]; }
   [[nodiscard]] int64_t stride(int dim) const { return strides_[index(dim)]; }
+  // The product of all sizes but the last.
+  [[nodiscard]] int64_t rows() const;
   [[nodiscard]] std::vector<int64_t> sizes_ending_in(int64_t last) const;
   [[nodiscard]] bool is_contiguous() const;
   [[nodiscard]] bool is_laid_out_as(const Tensor& other) const;

@@ -113,7 +113,8 @@ Weight read_codes(const Tensor& codes, const PlainSizes& sizes) {
 Weight read_weight(const Tensor& codes, py::handle scales_object, const BlockSides& block,
                    const PlainSizes& sizes) {
   const Tensor scales(scales_object, "weight_scale");
-  if (is_int4(block, sizes)) {
+  // Only 4-bit codes are both packed and scaled in blocks.
+  if (block.first != 0 && !sizes.empty()) {
     codes.require(sizes.size() == 2 && block.first == 1, "be a matrix, with groups along its rows");
     Weight weight{codes.contiguous().data, codes.type, sizes[0], sizes[1], {}, codes.size(0)};
     weight.set_int4(codes.count, scales.contiguous().data, scales.type, scales.count, block.second);

@@ -12,11 +12,6 @@ using BlockSides = std::pair<int64_t, int64_t>;
 // The sizes of packed codes when they are plain. It is empty for codes that are not packed.
 using PlainSizes = std::vector<int64_t>;
 
-// Only 4-bit codes are both packed and scaled in blocks.
-inline bool is_int4(const BlockSides& block, const PlainSizes& sizes) {
-  return block.first != 0 && !sizes.empty();
-}
-
 // Packed codes are [groups, panels, words, MP_PANEL_COLS, 4]. The caller checks the layout of
 // others.
 Weight read_codes(const Tensor& codes, const PlainSizes& sizes);

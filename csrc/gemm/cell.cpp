@@ -11,18 +11,6 @@ namespace {
 
 constexpr int64_t kRunCols = 256;  // of sums that are stored while they are in L1
 
-// Copies sums as they are.
-mp_sink_args into(float* sums, int64_t stride, const Tile& tile) {
-  mp_sink_args args{};
-  args.dst = sums;
-  args.rows = tile.rows;
-  args.cols = tile.cols;
-  args.dst_stride = stride;
-  args.dst_type = MP_F32;
-  args.scale[0] = args.scale[1] = 1.0F;
-  return args;
-}
-
 // Has a multiply prefetch the start of some memory, and drops the `bytes` that it will get through.
 void hand_over(Bytes& memory, int64_t bytes, mp_multiply_args& args) {
   args.upcoming = memory.begin;
@@ -57,7 +45,7 @@ Multiplier::Multiplier(const Backend& backend, const Plan& plan, const Product& 
              !owns_sink_alone(backend)),
       run_cols_(fuses_ ? plan.cols.piece : even_piece(plan.cols.piece, kRunCols, route_.nr)),
       run_rows_(route_.mr * max(1, kRunCols / max(run_cols_, 32))),
-      run_stride_(round_up(run_cols_, 32) + 16),
+      run_stride_(odd_stride(run_cols_)),
       run_sums_(route_.unit == Unit::kInt8 ? nullptr
                                            : scratch.take<float>(run_rows_ * run_stride_)),
       unit_(backend, route_.kernel) {}
@@ -89,7 +77,7 @@ void Multiplier::multiply_integers(const Work& work) {
                               upcoming.begin,
                               upcoming.length / ceil_div(tile.rows, route_.mr)};
   const bool is_direct = stores && product_.out.describe(tile, args.sink);
-  if (!is_direct) args.sink = into(cell.sums, cell.stride, tile);
+  if (!is_direct) args.sink = sink_into(cell.sums, MP_F32, tile.rows, tile.cols, cell.stride);
   if (b.factors == nullptr) args.sink.dst_type = MP_I32;
   fold(work, 0, 0, args.sink);
   // Transposed sums go to short pieces of many lines, which no hardware prefetcher foresees.
@@ -127,7 +115,7 @@ void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
   const bool has_place = step.last && product_.out.describe(run, place);
   const bool is_direct = stores && has_place && fuses_ && !folds;
   const bool has_sink = is_direct || folds;
-  mp_sink_args sink = is_direct ? place : into(sums, stride, run);
+  mp_sink_args sink = is_direct ? place : sink_into(sums, MP_F32, run.rows, run.cols, stride);
   if (folds) fold(work, row, col, sink);
 
   mp_multiply_args args{};

@@ -9,8 +9,7 @@ namespace mp {
 struct Cell {
   Cell(const Plan& plan, Scratch& scratch)
       : guard(plan, scratch),
-        // An odd number of cache lines, so that rows do not compete for the same sets.
-        stride(round_up(plan.cols.piece, 32) + 16),
+        stride(odd_stride(plan.cols.piece)),
         sums(scratch.take<float>(plan.rows.piece * stride)) {}
 
   static Cell* several(int64_t count, const Plan& plan, Scratch& scratch) {

@@ -1,7 +1,5 @@
 #include "gemm/coded_rows.h"
 
-#include <stdexcept>
-
 #include "gemm/packed.h"
 #include "gemm/unit_scope.h"
 
@@ -37,11 +35,6 @@ void CodedRows::fill(const Values& all, const Coding& coding, int64_t first, int
   const UnitScope unit(backend_, nullptr);
   Packer(backend_, plan, source, &coding, depth_, Side::kA, scratch)
       .pack({0, first, count, 0, depth_}, own);
-}
-
-mp_block CodedRows::read(const mp_backend& /*backend*/, const Window& /*window*/, mp_dtype /*type*/,
-                         void* /*staging*/) const {
-  throw std::logic_error("packed rows cannot be read");
 }
 
 const char* CodedRows::panels(const Window& window) const {

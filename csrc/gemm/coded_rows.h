@@ -16,8 +16,6 @@ class CodedRows : public Source {
   // Rounds `count` of the dense rows at `all`. `first` is a multiple of `group`.
   void fill(const Values& all, const Coding& coding, int64_t first, int64_t count) const;
 
-  mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
-                void* staging) const override;
   [[nodiscard]] const char* panels(const Window& window) const override;
   const float* factors(const Window& window, float* room) const override;
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <stdexcept>
 
 #include "base/arithmetic.h"
 #include "base/formats.h"
@@ -77,10 +76,8 @@ struct PieceRows {
 
   void widen(const Backend& backend, const Values& input, int64_t rows, int64_t depth) const {
     std::memset(x, 0, rows * row_bytes);
-    const mp_convert_args args{input.data, x,      rows,   depth, depth, 32 * pieces,
-                               input.type, MP_F32, MP_F32, 1.0F,  1.0F,  nullptr};
-    backend.convert(&args);
-    const auto* values = reinterpret_cast<const float*>(x);
+    auto* values = reinterpret_cast<float*>(x);
+    input.widen(backend, 0, rows, depth, depth, values, 32 * pieces);
     for (int64_t at = 0; at < rows * pieces; ++at, values += 32) {
       totals[at] = std::accumulate(values, values + 32, 0.0F) / 16;
     }
@@ -101,26 +98,14 @@ void decode_window(const mp_backend& backend, const mp_int4_panels& weights, con
   for (int64_t row = window.row; row < window.row + window.rows;) {
     const mp_int4_panels panel = some_panels(weights, row / MP_PANEL_COLS, 1);
     const uint8_t* const lines = panel.codes + MP_INT4_ZERO_BYTES(groups_of(weights));
+    const Values stored_scales{panel.scales, panel.scale_type, panel.scale_type};
     const int64_t skipped = row % MP_PANEL_COLS;
     const int64_t count = min(MP_PANEL_COLS - skipped, window.row + window.rows - row);
     for (int64_t k = window.k; k < end;) {
       const int64_t group = k / weights.group_depth;
       float scales[MP_PANEL_COLS];
       float zeros[MP_PANEL_COLS];
-      const mp_convert_args args{
-          advance(panel.scales, group * MP_PANEL_COLS * size_of(panel.scale_type)),
-          scales,
-          1,
-          MP_PANEL_COLS,
-          0,
-          0,
-          panel.scale_type,
-          MP_F32,
-          MP_F32,
-          1.0F,
-          1.0F,
-          nullptr};
-      backend.convert(&args);
+      stored_scales.widen(backend, group * MP_PANEL_COLS, 1, MP_PANEL_COLS, 0, scales, 0);
       for (int64_t n = 0; n < MP_PANEL_COLS; ++n) {
         zeros[n] = static_cast<float>(panel.codes[group * MP_PANEL_COLS + n]) / 16;
       }
@@ -193,11 +178,6 @@ void multiply_in_place(const Context& context, const Values& input, int64_t rows
 WidenedSource::WidenedSource(const mp_int4_panels& weights)
     : Source({MP_I8, MP_I8}), weights_(weights) {
   widens = true;
-}
-
-mp_block WidenedSource::read(const mp_backend& /*backend*/, const Window& /*window*/,
-                             mp_dtype /*type*/, void* /*staging*/) const {
-  throw std::logic_error("widened weights cannot be read");
 }
 
 Bytes WidenedSource::memory(const Window& window) const {

@@ -21,8 +21,6 @@ class WidenedSource : public Source {
  public:
   explicit WidenedSource(const mp_int4_panels& weights);
 
-  mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
-                void* staging) const override;
   [[nodiscard]] Bytes memory(const Window& window) const override;
   void widen(const mp_backend& backend, const Window& window, char* panels, int64_t panel_bytes,
              float* factors) const override;

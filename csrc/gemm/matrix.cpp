@@ -24,6 +24,18 @@ mp_convert_args Values::conversion(mp_dtype dst_type) const {
   return args;
 }
 
+void Values::widen(const mp_backend& backend, int64_t first, int64_t rows, int64_t cols,
+                   int64_t stride, float* to, int64_t to_stride) const {
+  mp_convert_args args = conversion(MP_F32);
+  args.src = advance(data, first * size_of(type));
+  args.dst = to;
+  args.rows = rows;
+  args.cols = cols;
+  args.src_stride = stride;
+  args.dst_stride = to_stride;
+  backend.convert(&args);
+}
+
 Traits Values::traits(bool transposed) const {
   Traits traits{format, MP_F32, transposed};
   traits.stored_type = type;

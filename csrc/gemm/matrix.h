@@ -36,6 +36,9 @@ struct Values {
   [[nodiscard]] bool is_rounded() const;
   // The arguments that turn runs of these values into `dst_type`, which holds the format.
   [[nodiscard]] mp_convert_args conversion(mp_dtype dst_type) const;
+  // Rounds `rows` runs of `cols` values, from the value at `first` on, into fp32. No scale applies.
+  void widen(const mp_backend& backend, int64_t first, int64_t rows, int64_t cols, int64_t stride,
+             float* to, int64_t to_stride) const;
   // Of a source that reads them.
   [[nodiscard]] Traits traits(bool transposed) const;
 };

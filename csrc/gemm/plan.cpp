@@ -42,9 +42,9 @@ struct Layout {
 
 class Planner {
  public:
-  Planner(const Backend& backend, const Choice& choice, const Problem& problem)
+  Planner(const Backend& backend, const Route& route, const Problem& problem)
       : problem_(problem),
-        route_(choice.route),
+        route_(route),
         costs_(backend.rates, route_, problem),
         is_int8_(route_.unit == Unit::kInt8),
         a_bytes_(is_int8_ ? 2 : route_.bytes()) {
@@ -274,7 +274,7 @@ Plan make_plan(const Backend& backend, const Problem& given) {
   const Choice choice = choose_route(backend, given);
   const Problem problem = choice.swaps ? swapped(given) : given;
   Plan plan = choice.route.unit == Unit::kGemv ? plan_gemv(backend, choice.route, problem)
-                                               : Planner(backend, choice, problem).best();
+                                               : Planner(backend, choice.route, problem).best();
   plan.swaps = choice.swaps;
   plan.team = plan.workers > 1 ? problem.threads : 1;
   return plan;

@@ -39,6 +39,19 @@ class Epilogue {
   virtual void store(const Backend& backend, const mp_sink_args& args) const = 0;
 };
 
+// Arguments that only round sums into place. They are short of the sums.
+inline mp_sink_args sink_into(void* dst, mp_dtype type, int64_t rows, int64_t cols,
+                              int64_t stride) {
+  mp_sink_args args{};
+  args.dst = dst;
+  args.rows = rows;
+  args.cols = cols;
+  args.dst_stride = stride;
+  args.dst_type = type;
+  args.scale[0] = args.scale[1] = 1.0F;
+  return args;
+}
+
 // Moves all but the sums and the number of rows on.
 void skip_rows(mp_sink_args& args, int64_t rows);
 

@@ -2,6 +2,8 @@
 // every layer.
 #pragma once
 
+#include <stdexcept>
+
 #include "mixprec/kernels.h"
 
 namespace mp {
@@ -39,9 +41,9 @@ class Source : public Traits {
   virtual ~Source() = default;
 
   // The window's values, rounded to `format`, as `type`: fp32, `cheapest_type`, or bf16 if that
-  // holds them. They lie in place or in `staging`, which has room for staging_bytes(window).
+  // holds them. They lie in place or in `staging`, which has the staging_bytes of their lines.
   virtual mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
-                        void* staging) const = 0;
+                        void* staging) const;
 
   // The memory that a read of the window will touch, if that is known.
   [[nodiscard]] virtual Bytes memory(const Window& /*window*/) const { return {}; }
@@ -61,11 +63,20 @@ class Source : public Traits {
   virtual const float* factors(const Window& /*window*/, float* /*room*/) const { return nullptr; }
 };
 
+inline mp_block Source::read(const mp_backend& /*backend*/, const Window& /*window*/,
+                             mp_dtype /*type*/, void* /*staging*/) const {
+  throw std::logic_error("a source that is packed or widens cannot be read");
+}
+
 // Lines of a staged block start at whole cache lines. Long ones get 32 values of padding, since a
 // stride that is a power of two would map them all to the same cache sets.
 constexpr int64_t staging_stride(int64_t line_length) {
   return (line_length + 31) / 32 * 32 + (line_length > 96 ? 32 : 0);
 }
+
+// Of fp32 rows: whole vectors, and an odd number of cache lines, so that they do not compete for
+// the same sets.
+constexpr int64_t odd_stride(int64_t cols) { return (cols + 31) / 32 * 32 + 16; }
 
 constexpr int64_t staging_bytes(int64_t lines, int64_t line_length) {
   return lines * staging_stride(line_length) * 4;

@@ -76,14 +76,9 @@ class Tasks {
     auto* const rows = kernel != nullptr ? scratch.take<float>(count * group_ * stride)
                                          : scratch.take_zeroed<float>(count * group_ * stride);
     for (int64_t member = 0; member < group_; ++member) {
-      mp_convert_args args = rounded_to(format_, query, nullptr).conversion(MP_F32);
-      args.src = rows_of(query, head, member, first);
-      args.dst = rows + member * stride;
-      args.rows = count;
-      args.cols = query.sizes[3];
-      args.src_stride = query.strides[2];
-      args.dst_stride = group_ * stride;
-      backend_.convert(&args);
+      rounded_to(format_, query, rows_of(query, head, member, first))
+          .widen(backend_, 0, count, query.sizes[3], query.strides[2], rows + member * stride,
+                 group_ * stride);
     }
     return rows;
   }
@@ -191,13 +186,10 @@ class Tasks {
         // It saw no key, but its weights of zero may have met a value that is not finite.
         if (total == 0.0F) std::fill_n(sums + (query * group_ + member) * stride, features_, 0.0F);
       }
-      mp_sink_args args = Output{nullptr, call_.result.type}.arguments();
+      mp_sink_args args = sink_into(rows_of(call_.result, head, member, first), call_.result.type,
+                                    count, features_, call_.result.strides[2]);
       args.sums = sums + member * stride;
-      args.dst = rows_of(call_.result, head, member, first);
-      args.rows = count;
-      args.cols = features_;
       args.sums_stride = group_ * stride;
-      args.dst_stride = call_.result.strides[2];
       args.row_scales = factors;
       run_sink(backend_, args);
     }

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kBlockKeys = 256;
 
 int64_t padded_cols(const mp_gemm_kernel* kernel, int64_t cols) {
-  return round_up(round_up(cols, kernel != nullptr ? kernel->nr : 1), 32) + 16;
+  return odd_stride(round_up(cols, kernel != nullptr ? kernel->nr : 1));
 }
 
 }  // namespace

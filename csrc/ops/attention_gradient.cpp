@@ -36,7 +36,7 @@ class HeadGradients {
         features_(call.value.sizes[3]),
         height_(
             even_piece(call.query.sizes[2], max(kLeastGradientRows, kGradientScores / keys_), 1)),
-        stride_(round_up(keys_, 32) + 16),
+        stride_(odd_stride(keys_)),
         weights_(scratch_.take<float>(height_ * stride_)),
         moves_(scratch_.take<float>(height_ * stride_)),
         key_totals_(scratch_.take_zeroed<float>(keys_ * depth_)),

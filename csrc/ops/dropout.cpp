@@ -48,11 +48,8 @@ void drop(const Context& context, const Dropout& dropout, int64_t length, const 
         run = min(length - at, count - done);
         dropout.apply(context.backend, (first + done) / length, at, run, values[0] + done);
       }
-      mp_sink_args args = Output{nullptr, result.type}.arguments();
+      mp_sink_args args = sink_into(result.part(first, count).data, result.type, 1, count, 0);
       args.sums = values[0];
-      args.dst = result.part(first, count).data;
-      args.rows = 1;
-      args.cols = count;
       if (residual) {
         cast(alone, residual->part(first, count), {values[1], MP_F32, count});
         args.addend = values[1];

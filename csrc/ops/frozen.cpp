@@ -45,7 +45,7 @@ class Samples {
     constexpr int64_t kPiece = 16384;
     const int64_t length = input.values.count / input.samples;
     const mp_dtype type = input.values.type;
-    const Array from{advance(input.values.data, sample * length * size_of(type)), type, length};
+    const Array from = input.values.part(sample * length, length);
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the constructor has checked
     const Coding& coding = *input.coding;
     const float scale = coding.rule == Coding::Rule::kGiven
@@ -167,10 +167,10 @@ void round_weights(const Context& context, const Array& weights, int64_t rows, i
     Scratch scratch;
     auto* const padded = scratch.take<uint8_t>(round_up(depth, MP_INT8_GROUP));
     for (int64_t row = task * piece; row < min(rows, (task + 1) * piece); ++row) {
-      char* values = advance(weights.data, row * depth * size_of(weights.type));
-      const float amax = finite_amax(one_thread, {values, weights.type, depth});
+      const Array values = weights.part(row * depth, depth);
+      const float amax = finite_amax(one_thread, values);
       mp_round_i8_args args = Coding{Coding::Rule::kGiven}.arguments();
-      args.src = values;
+      args.src = values.data;
       args.src_type = weights.type;
       args.dst = padded;
       args.rows = 1;

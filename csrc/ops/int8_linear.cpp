@@ -1,7 +1,5 @@
 #include "ops/int8_linear.h"
 
-#include <stdexcept>
-
 #include "base/formats.h"
 #include "base/threads.h"
 #include "gemm/packed.h"
@@ -51,10 +49,6 @@ class RotatedInput : public Source {
         });
   }
 
-  mp_block read(const mp_backend& /*backend*/, const Window& /*window*/, mp_dtype /*type*/,
-                void* /*staging*/) const override {
-    throw std::logic_error("a rotated copy cannot be read");
-  }
   [[nodiscard]] const char* panels(const Window& window) const override {
     return panels_ + offset(window);
   }

@@ -48,11 +48,9 @@ void CrossEntropy::run(const Context& context, float* losses, const float* weigh
       const float weight = !counts ? 0.0F : weights != nullptr ? weights[row] : 1.0F;
       const float shift = -weight * spread;
       values[label] -= (1.0F - smoothing) * state.total;
-      mp_sink_args out = Output{nullptr, gradient->type}.arguments();
+      mp_sink_args out =
+          sink_into(gradient->part(row * classes, classes).data, gradient->type, 1, classes, 0);
       out.sums = values;
-      out.dst = gradient->part(row * classes, classes).data;
-      out.rows = 1;
-      out.cols = classes;
       out.scale[1] = weight / state.total;
       out.row_bias = &shift;
       run_sink(backend, out);

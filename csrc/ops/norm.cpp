@@ -75,10 +75,8 @@ void Norm::forward(const Context& context, const Array& input, const std::option
                    float epsilon, const Array& result) const {
   const Backend& backend = context.backend;
   Scratch shared;
-  mp_sink_args last = Output{nullptr, result.type}.arguments();
-  last.col_scales = widen_bias(context, weight, shared);
-  last.col_bias = widen_bias(context, bias, shared);
-  last.cols = last.dst_stride = cols;
+  const float* const gains = widen_bias(context, weight, shared);
+  const float* const shifts = widen_bias(context, bias, shared);
   const int64_t each = norm_task_rows(*this);
   parallel_for(ceil_div(rows, each), context.threads, [&](int64_t task) {
     Scratch scratch;
@@ -92,11 +90,11 @@ void Norm::forward(const Context& context, const Array& input, const std::option
                                    epsilon,    centres ? 1 : 0, factors + row};
       backend.normalize(&args);
       own.write(normalized, row, count, scale_of(*this));
-      mp_sink_args out = last;
+      mp_sink_args out = sink_into(result.part(row * cols, 0).data, result.type, count, cols, cols);
       out.sums = own.values;
       out.sums_stride = own.stride;
-      out.dst = result.part(row * cols, 0).data;
-      out.rows = count;
+      out.col_scales = gains;
+      out.col_bias = shifts;
       run_sink(backend, out);
     }
   });

@@ -8,12 +8,6 @@
 namespace mp {
 namespace {
 
-uint32_t draw(uint32_t x) {
-  x *= 0x9E3779B1;
-  x = (x ^ x >> 15) * 0x85EBCA6B;
-  return ((x ^ x >> 13) * 0xC2B2AE35) >> 16 << 4;
-}
-
 void check_block(Trial& trial, const mp_backend& table, bool is_signed, int exponent) {
   trial.begin(printed("%s values near 2^%d", is_signed ? "signed" : "unsigned", exponent));
   constexpr int64_t kCount = 2 * int64_t{MP_MOMENT_BLOCK};
@@ -42,7 +36,8 @@ void check_block(Trial& trial, const mp_backend& table, bool is_signed, int expo
                  static_cast<double>(top << 20));
     const int64_t base = top - (is_signed ? 127 : 255);
     for (int64_t i = first; i < first + MP_MOMENT_BLOCK; ++i) {
-      int64_t level = (bits_of(i) + draw(args.noise + static_cast<uint32_t>(i))) >> 20;
+      int64_t level =
+          (bits_of(i) + 16 * reference::noise(args.noise + static_cast<uint32_t>(i))) >> 20;
       if (!is_signed && bits_of(i) != 0) level = std::max<int64_t>({level, base + 1, 1});
       const auto magnitude =
           __builtin_bit_cast(float, static_cast<uint32_t>(level > base ? level << 20 : 0));

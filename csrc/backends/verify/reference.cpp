@@ -82,4 +82,10 @@ uint32_t encode(mp_dtype type, float value) {
   return (std::signbit(value) ? sign_bit : 0) | ((binade << format.mantissa_bits) + steps);
 }
 
+uint32_t noise(uint32_t x) {
+  x *= 0x9E3779B1U;
+  x = (x ^ (x >> 15)) * 0x85EBCA6BU;
+  return ((x ^ (x >> 13)) * 0xC2B2AE35U) >> 16;
+}
+
 }  // namespace mp::reference

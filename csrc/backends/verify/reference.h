@@ -25,4 +25,7 @@ float decode(mp_dtype type, uint32_t code);
 // `value` must be one of the type's.
 uint32_t encode(mp_dtype type, float value);
 
+// h(x) >> 16, with the h of mp_update_args.
+uint32_t noise(uint32_t x);
+
 }  // namespace mp::reference

@@ -21,12 +21,6 @@ float joined(uint32_t weight, uint32_t low) {
   return __builtin_bit_cast(float, (weight << 16) + low - (low >= 0x8000 ? 0x10000 : 0));
 }
 
-uint32_t noise_at(uint32_t x) {
-  x *= 0x9E3779B1U;
-  x = (x ^ (x >> 15)) * 0x85EBCA6BU;
-  return ((x ^ (x >> 13)) * 0xC2B2AE35U) >> 16;
-}
-
 Element stepped(const mp_update_args& args, Element at, double gradient) {
   double g = args.sign * gradient + args.decay * at.weight;
   if (args.rule == MP_SGD && args.mean != nullptr) {
@@ -127,7 +121,8 @@ void check_rounding(Trial& trial, const mp_backend& table, bool splits, int64_t 
   table.update(&args);
   for (int64_t i = 0; i < count; ++i) {
     const float exact = -gradient.get(0, i);
-    const uint32_t carry = splits ? 0x8000 : noise_at(args.noise + static_cast<uint32_t>(i));
+    const uint32_t carry =
+        splits ? 0x8000 : reference::noise(args.noise + static_cast<uint32_t>(i));
     const float rounded = std::isnan(exact) ? exact : joined((bits_of(exact) + carry) >> 16, 0);
     trial.expect("weight", 0, i, weight.get(0, i), rounded);
     if (splits) trial.expect("joined", 0, i, joined(weight.code(0, i), low.code(0, i)), exact);

@@ -13,9 +13,6 @@ Span clip(Span span, int64_t extent) {
   return {first, min(span.first + span.count, extent) - first};
 }
 
-// Whole vectors, and an odd number of cache lines.
-int64_t plane_stride(int64_t pixels) { return round_up(pixels, 32) + 16; }
-
 }  // namespace
 
 Band::Band(const mp_backend& backend, const Values& images, const Channels& channels,
@@ -33,7 +30,7 @@ Band::Band(const mp_backend& backend, const Values& images, const Channels& chan
       // The columns outside the image are never written again.
       values_(scratch.take_zeroed<float>(offset(slices, 0, 0))) {
   if (channels.last) return;
-  const int64_t values = plane_stride(min(rows, height_) * width_) * lanes;
+  const int64_t values = odd_stride(min(rows, height_) * width_) * lanes;
   planes_ = scratch.take_zeroed<float>(values);
   pixels_ = scratch.take<float>(values);
 }
@@ -63,30 +60,18 @@ void Band::load_slice(int64_t image, Span channels, int64_t slice, Span rows, fl
   to += offset(0, 0, cols.first - cols_.first);
   const int64_t plane = depth_ * height_ * width_;
   const int64_t pixel = (slice * height_ + rows.first) * width_;
-  const auto source = [&](int64_t index) {
-    return advance(images_.data, index * size_of(images_.type));
-  };
-  mp_convert_args args = images_.conversion(MP_F32);
   if (channels_.last) {
-    args.rows = cols.count;
-    args.cols = channels.count;
-    args.src_stride = channels_.count;
-    args.dst_stride = lanes_;
     for (int64_t row = 0; row < rows.count; ++row) {
       const int64_t first = image * plane + pixel + row * width_ + cols.first;
-      args.src = source(first * channels_.count + channels.first);
-      args.dst = to + offset(0, row, 0);
-      backend_.convert(&args);
+      images_.widen(backend_, first * channels_.count + channels.first, cols.count, channels.count,
+                    channels_.count, to + offset(0, row, 0), lanes_);
     }
     return;
   }
-  args.src = source((image * channels_.count + channels.first) * plane + pixel);
-  args.dst = planes_;
-  args.rows = channels.count;
-  args.cols = rows.count * width_;
-  args.src_stride = plane;
-  args.dst_stride = plane_stride(args.cols);
-  backend_.convert(&args);
+  const int64_t pixels = rows.count * width_;
+  const int64_t stride = odd_stride(pixels);
+  images_.widen(backend_, (image * channels_.count + channels.first) * plane + pixel,
+                channels.count, pixels, plane, planes_, stride);
   // Wide rows go straight to their place. Narrow ones would be all ragged ends.
   if (cols.count % 16 == 0 || cols.count >= 48) {
     for (int64_t row = 0; row < rows.count; ++row) {
@@ -94,15 +79,14 @@ void Band::load_slice(int64_t image, Span channels, int64_t slice, Span rows, fl
                                    to + offset(0, row, 0),
                                    lanes_,
                                    cols.count,
-                                   args.dst_stride,
+                                   stride,
                                    lanes_,
                                    4};
       backend_.transpose(&flip);
     }
     return;
   }
-  const mp_transpose_args flip{planes_,         pixels_, lanes_, round_up(args.cols, 16),
-                               args.dst_stride, lanes_,  4};
+  const mp_transpose_args flip{planes_, pixels_, lanes_, round_up(pixels, 16), stride, lanes_, 4};
   backend_.transpose(&flip);
   for (int64_t row = 0; row < rows.count; ++row) {
     std::copy_n(pixels_ + (row * width_ + cols.first) * lanes_, cols.count * lanes_,

@@ -84,9 +84,8 @@ void choose_scales(const Context& context, const Array& values, int64_t images, 
   std::vector<float> amax(images * pieces);
   parallel_for(images * pieces, context.threads, [&](int64_t task) {
     const int64_t first = task % pieces * kTaskValues;
-    char* const from = advance(values.data, (task / pieces * size + first) * size_of(values.type));
-    amax[task] =
-        finite_amax({context.backend}, {from, values.type, min(kTaskValues, size - first)});
+    const Array piece = values.part(task / pieces * size + first, min(kTaskValues, size - first));
+    amax[task] = finite_amax({context.backend}, piece);
   });
   for (int64_t image = 0; image < images; ++image) {
     const float* first = amax.data() + image * pieces;

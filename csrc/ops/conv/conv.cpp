@@ -37,8 +37,7 @@ void correlate(const Context& context, const ConvShape& shape, const Walks& walk
 }
 
 void clear_images(const Context& context, const ConvShape& shape, const Output& out) {
-  const auto& [depth, height, width] = shape.axes;
-  const int64_t bytes = shape.in_channels * depth.in * height.in * width.in * size_of(out.type);
+  const int64_t bytes = shape.in_channels * input_walks(shape).positions() * size_of(out.type);
   parallel_for(shape.batch, context.threads,
                [&](int64_t image) { std::memset(advance(out.data, image * bytes), 0, bytes); });
 }

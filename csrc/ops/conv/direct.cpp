@@ -46,19 +46,11 @@ bool has_small_bands(const Correlation& work) {
 // Reads `rows` runs of `cols` values, `stride` apart, as dense fp32.
 void widen(const Backend& backend, const Values& values, int64_t first, int64_t rows, int64_t cols,
            int64_t stride, float* to) {
-  const char* const from = advance(values.data, first * size_of(values.type));
   if (stride == cols) cols *= std::exchange(rows, 1);
-  if (values.type == MP_I8) {
-    const mp_rescale_args args{from, to, rows, cols, stride, cols, MP_I8, MP_F32, nullptr, nullptr};
-    return backend.rescale(&args);
-  }
-  mp_convert_args args = values.conversion(MP_F32);
-  args.src = from;
-  args.dst = to;
-  args.rows = rows;
-  args.cols = args.dst_stride = cols;
-  args.src_stride = stride;
-  backend.convert(&args);
+  if (values.type != MP_I8) return values.widen(backend, first, rows, cols, stride, to, cols);
+  const char* const from = advance(values.data, first);
+  const mp_rescale_args args{from, to, rows, cols, stride, cols, MP_I8, MP_F32, nullptr, nullptr};
+  backend.rescale(&args);
 }
 
 // What a band of results reads of some channels, less the zero point. A channel has a plane for

@@ -84,8 +84,7 @@ struct Images {
     const int64_t values = input.count / shape.batch;
     const int64_t results = output_walks(shape).positions() * shape.out_channels;
     part.shape.batch = count;
-    part.input = {advance(input.data, first * values * size_of(input.type)), input.type,
-                  count * values};
+    part.input = input.part(first * values, count * values);
     part.out.data = advance(out.data, first * results * size_of(out.type));
     return part;
   }

@@ -17,16 +17,6 @@ constexpr int64_t kLeastPlane = 128;  // under which the work for each plane out
 constexpr int64_t kMaxCopies = 7;
 constexpr int64_t kStripValues = 1536;  // three copies and the sums then take 24 KB, and fit L1
 
-void read_values(const Backend& backend, const Values& values, int64_t first, int64_t count,
-                 float* to) {
-  mp_convert_args args = values.conversion(MP_F32);
-  args.src = advance(values.data, first * size_of(values.type));
-  args.dst = to;
-  args.rows = 1;
-  args.cols = count;
-  backend.convert(&args);
-}
-
 // Some rows of one plane in fp32, as the kernels read them.
 class Strip {
  public:
@@ -61,8 +51,8 @@ class Strip {
     std::fill(values_, values_ + begin * width, 0.0F);
     std::fill(values_ + end * width, values_ + height * width + margin_, 0.0F);
     if (end > begin) {
-      read_values(backend_, images_, (plane * down_.extent + top + begin) * width,
-                  (end - begin) * width, values_ + begin * width);
+      images_.widen(backend_, (plane * down_.extent + top + begin) * width, 1,
+                    (end - begin) * width, 0, values_ + begin * width, 0);
     }
     for (int64_t tap = 0; tap < across_.taps; ++tap) {
       if (!is_copied(tap)) continue;
@@ -192,8 +182,8 @@ void correlate_planes(const Context& context, const ConvShape& shape, const Valu
         const int64_t rows = min(strip.rows, walks[1].count - row);
         args.input = strip.load(plane, row, rows);
         args.cols = rows * width / kVector;
-        read_values(context.backend, gradient, plane * walks.positions() + row * width,
-                    rows * width, args.output);
+        gradient.widen(context.backend, plane * walks.positions() + row * width, 1, rows * width, 0,
+                       args.output, 0);
         if (args.cols > 0) context.backend.depthwise_gradient(&args);
         // Zeros in place of the missing gradients could meet an infinite input.
         const int64_t whole = args.cols * kVector;

@@ -76,14 +76,12 @@ class AddingSink : public Sink {
   std::vector<Entry> entries_;
 };
 
-int64_t plane_of(const ConvShape& shape) { return forward_walks(shape).product(&Walk::extent); }
-
 }  // namespace
 
 bool prefers_scatter(const ConvShape& shape) {
   return shape.groups == 1 && shape.taps() > 1 && shape.in_channels <= 16 &&
          shape.in_channels < shape.out_channels && forward_walks(shape).positions() > 0 &&
-         shape.in_channels * plane_of(shape) <= kMaxImageValues;
+         shape.in_channels * input_walks(shape).positions() <= kMaxImageValues;
 }
 
 void scatter_input_gradient(const Context& context, const ConvShape& shape, const Values& gradient,
@@ -91,7 +89,7 @@ void scatter_input_gradient(const Context& context, const ConvShape& shape, cons
   const Backend& backend = context.backend;
   const int64_t entries = shape.in_channels * shape.taps();
   const int64_t positions = forward_walks(shape).positions();
-  const int64_t plane = plane_of(shape);
+  const int64_t plane = input_walks(shape).positions();
   const MatrixSource filters(weight, 1, entries);
   const PatchSource gradients(gradient, output_channels(shape), output_walks(shape),
                               PatchSource::Rows::kPositions);
