@@ -21,6 +21,7 @@ struct Backend : mp_backend {
   Rates rates{};
 
   [[nodiscard]] bool borrows(Entry entry) const { return borrowed[static_cast<size_t>(entry)]; }
+  [[nodiscard]] std::string owner_of(Entry entry) const { return borrows(entry) ? lender : name; }
 };
 
 struct BackendStatus {

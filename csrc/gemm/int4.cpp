@@ -85,9 +85,8 @@ struct PieceRows {
 };
 
 Trace trace_in_place(const Backend& backend, bool rounds) {
-  const bool is_borrowed = backend.borrows(rounds ? Entry::multiply_i4 : Entry::few_rows_i4);
-  return {std::string(rounds ? "multiply_i4_" : "few_rows_i4_") +
-              (is_borrowed ? backend.lender : backend.name),
+  return {rounds ? "multiply_i4_" + backend.owner_of(Entry::multiply_i4)
+                 : "few_rows_i4_" + backend.owner_of(Entry::few_rows_i4),
           backend.name, "a few rows read 4-bit weights in place", 0.0};
 }
 

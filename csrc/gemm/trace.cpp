@@ -55,8 +55,7 @@ bool uses(Entry entry, const Backend& backend, const Product& product, const Pla
 std::string kernel_name(const Backend& backend, const Product& product, const Plan& plan) {
   if (plan.route.unit == Unit::kInt8) return codes_kernel(backend).name;
   if (plan.route.unit != Unit::kGemv) return plan.route.kernel->name;
-  const bool is_borrowed = backend.borrows(gemv_entry(plan.swaps ? product.a : product.b));
-  return std::string("few_rows_") + (is_borrowed ? backend.lender : backend.name);
+  return "few_rows_" + backend.owner_of(gemv_entry(plan.swaps ? product.a : product.b));
 }
 
 }  // namespace

@@ -254,7 +254,7 @@ void attend(const Context& context, const Attention& call) {
   if (context.traces == nullptr) return;
   const std::string kernel = tasks.kernel != nullptr
                                  ? tasks.kernel->name
-                                 : std::string("few_rows_") + context.backend.name;
+                                 : "few_rows_" + context.backend.owner_of(Entry::few_rows);
   context.traces->push_back({kernel, context.backend.name, "attention, block by block", 0});
 }
 

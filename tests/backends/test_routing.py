@@ -68,6 +68,17 @@ def test_a_plugins_own_few_row_path_is_kept(routes):
     assert routes["table.none bf16 1"][0] == "few_rows_table.none"
 
 
+def test_attention_names_the_lender_of_its_few_row_kernel(variants):
+    program = """
+        from mixprec._core.recording import recording
+        mixprec.set_backend("gemm_f32.none")
+        with mixprec.autocast("bf16"), recording() as products:
+            torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 4, 16))
+        result = [product.kernel for product in products]
+    """
+    assert evaluate(program, variants("gemm_f32.none")) == [f"few_rows_{BEST}"]
+
+
 def test_a_full_table_borrows_nothing(routes):
     reasons = [route[2] for case, route in routes.items() if case.startswith("table.none")]
     assert len(reasons) == 6

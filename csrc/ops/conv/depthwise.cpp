@@ -196,7 +196,7 @@ float* interleave_filters(const Backend& backend, const Bands& plan, const float
 void trace(const Context& context, Entry entry) {
   if (context.traces == nullptr) return;
   const Backend& backend = context.backend;
-  const std::string owner = backend.borrows(entry) ? backend.lender : backend.name;
+  const std::string owner = backend.owner_of(entry);
   std::string reason = "one filter for each channel";
   if (backend.borrows(entry)) reason += " (borrows depthwise from " + owner + ")";
   context.traces->push_back({"depthwise_f32_" + owner, backend.name, reason, 0});
