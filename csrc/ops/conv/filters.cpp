@@ -40,7 +40,7 @@ mp_block FlippedFilters::gather_as(const mp_backend& backend, const Window& wind
   const Gather gather(backend, weight_, window, true, type, staging,
                       row_stride_ == 1 && window.rows >= 32);
   const auto taps = static_cast<int64_t>(tap_offsets_.size());
-  const auto copy = [&](const Lines& lines, int64_t filter, int64_t tap) {
+  const auto copy = [&](const LineRange& lines, int64_t filter, int64_t tap) {
     const int64_t source = (window.batch * filters_ + filter) * filter_values_ + tap_offsets_[tap] +
                            window.row * row_stride_;
     gather.copy(lines, 0, window.rows, source, filter_values_, row_stride_);

@@ -71,7 +71,7 @@ void Gather::clear() const {
   std::memset(target_, values_.zero_byte, lines_ * block_.stride * target_bytes_);
 }
 
-void Gather::copy(const Lines& lines, int64_t column, int64_t length, int64_t source,
+void Gather::copy(const LineRange& lines, int64_t column, int64_t length, int64_t source,
                   int64_t line_stride, int64_t step) const {
   if (length <= 0 || lines.count <= 0) return;
   const int64_t bytes = size_of(values_.type);
@@ -112,7 +112,7 @@ void Gather::pick(int64_t line, int64_t source, const Run* runs, int64_t count) 
   }
 }
 
-void Gather::zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps,
+void Gather::zero(const LineRange& lines, int64_t column, int64_t length, int64_t gaps,
                   int64_t period) const {
   with_unsigned(target_bytes_, [&](auto zero) {
     auto* line = static_cast<decltype(zero)*>(target_) + lines.first * block_.stride + column;

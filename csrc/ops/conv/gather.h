@@ -7,7 +7,7 @@
 namespace mp {
 
 // `count` lines of the block from `first`, `step` apart.
-struct Lines {
+struct LineRange {
   int64_t first, count, step = 1;
 };
 
@@ -22,8 +22,8 @@ class Gather {
 
   // Fills `length` values from `column` on in each line. The first line's come from `source`,
   // the next line's `line_stride` further on, and within a run they are `step` apart.
-  void copy(const Lines& lines, int64_t column, int64_t length, int64_t source, int64_t line_stride,
-            int64_t step = 1) const;
+  void copy(const LineRange& lines, int64_t column, int64_t length, int64_t source,
+            int64_t line_stride, int64_t step = 1) const;
 
   // Fills a whole line with the values at source + offsets[column].
   void pick(int64_t line, int64_t source, const int64_t* offsets) const;
@@ -35,7 +35,8 @@ class Gather {
   void pick(int64_t line, int64_t source, const Run* runs, int64_t count) const;
 
   // Zeroes `gaps` runs of `length` values in each line, `period` apart.
-  void zero(const Lines& lines, int64_t column, int64_t length, int64_t gaps, int64_t period) const;
+  void zero(const LineRange& lines, int64_t column, int64_t length, int64_t gaps,
+            int64_t period) const;
 
   [[nodiscard]] mp_block finish() const;
 

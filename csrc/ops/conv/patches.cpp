@@ -206,7 +206,7 @@ void PatchSource::gather_by_index(const Gather& gather, const Part& part) const 
 }
 
 // Position p of the plane that starts at `source` goes to column + p.
-void PatchSource::gather_plane(const Gather& gather, const Lines& lines, int64_t column,
+void PatchSource::gather_plane(const Gather& gather, const LineRange& lines, int64_t column,
                                Range positions, int64_t source, int64_t row_tap,
                                int64_t col_tap) const {
   const Walk& height = walks_[1];

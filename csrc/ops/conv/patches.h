@@ -35,7 +35,7 @@ class PatchSource : public Source {
   void gather_channels_last(const Gather& gather, const Part& part) const;
   void gather_channels_first(const Gather& gather, const Part& part) const;
   void gather_by_index(const Gather& gather, const Part& part) const;
-  void gather_plane(const Gather& gather, const Lines& lines, int64_t column, Range positions,
+  void gather_plane(const Gather& gather, const LineRange& lines, int64_t column, Range positions,
                     int64_t source, int64_t row_tap, int64_t col_tap) const;
 
   const Values images_;
