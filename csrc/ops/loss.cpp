@@ -1,5 +1,6 @@
 #include "ops/loss.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
@@ -10,6 +11,18 @@
 #include "gemm/sink.h"
 
 namespace mp {
+namespace {
+
+// The order of std::reduce differs between standard libraries.
+double sum_by_fours(const float* values, int64_t count) {
+  double sum = 0;
+  for (; count >= 4; count -= 4, values += 4) {
+    sum += (double{values[0]} + values[1]) + (double{values[2]} + values[3]);
+  }
+  return std::accumulate(values, values + count, sum);
+}
+
+}  // namespace
 
 void CrossEntropy::run(const Context& context, float* losses, const float* weights,
                        const std::optional<Array>& gradient) const {
@@ -33,9 +46,7 @@ void CrossEntropy::run(const Context& context, float* losses, const float* weigh
       const bool counts = targets[row] != ignored;
       const int64_t label = counts ? targets[row] : 0;
       const double chosen = values[label];
-      const double all = smoothing != 0.0F ? std::reduce(values, values + classes, 0.0,
-                                                         [](double a, double b) { return a + b; })
-                                           : 0.0;
+      const double all = smoothing != 0.0F ? sum_by_fours(values, classes) : 0.0;
       mp_softmax_row state{nullptr, classes, -INFINITY, 0.0F};
       const mp_softmax_args args{values, unused, &state, 1,    classes, stride,
                                  1,      0,      1.0F,   0.0F, MP_F32};

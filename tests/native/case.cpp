@@ -85,7 +85,8 @@ std::array<int64_t, 3> Case::sides() {
   const int64_t area = work / 16;
   const int64_t first = size(static_cast<int64_t>(std::sqrt(area)));
   const int64_t second = size(min(area / first, 2 * static_cast<int64_t>(std::sqrt(area))));
-  const int64_t room = std::min({work / (first * second), area / max(first, second), 70000L});
+  const int64_t room =
+      std::min<int64_t>({work / (first * second), area / max(first, second), 70000});
   std::array<int64_t, 3> sides{first, second, one_in(2) ? size(room) : between(1, room)};
   std::swap(sides[2], sides[between(0, 2)]);
   return sides;

@@ -17,7 +17,8 @@ using Order = std::array<int64_t, kGroup>;
 enum class Row : uint8_t { kMixed, kRuns, kEqual, kZeros, kOutOfRange, kInRange, kCount };
 
 std::vector<float> draw_row(Trial& trial, Row kind, int64_t depth) {
-  constexpr float kOutside[] = {0x1p45F, -0x1.FEp-46F, INFINITY, NAN, 0x1p-133F};
+  // Not constexpr, since Windows's NAN is no constant expression.
+  const float outside[] = {0x1p45F, -0x1.FEp-46F, INFINITY, NAN, 0x1p-133F};
   constexpr float kInside[] = {-0x1.FEp44F, 0x1p-45F};
   std::vector<float> row(depth, 0.0F);
   float& one = row[trial.bits() % depth];
@@ -33,7 +34,7 @@ std::vector<float> draw_row(Trial& trial, Row kind, int64_t depth) {
   } else if (kind == Row::kEqual) {  // the norm sets the step
     std::fill(row.begin(), row.end(), reference::round(MP_BF16, 1.5 + 0.5 * trial.real()));
   } else if (kind == Row::kOutOfRange) {
-    one = kOutside[trial.bits() % std::size(kOutside)];
+    one = outside[trial.bits() % std::size(outside)];
   } else if (kind == Row::kInRange) {
     one = kInside[trial.bits() % std::size(kInside)];
   }

@@ -10,6 +10,8 @@
 namespace mp {
 namespace {
 
+constexpr double kPi = 3.14159265358979323846;
+
 double exact_function(mp_function function, double a, double b) {
   switch (function) {
     case MP_ADD:
@@ -35,7 +37,7 @@ double exact_function(mp_function function, double a, double b) {
     case MP_GELU:
       return a * std::erfc(-a / std::sqrt(2.0)) / 2;
     case MP_GELU_TANH:
-      return a * (1 + std::tanh(std::sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2;
+      return a * (1 + std::tanh(std::sqrt(2 / kPi) * (a + 0.044715 * a * a * a))) / 2;
     case MP_SILU_SLOPE:
     case MP_GELU_SLOPE:
     case MP_GELU_TANH_SLOPE:

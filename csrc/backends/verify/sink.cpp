@@ -16,9 +16,10 @@ constexpr const char* kSumsNames[] = {"integers",    "a stride of 0", "specials"
                                       "tiny scales", "huge scales",   "reals"};
 
 float draw_sum(Trial& trial, Sums kind) {
-  constexpr float kSpecials[] = {NAN, INFINITY, -INFINITY, 0.0F, 0x1p20F, -0x1p20F, 0x3p-26F};
+  // Not constexpr, since Windows's NAN is no constant expression.
+  const float specials[] = {NAN, INFINITY, -INFINITY, 0.0F, 0x1p20F, -0x1p20F, 0x3p-26F};
   if (kind == Sums::kReals) return trial.real();
-  if (kind == Sums::kSpecials) return kSpecials[trial.bits() % std::size(kSpecials)];
+  if (kind == Sums::kSpecials) return specials[trial.bits() % std::size(specials)];
   const auto integer = static_cast<float>(trial.integer(4000));
   if (kind == Sums::kTinyScales) return integer * 0x1p110F;
   return kind == Sums::kHugeScales ? integer * 0x1p-126F : integer;

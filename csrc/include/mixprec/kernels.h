@@ -687,9 +687,15 @@ typedef struct mp_backend {
   void (*widen_i4)(const mp_widen_i4_args*);
 } mp_backend;
 
+#ifdef _WIN32
+#define MP_EXPORT __declspec(dllexport)
+#else
+#define MP_EXPORT __attribute__((visibility("default")))
+#endif
+
 /* The one function that a plug-in exports. The table and all that it points to must last as
  * long as the process. Return NULL on a machine that the kernels cannot run on. */
-__attribute__((visibility("default"))) const mp_backend* mp_plugin_backend(void);
+MP_EXPORT const mp_backend* mp_plugin_backend(void);
 
 #ifdef __cplusplus
 }

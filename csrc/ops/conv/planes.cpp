@@ -1,6 +1,7 @@
 #include "ops/conv/planes.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "base/arithmetic.h"
