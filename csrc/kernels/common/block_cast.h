@@ -39,7 +39,7 @@ class BlockCaster {
     const int64_t width = args_.block_cols;
     for (int64_t first = 0; first < args_.cols; first += kLanes * width) {
       const int64_t blocks = min(kLanes, ceil_div(args_.cols - first, width));
-      const auto for_each_pair = [&](int64_t block, auto visit) __attribute__((always_inline)) {
+      const auto for_each_pair = [&](int64_t block, auto visit) MP_INLINE_LAMBDA {
         const int64_t end = min(first + (block + 1) * width, args_.cols);
         for (int64_t row = 0; row < args_.rows; ++row) {
           for (int64_t col = first + block * width; col < end; col += kPair) {

@@ -28,7 +28,7 @@ MP_INLINE RowScale scale_of(int32_t peak, float energy) {
 MP_INLINE RowScale scale_row(const uint16_t* row, int64_t depth) {
   F32 squares[4] = {};
   U16 peaks{};
-  const auto take = [&](U32 words, int chain) __attribute__((always_inline)) {
+  const auto take = [&](U32 words, int chain) MP_INLINE_LAMBDA {
     const Pair values = split_bf16(words);
     squares[chain] = multiply_add(values.low, values.low, squares[chain]);
     squares[chain + 1] = multiply_add(values.high, values.high, squares[chain + 1]);
@@ -92,7 +92,7 @@ MP_INLINE void round_rows_i16(const mp_quantize_args& args, int64_t first) {
   float* const k_residual = args.k_residual;
   const int64_t depth = args.depth;
 
-  const auto round_pair = [&](int64_t k, auto read) __attribute__((always_inline)) {
+  const auto round_pair = [&](int64_t k, auto read) MP_INLINE_LAMBDA {
     F32 energy[2] = {load<F32>(k_energy + k), load<F32>(k_energy + k + kLanes)};
     F32 residual[2] = {load<F32>(k_residual + k), load<F32>(k_residual + k + kLanes)};
     MP_UNROLL
@@ -245,7 +245,7 @@ template <int Rows>
 MP_INLINE void measure_rows(const mp_measure_args args, int64_t first) {
   const I32 lane = lane_numbers();
   F32 row_energy[Rows] = {};
-  const auto take = [&](int64_t col, I32 keep) __attribute__((always_inline)) {
+  const auto take = [&](int64_t col, I32 keep) MP_INLINE_LAMBDA {
     F32 col_energy = load<F32>(args.col_energy + col);
     MP_UNROLL
     for (int i = 0; i < Rows; ++i) {

@@ -125,7 +125,7 @@ void convert_rows(const mp_convert_args& args) {
   const bool multiplies = args.multiplier != 1.0F;
   const bool measures = args.amax != nullptr;
   if (!divides && !multiplies && !measures) {
-    return for_each_pair<Src, Dst>(args, [](Pair values, void* to) __attribute__((always_inline)) {
+    return for_each_pair<Src, Dst>(args, [](Pair values, void* to) MP_INLINE_LAMBDA {
       if constexpr (Dst == MP_BF16 && holds(Format, Src)) {
         store_upper_halves(to, as<U32>(values.low), as<U32>(values.high));
       } else {
@@ -135,13 +135,13 @@ void convert_rows(const mp_convert_args& args) {
   }
   const F32 divisor = splat<F32>(args.divisor);
   if (is_fp8(Format) && !is_fp8(Src) && !multiplies && !measures) {  // what packers ask for
-    return for_each_pair<Src, Dst>(args, [&](Pair values, void* to) __attribute__((always_inline)) {
+    return for_each_pair<Src, Dst>(args, [&](Pair values, void* to) MP_INLINE_LAMBDA {
       store_values<Format, Dst>(to, {values.low / divisor, values.high / divisor}, values);
     });
   }
   const F32 multiplier = splat<F32>(args.multiplier);
   FiniteAmax amax;
-  for_each_pair<Src, Dst>(args, [&](Pair values, void* to) __attribute__((always_inline)) {
+  for_each_pair<Src, Dst>(args, [&](Pair values, void* to) MP_INLINE_LAMBDA {
     if (measures) amax.take(values);
     Pair scaled = values;
     // A true division: multiplying by the reciprocal would round some ties the other way.

@@ -19,7 +19,7 @@ void axpy_tile(const mp_few_rows_args& args, int64_t first_row, int64_t first_k)
   const char* w = advance(args.w.data, first_k * w_bytes);
   const float* x = args.x + first_row * x_stride + first_k;
   float* const out = args.sums + first_row * sums_stride;
-  const auto take = [&](int64_t col, auto read) __attribute__((always_inline)) {
+  const auto take = [&](int64_t col, auto read) MP_INLINE_LAMBDA {
     Pair sums[Rows];
     MP_UNROLL
     for (int64_t row = 0; row < Rows; ++row) {

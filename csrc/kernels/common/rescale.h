@@ -16,7 +16,7 @@ void rescale_rows(const mp_rescale_args args) {
     char* to = advance(args.dst, row * args.dst_stride * size_of(Dst));
     const float row_scale = args.row_scales != nullptr ? args.row_scales[row] : 1.0F;
     const auto scale_pair = [&](const void* source, const void* col_scales,
-                                void* out) __attribute__((always_inline)) {
+                                void* out) MP_INLINE_LAMBDA {
       Pair values = load_values<Src>(source);
       values = {values.low * row_scale, values.high * row_scale};
       if constexpr (ScalesCols) {
