@@ -1,6 +1,5 @@
 #include "ops/attention_gradient.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "base/scratch.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/formats.h"
 #include "base/scratch.h"
 #include "base/threads.h"
 #include "ops/pointwise.h"

@@ -1,5 +1,4 @@
 // Checks `normalize` and its gradient against float64.
-#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 

@@ -5,7 +5,6 @@
 
 #include "backends/verify/checks.h"
 #include "backends/verify/grid.h"
-#include "base/arithmetic.h"
 
 namespace mp {
 namespace {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/formats.h"
 
 namespace mp {
 namespace {

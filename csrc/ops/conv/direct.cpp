@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/formats.h"
 #include "base/scratch.h"
 #include "base/threads.h"
 #include "ops/conv/image_sink.h"

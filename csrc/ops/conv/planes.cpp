@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "base/formats.h"
 #include "base/scratch.h"
 #include "base/threads.h"
 #include "ops/conv/image_sink.h"

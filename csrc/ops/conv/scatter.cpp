@@ -1,7 +1,5 @@
 #include "ops/conv/scatter.h"
 
-#include <algorithm>
-
 #include "base/arithmetic.h"
 #include "base/threads.h"
 #include "ops/conv/image_sink.h"
