@@ -18,6 +18,7 @@ from mixprec._compile.passes.edits import (
     replace,
     uncast,
 )
+from mixprec._compile.spellings import ATTENTIONS
 from mixprec._torch.capture import example_of, expression_of
 
 
@@ -155,5 +156,5 @@ def _group_heads(node: Node) -> None:
 def run(graph: Graph) -> None:
     for node in list(graph.nodes):
         found = _find_spelled_out(node) if name_of(node) == "matmul" else node
-        if name_of(found) in ("mp.attend", "mp._attention", "scaled_dot_product_attention"):
+        if name_of(found) in ATTENTIONS:
             _group_heads(found)

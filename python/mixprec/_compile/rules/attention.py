@@ -1,16 +1,14 @@
 """Attention, as torch's function or as the one that stands for its spelled-out form."""
 
-from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
 
 from mixprec import _C
-from mixprec._compile.calls import is_number
 from mixprec._compile.layouts import Layout, Size, are_equal
 from mixprec._compile.rules.site import Site, require
+from mixprec._compile.spellings import ATTENTIONS, arguments_of
 from mixprec._compile.work import Direct, Step, Writer
 from mixprec._core.numerics import DTYPES, FLOAT_DTYPES
 
@@ -29,15 +27,10 @@ def _may_match(a: Size, b: Size) -> bool:
     return are_equal(a, b) or (is_over_one(a) and is_over_one(b))
 
 
-def _attention(
-    site: Site,
-    operands: tuple[Node, ...],
-    mask: Any,
-    causal: Any,
-    scale: Any,
-    cap: float,
-    format: Any = None,
-) -> Direct:
+def _attention(site: Site, *args: Any, **kwargs: Any) -> Direct:
+    require(found := arguments_of(site.node, ATTENTIONS), "its options vary")
+    operands, mask, dropout_p, causal, scale, cap, format = found
+    require(dropout_p == 0, "it has dropout")
     dims = len(site.result.sizes)
     require(
         2 <= dims <= 4 and all(len(site.layout(x).sizes) == dims for x in operands),
@@ -54,12 +47,6 @@ def _attention(
     require(
         all(_may_match(*pair) for pair in pairs) and result.has_adjacent_rows(),
         "an operand is broadcast",
-    )
-    require(
-        (scale is None or is_number(scale))
-        and type(causal) is bool
-        and not (causal and mask is not None),
-        "its options vary",
     )
     if mask is not None:
         mask = site.layout(mask, (*FLOAT_DTYPES, torch.bool))
@@ -95,38 +82,4 @@ def _attention(
     return Direct(prepare)
 
 
-def _scaled_dot_product(
-    site: Site,
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_mask: Any = None,
-    dropout_p: Any = 0.0,
-    is_causal: Any = False,
-    scale: Any = None,
-    enable_gqa: Any = False,
-) -> Direct:
-    require(dropout_p == 0, "it has dropout")
-    return _attention(site, (query, key, value), attn_mask, is_causal, scale, 0.0)
-
-
-def _spelled_out(
-    site: Site,
-    query: Node,
-    key: Node,
-    value: Node,
-    mask: Any,
-    scale: float,
-    cap: float,
-    enable_gqa: bool = False,
-) -> Direct:
-    return _attention(site, (query, key, value), mask, False, scale, cap)
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": _scaled_dot_product,
-    "mp.attend": _spelled_out,
-    "mp._attention": lambda site, query, key, value, mask, scale, causal, format, dtype: _attention(
-        site, (query, key, value), mask, causal, scale, 0.0, format
-    ),
-}
+RULES = dict.fromkeys(ATTENTIONS, _attention)

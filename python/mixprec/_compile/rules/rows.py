@@ -8,27 +8,24 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from mixprec import _C
-from mixprec._compile.calls import is_number
 from mixprec._compile.layouts import Layout
 from mixprec._compile.rules.pointwise import combined
 from mixprec._compile.rules.site import Site, require
+from mixprec._compile.spellings import NORMS, arguments_of
 from mixprec._compile.work import Direct, Formula, Producer, Step, Writer
 from mixprec._core.numerics import DTYPES
 from mixprec._ops.formulas import Function
 
 
-def _norm(
-    site: Site, input: Node, dims: int, centres: bool, eps: Any, weight: Any, bias: Any
-) -> Formula:
+def _norm(site: Site, *args: Any, **kwargs: Any) -> Formula:
+    require(found := arguments_of(site.node, NORMS), "its shape or its epsilon varies")
+    input, dims, weight, bias, eps, centres = found
     values, result = site.layout(input), site.result
     inner = list(range(len(result.sizes) - dims, len(result.sizes)))
     outer = [dim for dim in result.dense_order() or () if dim not in inner]
     require(
-        is_number(eps)
-        and dims > 0
-        and len(outer) + dims == len(result.sizes)
-        and result.is_dense(outer + inner),
-        "its rows are not adjacent, or its epsilon varies",
+        dims > 0 and len(outer) + dims == len(result.sizes) and result.is_dense(outer + inner),
+        "its rows are not adjacent",
     )
 
     def prepare(writer: Writer, node: Node, final: Layout) -> Any:
@@ -45,34 +42,6 @@ def _norm(
         if operand is not None:
             formula = combined(function, formula, site.layout(operand).expanded(result.sizes))
     return formula
-
-
-def _layer_norm(
-    site: Site,
-    input: Node,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
-    eps: Any = 1e-5,
-) -> Formula:
-    require(isinstance(normalized_shape, (list, tuple)), "its shape varies")
-    return _norm(site, input, len(normalized_shape), True, eps, weight, bias)
-
-
-def _rms_norm(
-    site: Site, input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None
-) -> Formula:
-    require(isinstance(normalized_shape, (list, tuple)), "its shape varies")
-    # Stock's default is that of the type which it computes in.
-    return _norm(
-        site,
-        input,
-        len(normalized_shape),
-        False,
-        torch.finfo(torch.float32).eps if eps is None else eps,
-        weight,
-        None,
-    )
 
 
 def _embedding(
@@ -110,11 +79,7 @@ def _lookup(site: Site, input: Node, table: Any) -> Direct:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "mp.normalize_rms": lambda site, input, eps, dtype: _norm(
-        site, input, 1, False, eps, None, None
-    ),
     "embedding": _embedding,
     "mp._packed_embedding": _packed_embedding,
+    **dict.fromkeys(NORMS, _norm),
 }

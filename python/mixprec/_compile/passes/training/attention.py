@@ -1,13 +1,11 @@
 """Finds attention that needs a gradient, or has dropout."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from mixprec._compile.calls import (
-    apply,
     example_dtype,
     first_of,
     has_memory,
@@ -27,39 +25,8 @@ from mixprec._compile.passes.training.nodes import (
     outside_transforms,
     shape_of,
 )
+from mixprec._compile.spellings import ATTENTIONS, arguments_of
 from mixprec._ops.training.attention import attention
-
-
-def _stock(
-    query: Node,
-    key: Node,
-    value: Node,
-    attn_mask: Any = None,
-    dropout_p: Any = 0.0,
-    is_causal: Any = False,
-    scale: Any = None,
-    enable_gqa: Any = False,
-) -> Any:
-    return (query, key, value), attn_mask, dropout_p, scale, is_causal
-
-
-def _spelled_out(
-    query: Node,
-    key: Node,
-    value: Node,
-    mask: Any,
-    scale: float,
-    cap: float,
-    enable_gqa: bool = False,
-    dropout_p: float = 0.0,
-) -> Any:
-    return None if cap else ((query, key, value), mask, dropout_p, scale, False)
-
-
-_FORMS: dict[str, Callable[..., Any]] = {
-    "scaled_dot_product_attention": _stock,
-    "mp.attend": _spelled_out,
-}
 
 
 def _shapes_fit(node: Node, heads: tuple[Node, ...], mask: Any) -> bool:
@@ -90,15 +57,14 @@ def _is_callers(mask: Any) -> bool:
     return isinstance(mask, Node) and not name_of(mask)
 
 
-def _find(node: Node, heads: tuple[Node, ...], mask: Any, p: Any, scale: Any, causal: Any) -> None:
-    has_options = (
-        is_number(p) and p < 1 and type(causal) is bool and (scale is None or is_number(scale))
-    )
-    if not (has_options and (p or needs_gradient(node)) and _shapes_fit(node, heads, mask)):
+def _find(node: Node, heads: tuple[Node, ...], mask: Any, p: Any, *options: Any) -> None:
+    causal, scale, cap, format = options
+    is_wanted = is_number(p) and p < 1 and (p or needs_gradient(node))
+    # The operator has no cap, and a call with a format has a backward pass of its own.
+    if cap or format or not (is_wanted and _shapes_fit(node, heads, mask)):
         return
     order = (0, 2, 1, 3) if _merges_heads(node) else order_of(node)
-    is_left = (causal and mask is not None) or (not p and needs_gradient(mask))
-    if order is not None and order[-1] == 3 and not is_left:
+    if order is not None and order[-1] == 3 and (p or not needs_gradient(mask)):
         dtype = example_dtype(node)
         format = torch.bfloat16 if dtype is torch.float32 and is_rounded_next(node) else dtype
         arguments = *heads, mask, p, (scale, causal, format), order
@@ -107,5 +73,5 @@ def _find(node: Node, heads: tuple[Node, ...], mask: Any, p: Any, scale: Any, ca
 
 def run(graph: Graph) -> None:
     for node in outside_transforms(graph):
-        if name_of(node) in _FORMS and (found := apply(_FORMS[name_of(node)], node)):
+        if found := arguments_of(node, ATTENTIONS):
             _find(node, *found)

@@ -1,12 +1,11 @@
 """Finds norms over the last dimension, with their weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from mixprec._compile.calls import CASTS, apply, example_dtype, is_number, name_of
+from mixprec._compile.calls import CASTS, example_dtype, name_of
 from mixprec._compile.passes.edits import can_join, operands, replace
 from mixprec._compile.passes.training.nodes import (
     are_alike,
@@ -16,28 +15,8 @@ from mixprec._compile.passes.training.nodes import (
     outside_transforms,
     shape_of,
 )
+from mixprec._compile.spellings import NORMS, arguments_of
 from mixprec._ops.training.norm import normalize
-
-_EPSILON = torch.finfo(torch.float32).eps
-
-
-def _layer_norm(
-    input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
-) -> Any:
-    is_one_axis = isinstance(normalized_shape, (list, tuple)) and len(normalized_shape) == 1
-    return (input, weight, bias, eps, True) if is_one_axis else None
-
-
-def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    found = _layer_norm(input, normalized_shape, weight, None, _EPSILON if eps is None else eps)
-    return found and (*found[:-1], False)
-
-
-_NORMS: dict[str, Callable[..., Any]] = {
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "mp.normalize_rms": lambda input, eps, dtype: (input, None, None, eps, False),
-}
 
 
 def _past_casts(node: Node) -> Node:
@@ -57,11 +36,11 @@ def _weighted(node: Node) -> tuple[Node, Any]:
     return node, None
 
 
-def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centres: bool) -> None:
+def _find_norm(node: Node, input: Node, dims: int, weight: Any, bias: Any, *options: Any) -> None:
     last = node
     if weight is None and bias is None:
         last, weight = _weighted(node)
-    if not (needs_gradient(last) and is_number(eps) and is_contiguous(last)) or (
+    if not (dims == 1 and needs_gradient(last) and is_contiguous(last)) or (
         last is not node and not can_join(node, last)
     ):
         return
@@ -73,24 +52,11 @@ def _find_norm(node: Node, input: Node, weight: Any, bias: Any, eps: Any, centre
         and can_join(input, node)
     ):
         input = input.args[0]  # type: ignore[assignment]
-    replace(
-        last,
-        normalize,
-        input,
-        weight,
-        bias,
-        eps,
-        centres,
-        kept=example_dtype(input),
-        dtype=example_dtype(last),
-    )
+    kept, dtype = example_dtype(input), example_dtype(last)
+    replace(last, normalize, input, weight, bias, *options, kept=kept, dtype=dtype)
 
 
 def run(graph: Graph) -> None:
     for node in outside_transforms(graph):
-        if (
-            name_of(node) in _NORMS
-            and is_filled_float(node)
-            and (found := apply(_NORMS[name_of(node)], node))
-        ):
+        if (found := arguments_of(node, NORMS)) and is_filled_float(node):
             _find_norm(node, *found)
