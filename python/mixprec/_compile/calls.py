@@ -31,8 +31,8 @@ _SYNONYMS = {
 }  # fmt: skip
 
 # Dynamo in torch 2.9 records the operators that an export has.
-FROZEN_PLAIN = ("mp._frozen", "mp._frozen_forward")
 FROZEN_PACKED = ("mp._frozen_packed", "mp._frozen_packed_forward")
+FROZEN = ("mp._frozen", "mp._frozen_forward", *FROZEN_PACKED)
 CASTS = frozenset(("to", "float", "bfloat16", "half", "type", "type_as", "contiguous"))
 # They change nothing, and are views where they share their first argument's memory.
 VIEWS = CASTS | {

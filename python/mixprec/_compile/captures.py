@@ -110,7 +110,7 @@ class Captures:
                 _begin_capture()
             elif not _current.call.may_capture:
                 raise _NoGraph
-            else:  # Dynamo is switched off, and the model may call itself.
+            else:  # Dynamo is switched off, so no capture will let lookups through again.
                 _current.call.captures.lookups_may_begin.set()
             return forward(*args, **kwargs)
 
@@ -148,7 +148,10 @@ class Captures:
             self._callers.discard(caller)
 
     def _capture(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Each lookup reorders Dynamo's graphs, and so may make another thread's miss its own."""
+        """Holds up new lookups, and first repeats its own once for each other caller.
+
+        Each lookup reorders Dynamo's graphs, so theirs may have hidden a graph that fits.
+        """
         with self._lock, capture_settings():
             try:
                 self.lookups_may_begin.clear()

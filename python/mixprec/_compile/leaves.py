@@ -48,8 +48,7 @@ class Leaves:
     def __init__(self, model: Module, watches: bool) -> None:
         self.operands: list[tuple[Any, ...]] = []
         self._model = model
-        self._layers: list[Any] = []  # as weak proxies
-        self._keys: dict[int, int] = {}  # by id
+        self._layers: dict[int, Any] = {}  # weak proxies by id, in the order of their keys
         self._modules: dict[int, Module] = {}  # by id, during a capture
         self._tensors: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by the id of the places
         self._watches = watches
@@ -71,9 +70,8 @@ class Leaves:
         if not found or not all(type(x) in (Tensor, Parameter) and x.is_cpu for x in tensors):
             return None
         with self._lock:
-            key = self._keys.setdefault(identity, len(self._layers))
-            if key == len(self._layers):
-                self._layers.append(weakref.proxy(layer))
+            self._layers.setdefault(identity, weakref.proxy(layer))
+            if (key := list(self._layers).index(identity)) == len(self.operands):
                 self.operands, self._watch = [*self.operands, found], None
             return key, tuple(found[-1] or found[0].shape)
 
@@ -90,9 +88,9 @@ class Leaves:
             watch, self._watch = Watch(), None
             try:
                 # First, so that it cannot vouch for a newer tensor than the one that is taken.
-                for layer in self._layers if self._watches else ():
+                for layer in self._layers.values() if self._watches else ():
                     layer._mp_watch(watch)
-                old, new = self.operands, list(map(_operands_of, self._layers))
+                old, new = self.operands, list(map(_operands_of, self._layers.values()))
             except (AttributeError, KeyError, ReferenceError):  # A layer was reverted, or is gone.
                 return False
             flat = itertools.chain.from_iterable

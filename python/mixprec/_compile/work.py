@@ -28,8 +28,6 @@ class Writer(Protocol):
 
     is_low_precision: bool  # whether the graph has layers that round
 
-    def layout(self, node: Node) -> Layout: ...
-
     def copy(self, layout: Layout, order: list[int] | None = None) -> Layout:
         """In a new buffer, dense in that order."""
 

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from mixprec._compile.calls import (
+    FROZEN,
     FROZEN_PACKED,
-    FROZEN_PLAIN,
     aliases_first,
     first_of,
     may_write,
@@ -30,7 +30,7 @@ _ANY_ORDER = frozenset(
 
 def _reads_channels_last(node: Node) -> bool:
     """Whether it is a convolution whose filters suit that order. They are reordered if need be."""
-    if name_of(node) not in FROZEN_PLAIN + FROZEN_PACKED:
+    if name_of(node) not in FROZEN:
         return False
     arguments: Any = node.args
     codes, (*scheme, options) = example_of(arguments[1]), arguments[4 : 5 + len(Scheme._fields)]

@@ -8,20 +8,14 @@ import torch
 from torch.fx import Node
 
 from mixprec import _C
-from mixprec._compile.calls import FROZEN_PACKED, FROZEN_PLAIN, apply, first_of, name_of
+from mixprec._compile.calls import FROZEN, apply, name_of
 from mixprec._compile.layouts import TYPE_CODES, Layout, are_equal
 from mixprec._compile.rules.site import Site, require
-from mixprec._compile.work import (
-    Groups,
-    Producer,
-    Unsupported,
-    Writer,
-)
+from mixprec._compile.work import Groups, Producer, Writer
 from mixprec._core.numerics import DTYPES, FLOAT_DTYPES, KernelSettings
 from mixprec._ops.conv_geometry import ConvGeometry
 from mixprec._ops.frozen import UNROUNDED, WEIGHT_DTYPES, Scheme, is_int4, multiplies_integers
-
-_MAX_SHARED_DEPTH = 65536  # MP_INT8_DEPTH
+from mixprec._ops.frozen.int4 import MAX_DEPTH
 
 
 def _dense(writer: Writer, layout: Layout, order: list[int] | None = None) -> Layout:
@@ -64,7 +58,7 @@ def _linear(
         frozen is not None
         and frozen[3]
         and isinstance(rows.sizes[-1], int)
-        and rows.sizes[-1] <= _MAX_SHARED_DEPTH
+        and rows.sizes[-1] <= MAX_DEPTH
     )
 
     def prepare(writer: Writer, *_: Any) -> Any:
@@ -200,18 +194,9 @@ def _converted(site: Site, results: Any, index: Any) -> Producer | None:
             site, input, held, bias, held.sizes[2:], conv[-3:], conv.groups, *rounding
         )
 
-    if not is_converted_output(site.node):
-        raise Unsupported("it has no rule")
+    is_converted = name_of(results) in ("mp._linear_forward", "mp._convolution_forward")
+    require(is_converted and index == 0 and len(results.users) == 1, "it has no rule")
     return apply(rule, results)
-
-
-def is_converted_output(node: Node) -> bool:
-    if name_of(node) != "getitem" or name_of(node.args[0]) not in (
-        "mp._linear_forward",
-        "mp._convolution_forward",
-    ):
-        return False
-    return bool(node.args[1] == 0) and len(first_of(node).users) == 1
 
 
 def _quantized(
@@ -232,14 +217,8 @@ def _quantized(
         not packed or ((is_integer or has_4_bits) and held.sizes[0] == groups),
         "its codes are packed for another layer",
     )
-    code_type = TYPE_CODES[held.dtype]
-    frozen = (
-        _flat(site.layout(scales, FLOAT_DTYPES)),
-        tuple(scheme),
-        code_type,
-        is_integer,
-        bool(packed),
-    )
+    factors = _flat(site.layout(scales))
+    frozen = factors, tuple(scheme), TYPE_CODES[held.dtype], is_integer, bool(packed)
     if not options:
         return _linear(site, input, _flat(held), bias, frozen=frozen)
     axes = len(shape) - 2
@@ -261,5 +240,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _stock_convolution),
     "getitem": _converted,
-    **dict.fromkeys(FROZEN_PLAIN + FROZEN_PACKED, _quantized),
+    **dict.fromkeys(FROZEN, _quantized),
 }

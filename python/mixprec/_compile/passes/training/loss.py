@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from mixprec._compile.calls import (
     CASTS,
+    FROZEN,
     apply,
     example_dtype,
     first_of,
@@ -28,12 +29,7 @@ from mixprec._compile.passes.training.nodes import (
 )
 from mixprec._ops.training.loss import Head, cross_entropy, head_loss
 
-_HEADS = {
-    "linear",
-    *LINEARS,
-    *(f"{name}_forward" for name in LINEARS),
-    *(f"mp._frozen{layout}{way}" for layout in ("", "_packed") for way in ("", "_forward")),
-}
+_HEADS = {"linear", *LINEARS, *(f"{name}_forward" for name in LINEARS), *FROZEN}
 _WITH_NUMBERS = ("mul", "div", "tanh", "getitem")  # such as a soft cap
 _RESHAPES = ("view", "reshape", "flatten", "contiguous")
 
@@ -89,7 +85,7 @@ def _is_step(node: Node) -> bool:
 def _can_chunk(product: Node) -> bool:
     """Whether each row of its result depends on that row of its input alone."""
     input, *others = *product.args, *product.kwargs.values()
-    if "frozen" in name_of(product):
+    if name_of(product) in FROZEN:
         return not product.args[9]  # A convolution has options.
     dims = [len(shape_of(x)) for x in others if is_filled_float(x)]  # of the weight and the bias
     return input not in others and (name_of(product) != "linear" or dims in ([2], [2, 1]))
