@@ -19,13 +19,13 @@ class Format(enum.Enum):
     HYBRID = "hybrid"
 
 
-def parse_format(value: object, argument: str = "fp8_format") -> Format:
+def parse_format(value: object) -> Format:
     if isinstance(value, Format):
         return value
     for member in Format:
         if isinstance(value, str) and value.lower() == member.value:
             return member
-    raise ValueError(f"{argument} must be a Format, 'e4m3', 'e5m2' or 'hybrid', got {value!r}")
+    raise ValueError(f"fp8_format must be a Format, 'e4m3', 'e5m2' or 'hybrid', got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ _TOKEN_INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inp
 
 def called_alone(model: Module) -> list[Module]:
     """``generate`` calls an encoder by itself, and peft's wrappers call the model inside."""
-    inner = list(pretrained_models(model))[:1]
+    inner = pretrained_models(model)[:1]
     return inner + [
         x.get_encoder() for x in inner if getattr(x.config, "is_encoder_decoder", False)
     ]

@@ -40,7 +40,7 @@ def _adjacent(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def for_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
+def _for_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Any:
     if mask is not None:
         keys = key.shape[2]
         mask = _adjacent(mask.expand(-1, -1, -1, keys)).expand(*query.shape[:3], keys)
@@ -57,19 +57,14 @@ def run_attention(
     format: torch.dtype,
     dtype: torch.dtype,
     logsumexp: Tensor | None = None,
+    drawn: tuple[float, int] | None = None,
+    into: Tensor | None = None,
 ) -> Tensor:
-    result = recycled(new_result(query, value, dtype))
-    operands: Any = (
-        *for_kernel(query, key, value, mask),
-        result,
-        scale,
-        causal,
-        DTYPES.index(format),
-        None,
-        logsumexp,
-        torch.get_num_threads(),
-    )
-    _C.attention(*operands)
+    """``drawn`` is dropout's probability and seed."""
+    result = recycled(new_result(query, value, dtype)) if into is None else into
+    options = scale, causal, DTYPES.index(format), drawn, logsumexp, torch.get_num_threads()
+    arguments: Any = *_for_kernel(query, key, value, mask), result, *options
+    _C.attention(*arguments)
     return result
 
 
@@ -91,7 +86,7 @@ def run_backward(
         thread.state.exact_in_backward,
         torch.get_num_threads(),
     )
-    arguments: Any = *for_kernel(*operands[:4]), _adjacent(gradient), *options
+    arguments: Any = *_for_kernel(*operands[:4]), _adjacent(gradient), *options
     _C.attention_backward(*arguments)
     return found
 

@@ -21,6 +21,7 @@ from mixprec._ops.checks import check_same_device, check_tensor, is_plain
 from mixprec._ops.frozen import Scheme
 from mixprec._ops.int8_linear import int8_products
 from mixprec._ops.library import define_gradient, define_kernel
+from mixprec._ops.linear_kernels import dense
 from mixprec._ops.recycling import recycled
 from mixprec._torch.tensors import are_materialized
 from mixprec._torch.tracing import in_forward_ad, in_func_transform
@@ -41,10 +42,6 @@ def is_transformed() -> bool:
     return not is_dynamo_compiling() and (in_func_transform() or in_forward_ad())
 
 
-def _dense(weight: Tensor) -> Tensor:
-    return weight if weight.mT.is_contiguous() else weight.contiguous()
-
-
 def _variant(fields: Sequence[int]) -> tuple[int, bool] | int | None:
     return block_variant(fields) if fields[1:] else fields[0] if fields else None
 
@@ -56,7 +53,7 @@ def _forward_shape(input: Tensor, weight: Tensor, indices: Tensor, *rest: Any) -
 def _run_forward(input: Tensor, weight: Tensor, indices: Tensor, *rest: Any) -> Tensor:
     result = recycled(_forward_shape(input, weight, indices, *rest))
     options = with_thread_exact(KernelSettings(*rest[0]))[:], _variant(rest[1])
-    operands = input.contiguous(), _dense(weight), indices.contiguous()
+    operands = input.contiguous(), dense(weight), indices.contiguous()
     _C.grouped_forward(*operands, *options, result, get_num_threads())
     return result
 
@@ -65,7 +62,7 @@ def _backward_shapes(_: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> tu
     *_, for_input, for_weight = rest  # type: ignore[assignment]
     return (
         input.new_empty(input.shape if for_input else 0),
-        torch.empty_like(_dense(weight)) if for_weight else weight.new_empty(0),
+        torch.empty_like(dense(weight)) if for_weight else weight.new_empty(0),
     )
 
 
@@ -75,7 +72,7 @@ def _run_backward(gradient: Tensor, input: Tensor, weight: Tensor, *rest: Any) -
     of_input, of_weight = (
         x if is_wanted else None for x, is_wanted in zip(results, wanted, strict=True)
     )
-    operands = gradient.contiguous(), input.contiguous(), _dense(weight), indices.contiguous()
+    operands = gradient.contiguous(), input.contiguous(), dense(weight), indices.contiguous()
     options = with_thread_exact(KernelSettings(*settings), backward=True)[:], _variant(variant)
     _C.grouped_backward(*operands, *options, of_input, of_weight, get_num_threads())
     return results

@@ -17,7 +17,7 @@ from mixprec._ops.library import define_kernel
 from mixprec._torch.tensors import is_lazy
 from mixprec._torch.tracing import is_functionalizing, is_recorded, needs_dispatcher
 
-INPUT, WEIGHT, GRADIENT = ROWS = range(3)
+ROWS = range(3)
 # What the public operators take for delayed scaling.
 DELAYED_ARGUMENTS = (
     '*, Tensor(a!) amax_history, int margin=0, str amax_compute_algo="max", str fp8_format="hybrid"'

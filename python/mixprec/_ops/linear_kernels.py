@@ -16,8 +16,8 @@ def is_transposed(weight: Tensor) -> bool:
 
 
 def dense(weight: Tensor) -> Tensor:
-    """Contiguous, or the transpose of a contiguous matrix. The kernels read both."""
-    return weight if is_transposed(weight) else weight.contiguous()
+    """Contiguous, or so with its last two dimensions swapped. The kernels read both."""
+    return weight if weight.mT.is_contiguous() else weight.contiguous()
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -57,10 +57,10 @@ def read_published(
         or len({x.precision for x in parts}) > 1
     ):
         raise first.error(f"is joined into {names[0]!r} with tensors of another precision")
-    schemes = {scaling.input_scheme(part, declared, companions) for part in parts}
-    scheme = next(iter(schemes))
-    if len(schemes) > 1 or (scheme.activations == STATIC and is_mixture(layer)):
+    scheme, *others = {scaling.input_scheme(part, declared, companions) for part in parts}
+    if others or (scheme.activations == STATIC and is_mixture(layer)):
         scheme = Scheme(DYNAMIC)
+    schemes = [scheme] * len(names)
     if declared.dtypes == (INT4,):
         if not may_be_int4(layer) or (is_transposed(layer) and not source.is_4_bit):
             raise source.error(f"is 4-bit, which a {type(layer).__name__} cannot hold")
@@ -71,15 +71,16 @@ def read_published(
         is_plain_awq = declared.packing == "awq" and not source.parts
         divisors = companions.take_awq_divisors(source) if is_plain_awq else None
         read = partial(_read_4_bits, layer, source, groups, divisors)
-        return Rounded(read, [scheme] * len(names), INT4)
+        return Rounded(read, schemes, INT4)
     scaled = [_scaled(part, declared, companions) for part in parts]
     dtype = source.dtype if source.is_codes else declared.dtypes[0]
     if source.parts or is_mixture(layer):
-        return Rounded(
-            partial(_read_joined, layer, source, scaled, dtype), [scheme] * len(names), dtype
-        )
-    scales = _scales_of(scaled[0], is_transposed(layer))
-    return Rounded(partial(_read_one, layer, source, *scales, dtype), [scheme] * len(names), dtype)
+        return Rounded(partial(_read_joined, layer, source, scaled, dtype), schemes, dtype)
+    scale = scaled[0].scale
+    scales = scaling.matrix_scales(
+        scale, scaling.read_positive_scale(scale), source.shape, is_transposed(layer), declared
+    )
+    return Rounded(lambda: _as_stored(layer, source.read(), *scales, dtype), schemes, dtype)
 
 
 def _declared(
@@ -114,11 +115,6 @@ def _scaled(part: FileTensor, declared: Declared, companions: Companions) -> _Sc
     return _Scaled(part, scale, declared)
 
 
-def _scales_of(part: _Scaled, transposed: bool = False) -> tuple[Tensor, tuple[int, int]]:
-    values = scaling.read_positive_scale(part.scale)
-    return scaling.matrix_scales(part.scale, values, part.weight.shape, transposed, part.declared)
-
-
 def _as_stored(
     layer: Module, values: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype
 ) -> Stored:
@@ -131,12 +127,6 @@ def _as_stored(
     return Stored(
         aligned_copy(rows, dtype), aligned_copy(scales), None, None, *block, experts=experts
     )
-
-
-def _read_one(
-    layer: Module, source: FileTensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype
-) -> Stored:
-    return _as_stored(layer, source.read(), scales, block, dtype)
 
 
 def _row_numbers(layer: Module, source: FileTensor) -> Tensor | None:

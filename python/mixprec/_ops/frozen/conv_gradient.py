@@ -8,9 +8,7 @@ from torch import Tensor
 from mixprec._ops.conv_geometry import ConvGeometry
 
 
-def _stock_convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvGeometry
-) -> Tensor:
+def _stock_convolution(input: Tensor, weight: Tensor, conv: ConvGeometry) -> Tensor:
     """Torch's own convolution of float32 tensors."""
     extra = []  # what the sizes imply beyond equal padding on both sides
     for axis, kernel in enumerate(weight.shape[2:]):
@@ -25,7 +23,7 @@ def _stock_convolution(
     steps = conv.stride, conv.padding, conv.dilation
     with torch.autocast("cpu", enabled=False):
         return torch.convolution(
-            input, weight, bias, *steps, bool(conv.transposed), extra, conv.groups
+            input, weight, None, *steps, bool(conv.transposed), extra, conv.groups
         )
 
 
@@ -40,7 +38,7 @@ def conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) ->
         mirrored = conv._replace(
             transposed=0, input_size=conv.output_size, output_size=conv.input_size
         )
-        full = _stock_convolution(gradient, weight, None, mirrored)
+        full = _stock_convolution(gradient, weight, mirrored)
         return _window(full, [0] * len(conv.input_size), conv.input_size)
     # It runs without padding, and is made large enough for the positions that a stride skips.
     axes = conv.input_size, conv.output_size, conv.stride, conv.padding, conv.dilation
@@ -51,5 +49,5 @@ def conv_input_gradient(gradient: Tensor, weight: Tensor, conv: ConvGeometry) ->
     mirrored = conv._replace(
         transposed=1, input_size=conv.output_size, output_size=padded, padding=[0] * len(padded)
     )
-    full = _stock_convolution(gradient, weight, None, mirrored)
+    full = _stock_convolution(gradient, weight, mirrored)
     return _window(full, conv.padding, conv.input_size)

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixprec import _C
-from mixprec._core.numerics import DTYPES
-from mixprec._ops.fused_attention import for_kernel, run_backward, step_by_step, unexpanded
+from mixprec._ops.fused_attention import run_attention, run_backward, step_by_step, unexpanded
 from mixprec._ops.training.dropout import draw_seed
 from mixprec._ops.training.tensors import new_tensor
 from mixprec._ops.training.wrappers import first_order
@@ -22,11 +20,10 @@ class _Attention(torch.autograd.Function):
         p, scale, causal, format, order, dtype = rest
         ctx.options, ctx.drawn = (scale, causal, format), (p, draw_seed()) if p else None
         ctx.save_for_backward(query, key, value, None if mask is None else unexpanded(mask))
-        result = new_tensor((*query.shape[:3], value.shape[3]), dtype, order)
-        options = scale, causal, DTYPES.index(format), ctx.drawn, None, torch.get_num_threads()
-        arguments: Any = *for_kernel(query, key, value, mask), result, *options
-        _C.attention(*arguments)
-        return result
+        into = new_tensor((*query.shape[:3], value.shape[3]), dtype, order)
+        return run_attention(
+            query, key, value, mask, scale, causal, format, dtype, None, ctx.drawn, into
+        )
 
     @staticmethod
     @first_order

@@ -82,11 +82,7 @@ def gathered(rows: Tensor, order: Tensor) -> Tensor:
 def store_int4(
     matrix: int4.Affine, group_size: int, experts: int = 0, order: Tensor | None = None
 ) -> Int4Stored:
-    fields: dict[str, Any] = {
-        "plain_shape": tuple(matrix.codes.shape),
-        "experts": experts,
-        "order": order,
-    }
+    (codes, scales), shape = int4.pack(matrix, experts or 1), tuple(matrix.codes.shape)
     return Int4Stored(
-        *int4.pack(matrix, experts or 1), block_rows=1, block_cols=group_size, **fields
+        codes, scales, None, None, 1, group_size, plain_shape=shape, experts=experts, order=order
     )
