@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from mixprec._autocast.casts import output_dtype
-from mixprec._autocast.lists import DTYPES_16_BIT
-from mixprec._core.numerics import Numerics
+from mixprec._core.numerics import DTYPES_16_BIT, Numerics
 from mixprec._ops.attention import additive, attend, product_numerics
 from mixprec._ops.checks import broadcasts_to
 from mixprec._ops.fused_attention import attend_fused

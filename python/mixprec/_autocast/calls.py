@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from mixprec._autocast.attention_layer import attention_layer
 from mixprec._autocast.casts import call_in, cast_and_call
 from mixprec._autocast.handlers import HANDLERS, KEYWORDS
-from mixprec._autocast.lists import ATTENTION_LAYER, DTYPES_16_BIT, name_of
+from mixprec._autocast.lists import ATTENTION_LAYER, name_of
 from mixprec._autocast.operands import differ_in_dtype, floats_in, suit_kernels, suits_as_mask
-from mixprec._core.numerics import Numerics
+from mixprec._core.numerics import DTYPES_16_BIT, Numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._torch.autograd import in_backward

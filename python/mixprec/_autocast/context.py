@@ -11,10 +11,10 @@ from torch.compiler import is_compiling
 
 from mixprec._accelerate.advice import usage
 from mixprec._autocast.calls import is_intercepting, set_intercepting
-from mixprec._autocast.lists import DTYPES_16_BIT, Operators, parse_lists
+from mixprec._autocast.lists import Operators, parse_lists
 from mixprec._autocast.replay import Replay, check_replay, replay_in_backward
 from mixprec._core.checks import check_flag
-from mixprec._core.numerics import Precision, parse_numerics
+from mixprec._core.numerics import DTYPES_16_BIT, Precision, parse_numerics
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling, Recipe
 from mixprec._core.state import NO_OVERRIDES, Overrides, Region, thread, update_thread

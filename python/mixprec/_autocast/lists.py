@@ -8,6 +8,7 @@ import torch
 
 from mixprec._accelerate.native import stock_is_native
 from mixprec._core import integration
+from mixprec._core.numerics import DTYPES_16_BIT
 from mixprec._ops.mm_family import MM_FAMILY
 from mixprec._torch.dispatcher import GROUPED_MM
 from mixprec._torch.dynamo import constant_when_compiled
@@ -16,7 +17,6 @@ from mixprec._torch.modes import BUILT_IN_FUNCTIONS
 Operators = Collection[str | Callable[..., Any]]
 
 LEVELS = ("O0", "O1", "O2")
-DTYPES_16_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 ATTENTION_LAYER = "multi_head_attention_forward"
 # What runs on our kernels.

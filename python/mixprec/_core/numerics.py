@@ -21,6 +21,7 @@ from mixprec._torch.dynamo import cached_constant
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
 FLOAT_DTYPES = DTYPES[:3]
 FP8_DTYPES = DTYPES[3:]
+DTYPES_16_BIT = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # The indices into DTYPES of the forward format and the gradient format.
 _FORMAT_CODES = {

@@ -12,7 +12,7 @@ from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import finish
 from mixprec._core.heap import release_freed_memory
-from mixprec._core.numerics import Precision
+from mixprec._core.numerics import DTYPES_16_BIT, FLOAT_DTYPES, Precision
 from mixprec._core.selection import Patterns, select
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._optim.ddp import follow_later_wrappers, prepare_narrowing
@@ -26,7 +26,6 @@ from mixprec._torch.optim import is_scheduler_wrapper
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # With fp32 weights they take any input. With 16-bit ones they refuse fp32 input and statistics.
 _NORMS = (NormWithStatistics, nn.LayerNorm, nn.GroupNorm)
 
@@ -112,8 +111,8 @@ def _check_state_bits(bits: int, optimizer: Optimizer, storage: Storage, fused: 
 
 
 def _parse_dtype(dtype: Precision) -> torch.dtype:
-    parsed = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
-    if parsed is None or parsed not in _DTYPES.values():
+    parsed = DTYPES_16_BIT.get(dtype) if isinstance(dtype, str) else dtype
+    if parsed is None or parsed not in DTYPES_16_BIT.values():
         raise ValueError(f"dtype must be torch.bfloat16 or torch.float16, got {dtype!r}")
     return parsed
 
@@ -152,7 +151,7 @@ def parameters_left_alone(model: nn.Module, exclude: Patterns) -> dict[Tensor, s
                 reasons[parameter] = "it is excluded"
             elif isinstance(module, _NORMS):
                 reasons[parameter] = "it belongs to a normalisation layer"
-            elif parameter.dtype not in (torch.float32, *_DTYPES.values()):
+            elif parameter.dtype not in FLOAT_DTYPES:
                 reasons[parameter] = f"it is {parameter.dtype}"
             elif type(parameter.data) not in PLAIN_TYPES or parameter.layout != torch.strided:
                 reasons[parameter] = "it is not a plain dense tensor"

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mixprec._autocast import output_dtype
-from mixprec._autocast.lists import ATTENTION_LAYER, DTYPES_16_BIT
-from mixprec._core.numerics import Numerics, Precision
+from mixprec._autocast.lists import ATTENTION_LAYER
+from mixprec._core.numerics import DTYPES_16_BIT, Numerics, Precision
 from mixprec._core.precedence import Setting
 from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._ops import linear
@@ -217,7 +217,7 @@ class MultiheadAttention(AttentionSteps, ConvertedLayer, torch.nn.MultiheadAtten
             return fp32_linear(input, weight, bias)
 
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str:
-        return f"attention products in {'fp16' if numerics.precision == 'fp16' else 'bf16'}"
+        return f"attention products in {product_numerics(numerics).precision}"
 
     def _mp_rounded_inputs(self, numerics: Numerics, input: Tensor, *rest: Any) -> list[Tensor]:
         call = AttentionCall(input, *rest)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mixprec._core.numerics import Numerics, Precision, parse_numerics
+from mixprec._core.numerics import BF16, Numerics, Precision
 from mixprec._core.recipes import AnyRecipe, BlockScaling
 from mixprec._ops import convolution
 from mixprec._torch.modules import CONVOLUTION_METHOD, PAD_WIDTHS, AnyConvolution, output_padding
@@ -37,7 +37,7 @@ def transposed_geometry(layer: Any, input: Tensor, output_size: list[int] | None
 
 class _AnyConvolution(ConvertedLayer, AnyConvolution):
     def _mp_runs_in(self, numerics: Numerics) -> Numerics:
-        return parse_numerics("bf16", None) if numerics.precision == "int8" else numerics
+        return BF16 if numerics.precision == "int8" else numerics
 
     def _mp_remark(self, numerics: Numerics, *arguments: Any) -> str | None:
         if numerics.precision == "int8":

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from mixprec._autocast import call_unintercepted, output_dtype
 from mixprec._autocast.replay import replay_in_backward
-from mixprec._core.numerics import Numerics, Precision, parse_numerics
+from mixprec._core.numerics import FLOAT_DTYPES, Numerics, Precision, parse_numerics
 from mixprec._core.precedence import STOCK, Setting, resolve
 from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._core.state import thread
@@ -21,11 +21,9 @@ from mixprec._torch.tracing import is_recorded
 from mixprec.nn import _history
 from mixprec.nn._scale_updates import follow_optimizer_steps
 
-PARAMETER_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
 
 def check_parameter_dtype(dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in PARAMETER_DTYPES:
+    if dtype is not None and dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
 
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from mixprec._core.numerics import Precision
+from mixprec._core.numerics import FLOAT_DTYPES, Precision
 from mixprec._core.selection import Patterns
 from mixprec._hf.pretrained.request import check_packages, parse_request
 from mixprec._quantization import Calibration
-from mixprec.nn._layer import PARAMETER_DTYPES
 
-_DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in PARAMETER_DTYPES}
+_DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
 def from_pretrained(
@@ -46,8 +45,8 @@ def from_pretrained(
         raise TypeError(f"name_or_folder must be a str or a path, got {name_or_folder!r}")
     request = parse_request(precision, activations, calibration, include, exclude, group_size)
     dtype = _DTYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
-    if dtype not in (None, "auto", *PARAMETER_DTYPES):
-        raise ValueError(f"dtype must be 'auto' or one of {PARAMETER_DTYPES}, got {dtype!r}")
+    if dtype not in (None, "auto", *FLOAT_DTYPES):
+        raise ValueError(f"dtype must be 'auto' or one of {FLOAT_DTYPES}, got {dtype!r}")
     if model_class is not None and not (
         isinstance(model_class, type) and hasattr(model_class, "from_pretrained")
     ):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from mixprec._core.numerics import Precision
+from mixprec._core.numerics import DTYPES_16_BIT, Precision
 from mixprec._core.selection import Patterns
 from mixprec._ops.frozen import INT4, WEIGHT_DTYPES
 from mixprec._quantization import Calibration
@@ -21,7 +21,7 @@ from mixprec._quantization.quantize import (
 )
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-_PRECISIONS = PRECISIONS | {"bf16": torch.bfloat16, "fp16": torch.float16}
+_PRECISIONS = PRECISIONS | DTYPES_16_BIT
 _LEAST_VERSIONS = {"transformers": (5, 27), "safetensors": (0, 8)}
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Embedding, Module
 
+from mixprec._core.numerics import FP8_DTYPES
 from mixprec._ops.frozen import INT4, int4
 from mixprec.nn._conversion.kinds import is_mixture
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_TYPES = {("float", 8): _FP8, ("int", 8): (torch.int8,), ("int", 4): (INT4,)}
+_TYPES = {("float", 8): FP8_DTYPES, ("int", 8): (torch.int8,), ("int", 4): (INT4,)}
 _ANY_SCALES = ("tensor", "channel", "block")
 _USUAL_BLOCK, _MX_BLOCK = (128, 128), (1, 32)
 # By ModelOpt's quant_algo.
@@ -107,7 +107,7 @@ class Declarations:
         if method == "compressed-tensors":
             self._parse_compressed_tensors(section)
         elif method == "fbgemm_fp8":
-            self._everywhere = Declared(_FP8, ("channel",), (0, 0), "dynamic")
+            self._everywhere = Declared(FP8_DTYPES, ("channel",), (0, 0), "dynamic")
         elif method in ("fp8", "mxfp8"):
             # transformers writes its default block into the section of an MXFP8 model too.
             own = {"weight_block_size": _MX_BLOCK} if method == "mxfp8" else {}
@@ -116,7 +116,7 @@ class Declarations:
             algorithm = section.get("quantization", section)["quant_algo"]
             algorithm = str(algorithm).upper()
             self._require(algorithm in _MODELOPT, f"ModelOpt's quant_algo {algorithm!r}")
-            self._everywhere = Declared(_FP8, *_MODELOPT[algorithm])
+            self._everywhere = Declared(FP8_DTYPES, *_MODELOPT[algorithm])
         elif method in ("gptq", "awq", "auto-round"):
             self._everywhere = self._parse_4_bits(section, method)
         else:
@@ -131,10 +131,10 @@ class Declarations:
         self._require(inputs in ("dynamic", "static", "either"), f"activations {inputs!r}")
         self._require(experts in (None, "fp8"), f"expert_dtype {experts!r} (FP4)")
         if block := section.get("weight_block_size"):
-            return Declared(_FP8, ("block",), self._block(block), inputs)
+            return Declared(FP8_DTYPES, ("block",), self._block(block), inputs)
         if "weight_block_size" in section:
-            return Declared(_FP8, ("tensor", "channel"), (0, 0), inputs)
-        return Declared(_FP8, _ANY_SCALES, _USUAL_BLOCK, inputs)
+            return Declared(FP8_DTYPES, ("tensor", "channel"), (0, 0), inputs)
+        return Declared(FP8_DTYPES, _ANY_SCALES, _USUAL_BLOCK, inputs)
 
     def _parse_4_bits(self, section: dict[str, Any], method: str) -> Declared:
         bits = section.get("bits", section.get("w_bit", 4))

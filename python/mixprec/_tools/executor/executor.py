@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from mixprec._core.checks import check_between, check_flag, check_model
 from mixprec._core.commits import afterwards, ctrl_c_postponed
-from mixprec._optim.optimizer import masters_in
+from mixprec._optim.optimizer import masters_in, parameters_of
 from mixprec._optim.state_dicts import live_masters
 from mixprec._tools.executor import gradients, outputs, randomness, start
 from mixprec._tools.executor.batch import Batch
@@ -350,7 +350,7 @@ def _check_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
         raise TypeError(f"optimizer must be an Optimizer, got {type(optimizer).__name__}")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS needs a closure, and the executor runs each micro-batch once")
-    held = {p for group in optimizer.param_groups for p in group["params"]}
+    held = set(parameters_of(optimizer))
     if held.isdisjoint(model.parameters()):
         raise ValueError("optimizer holds none of the model's parameters")
     mastered = live_masters(model).keys()

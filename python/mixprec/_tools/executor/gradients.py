@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from mixprec._optim.masters import cast_gradient_to_fp32, is_dense
-from mixprec._optim.optimizer import masters_in
+from mixprec._optim.optimizer import masters_in, parameters_of
 from mixprec._tools.ranks import Ranks
 
 _ALIGNMENT = 16  # Values, so that each fp32 gradient starts a cache line.
@@ -16,7 +16,7 @@ _ALIGNMENT = 16  # Values, so that each fp32 gradient starts a cache line.
 
 def trainable_parameters(optimizer: Optimizer, modules: Iterable[Module]) -> list[Tensor]:
     """The optimizer's and the model's: a step hook may clip the others, or update them itself."""
-    found = {id(p): p for group in optimizer.param_groups for p in group["params"]}
+    found = {id(p): p for p in parameters_of(optimizer)}
     found |= {id(p): p for module in modules for p in module._parameters.values() if p is not None}
     return [parameter for parameter in found.values() if parameter.requires_grad]
 

@@ -15,6 +15,7 @@ from mixprec._core.precedence import Setting
 from mixprec._core.recipes import DelayedScaling
 from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
+from mixprec._ops.attention import product_numerics
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._ops.int8_linear import INT8_OUTPUT
 from mixprec._tools.report.running_module import RunningModule
@@ -200,7 +201,6 @@ class OpLog(DispatchMode):
 
 def _describe(name: str, numerics: Numerics) -> tuple[str, str | None]:
     if name == "scaled_dot_product_attention":
-        precision = "fp16" if numerics.precision == "fp16" else "bf16"
-        return precision, "softmax in fp32"
+        return product_numerics(numerics).precision, "softmax in fp32"
     delayed = isinstance(numerics.recipe, DelayedScaling)
     return numerics.precision, CURRENT_SCALING if delayed else None

@@ -9,7 +9,7 @@ from torch.nn import Module
 from mixprec._compile import uncompile
 from mixprec._core import integration
 from mixprec._core.checks import check_model
-from mixprec._core.numerics import Precision, parse_numerics
+from mixprec._core.numerics import FLOAT_DTYPES, Precision, parse_numerics
 from mixprec._core.recipes import AnyRecipe, DelayedScaling
 from mixprec._core.rollback import change_modules
 from mixprec._core.selection import Patterns, scope
@@ -35,7 +35,7 @@ from mixprec.nn._conversion.kinds import (
 from mixprec.nn._conversion.loading import guard_loading, unguard_loading
 from mixprec.nn._conversion.reverting import make_stock
 from mixprec.nn._frozen.base import QuantizedLayer
-from mixprec.nn._layer import PARAMETER_DTYPES, ConvertedLayer, OwnLayer
+from mixprec.nn._layer import ConvertedLayer, OwnLayer
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -120,7 +120,7 @@ def why_not_convertible(layer: Module) -> str | None:
     # Reading a parametrized weight would run the parametrization, which may have state.
     weight = layer._parameters.get("weight")
     for tensor in layer.parameters() if weight is None else [weight]:
-        if tensor.dtype not in PARAMETER_DTYPES:
+        if tensor.dtype not in FLOAT_DTYPES:
             return f"its weight is {tensor.dtype}"
         if tensor.device.type not in ("cpu", "meta"):
             return f"its weight is on {tensor.device}"

@@ -19,9 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mixprec._core.numerics import FLOAT_DTYPES
 from mixprec._torch.modules import PAD_WIDTHS, AnyConvolution
 from mixprec.nn._conversion.kinds import is_mixture, kind_of, overrides, replaced_methods
-from mixprec.nn._layer import PARAMETER_DTYPES, OwnLayer
+from mixprec.nn._layer import OwnLayer
 
 _GEOMETRY = "kernel_size stride padding dilation groups padding_mode".split()
 _GEOMETRY += ["output_padding", "transposed", PAD_WIDTHS]
@@ -160,7 +161,7 @@ class _CallChecker(TorchFunctionMode):
         self.is_plain &= (
             (func.__name__ in _FUNCTIONS or func.__name__ in _OPERATORS)
             and not any(isinstance(x, float) for x in (*args, *kwargs.values()))
-            and not (isinstance(result, Tensor) and result.dtype not in PARAMETER_DTYPES)
+            and not (isinstance(result, Tensor) and result.dtype not in FLOAT_DTYPES)
         )
         return result
 
@@ -199,7 +200,7 @@ def _run_trials(
 
     dtypes = {}
     autocasts = None, torch.bfloat16, torch.float16
-    calls = list(itertools.product(PARAMETER_DTYPES, PARAMETER_DTYPES, autocasts))
+    calls = list(itertools.product(FLOAT_DTYPES, FLOAT_DTYPES, autocasts))
     for shape in shapes:
         expected = run(base, input := random(*shape), torch.float32, _CallChecker())
         for input_dtype, weight_dtype, autocast in calls:
