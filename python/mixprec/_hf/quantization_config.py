@@ -36,7 +36,7 @@ def update_configs(model: Module) -> None:
         classes = set(section.get(UNRENAMED) or ()) - {type(part).__name__}
         if precisions:
             if not _saving_follows_the_models_rules():
-                cause = "it may rename and rearrange 8-bit weights"
+                cause = "it may rename and rearrange frozen weights"
                 warnings.warn(unsupported("save_pretrained", cause), stacklevel=1)
             part._weight_conversions = []
             classes.add(type(part).__name__)

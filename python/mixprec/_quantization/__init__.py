@@ -1,4 +1,4 @@
-"""Frozen 8-bit weights, and the calibration of static input scales."""
+"""Weights frozen at 8 or 4 bits, and the calibration of their inputs."""
 
 from mixprec._quantization.calibrate import calibrate
 from mixprec._quantization.calibration import Calibration

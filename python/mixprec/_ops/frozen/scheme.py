@@ -5,9 +5,7 @@ from typing import NamedTuple
 # The values of `activations=`. Checkpoints and saved graphs hold these integers.
 UNROUNDED = 0  # None: the input keeps its dtype
 PER_ROW = 1  # "per_row": one scale for each row
-DYNAMIC = (
-    2  # "dynamic": in int8, a finer scale and 16 bits for a row's outliers; in fp8, as PER_ROW
-)
+DYNAMIC = 2  # "dynamic": PER_ROW, but int8 gets a finer scale and 16 bits for a row's outliers
 STATIC = 3  # "static": the given scale
 # In a convolution, PER_ROW and DYNAMIC give each image one scale. Where that is too coarse for
 # int8, they scale its patches as a Linear's rows.

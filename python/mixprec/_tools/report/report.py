@@ -181,7 +181,7 @@ def _measure(
             output = model(*args, **kwargs)
     for layer, row in converted:
         if row.calls == 0 and isinstance(layer, QuantizedLayer):
-            row.skipped = _NEVER_CALLED  # Its weight is at 8 bits all the same.
+            row.skipped = _NEVER_CALLED  # Its weight is frozen all the same.
         elif row.calls == 0:
             row.precision, row.recipe = STOCK, None
             row.skipped = _NEVER_CALLED

@@ -83,7 +83,7 @@ def convert(
 def revert(model: _Model) -> _Model:
     """Make the model's layers stock again, in place, dropping any amax history.
 
-    Quantized layers get float parameters with the values of their 8-bit weights. It undoes
+    Quantized layers get float parameters with the values of their frozen weights. It undoes
     `compile` too.
     """
     check_model(model)
@@ -102,7 +102,7 @@ def revert(model: _Model) -> _Model:
 def why_not_convertible(layer: Module) -> str | None:
     """For a layer of a kind that we have a version of. None means that it can be converted."""
     if isinstance(layer, QuantizedLayer):
-        return "its weight is frozen at 8 bits"
+        return "its weight is frozen at 8 bits or 4"
     if reason := _lost_override(layer):
         return reason
     # Stock attention never calls out_proj, so calling an unusual one would change the model.

@@ -1,1 +1,1 @@
-"""Layers whose weights are frozen at 8 bits, and the tensor that stands for such a weight."""
+"""Layers whose weights are frozen at 8 or 4 bits, and the tensor that stands for such a weight."""

@@ -101,7 +101,7 @@ class Decodable(Tensor):
 
     def __dlpack__(self, **options: Any) -> Any:
         if options.get("copy") is False:
-            raise BufferError("a weight that is frozen at 8 bits can only be exported as a copy")
+            raise BufferError("a frozen weight can only be exported as a copy")
         return self.clone().__dlpack__(**options)
 
 
