@@ -89,7 +89,8 @@ def test_code_in_the_folder_is_not_run(folder):
 def test_an_index_stays_inside_its_folder(folder):
     shard(folder, lambda key: "b" if key == KEY else "a")
     outside = shutil.copy(folder / "b.safetensors", folder.parent)
-    for name in ("../b.safetensors", "x/../../b.safetensors", outside, "b.bin", 3):
+    on_windows = r"..\b.safetensors", r"\b.safetensors", "C:b.safetensors"
+    for name in ("../b.safetensors", "x/../../b.safetensors", outside, *on_windows, "b.bin", 3):
         edit_json(folder / INDEX, lambda index, name=name: index["weight_map"].update({KEY: name}))
         refused(folder, f"{INDEX} places '{KEY}' in .* inside its folder")
 
@@ -127,6 +128,7 @@ def test_bad_arguments(folder, arguments, message):
 
 def test_bad_paths(folder):
     refused(folder / "absent", "there is no folder", FileNotFoundError)
+    refused(r"models\absent", "there is no folder", FileNotFoundError)
     refused(folder / "model.safetensors", "pass the folder", NotADirectoryError)
     refused(folder.parent, "config.json", FileNotFoundError)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 import huggingface_hub
@@ -95,7 +95,8 @@ def locate(
         raise ValueError(f"{name}: GGUF is not supported; only safetensors files are read")
     if os.path.exists(name):
         raise NotADirectoryError(f"{name} is a file; pass the folder that holds it and {CONFIG}")
-    if not isinstance(name_or_folder, str) or name.startswith((".", "/")):
+    is_path = name.startswith((".", "/")) or "\\" in name or os.path.isabs(name)
+    if is_path or not isinstance(name_or_folder, str):
         raise FileNotFoundError(f"there is no folder {name}")
 
     def download(names: list[str]) -> Path:
@@ -179,8 +180,8 @@ def _read_index(folder: Path, variant: str | None) -> Folder:
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{file} has no weight_map")
     for key, name in index.items():
-        path = PurePosixPath(name if isinstance(name, str) else "")
-        if path.suffix != ".safetensors" or path.is_absolute() or ".." in path.parts:
+        path = PureWindowsPath(name if isinstance(name, str) else "")  # It knows both separators.
+        if path.suffix != ".safetensors" or path.anchor or ".." in path.parts:
             raise ValueError(
                 f"{file} places {key!r} in {name!r}, which is no safetensors file inside its folder"
             )
