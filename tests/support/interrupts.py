@@ -75,7 +75,7 @@ def interrupted_per_line(make, call, error=KeyboardInterrupt, within=("",)):
             leaves = (frame, place) in entered
             if linecache.getline(*place).lstrip().startswith("with "):
                 entered.add((frame, place))
-            if not leaves and file.removeprefix(_PACKAGE).startswith(within):
+            if not leaves and file.removeprefix(_PACKAGE).replace(os.sep, "/").startswith(within):
                 visits.setdefault(place, []).append(index)
         return note
 

@@ -1,6 +1,7 @@
 """DistributedDataParallel in this process, with a hook that shows whether it is averaging."""
 
 import contextlib
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -8,11 +9,14 @@ import torch.distributed as dist
 
 @contextlib.contextmanager
 def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    with tempfile.TemporaryDirectory() as folder:  # Windows has no HashStore.
+        dist.init_process_group(
+            "gloo", store=dist.FileStore(f"{folder}/store"), rank=0, world_size=1
+        )
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
 
 
 def halve(_, bucket):

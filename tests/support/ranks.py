@@ -1,4 +1,4 @@
-"""Running scenarios on several ranks. Imports are slow, so ranks are forks, and run them all.
+"""Running scenarios on several ranks. Imports are slow, so ranks run them all, on Linux as forks.
 
 A scenario is a top-level function of a test module. Every rank calls it with the default gloo
 group ready, one thread and seed 0, and it returns anything that ``torch.save`` takes:
@@ -79,10 +79,11 @@ def _python(arguments, timeout):
     paths = [str(TESTS), *(os.path.abspath(path) for path in inherited if path)]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("MIXPREC_")} | {
         "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONSAFEPATH": "1",  # The script's neighbours must not hide other modules.
     }
+    if sys.platform != "win32":  # There, gloo takes the address of the host's name.
+        environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -138,9 +139,11 @@ def _fork_ranks(folder, ranks, timeout, imports):
     for file, _ in job[0]:
         _import(file)
     gc.freeze()  # A collection would copy all that was imported into each fork.
-    fork, deadline = multiprocessing.get_context("fork"), time.monotonic() + timeout
+    # Windows cannot fork, and the system libraries of macOS may crash after it.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    deadline = time.monotonic() + timeout
     processes = [
-        fork.Process(target=_run_rank, args=(folder, r, ranks, *job)) for r in range(ranks)
+        context.Process(target=_run_rank, args=(folder, r, ranks, *job)) for r in range(ranks)
     ]
     for process in processes:
         process.start()
