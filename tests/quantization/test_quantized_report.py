@@ -22,6 +22,14 @@ def test_the_error_is_that_against_the_original_layer(make, shape, precision, ac
     assert row.parameter_bytes == stock.weight.numel() + 8 * len(stock.weight)
 
 
+@pytest.mark.filterwarnings("ignore:the model is no language model")
+@pytest.mark.parametrize("precision", ["int8", "int4", "fp8"])
+def test_it_lists_the_operators_of_an_exported_model(precision):
+    model, x = mixprec.quantize(nn.Linear(128, 128), precision), torch.randn(3, 128)
+    (op,) = mixprec.report(torch.export.export(model, (x,)).module(), x).ops
+    assert (op.name, op.precision) == ("frozen", precision)
+
+
 def test_it_says_how_each_input_is_rounded():
     model = quantized_copy(tied_model().bfloat16(), "int8", "static", tokens())
     report = mixprec.report(model, tokens())

@@ -17,6 +17,7 @@ from mixprec._core.state import NO_OVERRIDES, thread, update_thread
 from mixprec._ops import Product, recording
 from mixprec._ops.attention import product_numerics
 from mixprec._ops.checks import PLAIN_TYPES
+from mixprec._ops.frozen import Scheme, is_int4
 from mixprec._ops.int8_linear import INT8_OUTPUT
 from mixprec._tools.report.running_module import RunningModule
 from mixprec._torch.dispatch_mode import DispatchMode
@@ -136,8 +137,10 @@ class OpLog(DispatchMode):
         if self._paused or getattr(op, "is_view", False) or op.namespace in ("c10d", "fsdp"):
             return op(*args, **kwargs)
         name, precision = op.__name__.partition(".")[0].lstrip("_"), None
-        if op.namespace == "mp" and name == "frozen_forward":
+        if op.namespace == "mp" and name in ("frozen_forward", "frozen_packed_forward"):
             name, precision = "frozen", "int8" if args[1].dtype == torch.int8 else "fp8"
+            if is_int4(Scheme(*args[4:9]), args[11:]):  # Only packed codes come with a shape.
+                precision = "int4"
         elif op.namespace == "mp" and name == "attention_forward":
             name, precision = "attention", _FORMAT_NAMES[DTYPES.index(args[6])]
         elif op.namespace == "mp" and name.endswith("_forward"):
