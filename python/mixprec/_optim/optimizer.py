@@ -239,6 +239,13 @@ def masters_in(optimizer: Optimizer) -> dict[Tensor, Master]:
     return optimizer._mp_plan.masters if isinstance(optimizer, MasterOptimizer) else {}
 
 
+def takes_fp32_gradient(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """For a 16-bit parameter. torch's optimizers do so only through a master weight."""
+    master = masters_in(optimizer).get(parameter)
+    is_live = master is not None and master.is_live()
+    return is_live or getattr(optimizer, "_mp_takes_fp32_gradients", False)
+
+
 def _in_turn(actions: list[Action]) -> Action:
     return lambda: [action() for action in actions]
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from mixprec._core.checks import check_between, check_count
 from mixprec._core.commits import commit
 from mixprec._optim.masters import cast_gradient_to_fp32
-from mixprec._optim.optimizer import MasterOptimizer, masters_in, parameters_of
+from mixprec._optim.optimizer import MasterOptimizer, parameters_of, takes_fp32_gradient
 from mixprec._torch.scaler import StepRecord, overflow_flags, scale_and_good_steps, step_records
 
 _LARGEST_USABLE_SCALE = 2.0**126  # Beyond it, the reciprocal is subnormal.
@@ -170,15 +170,10 @@ class GradScaler(torch.amp.GradScaler):
 
 def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
     """Its gradients, in a form that is safe to unscale in place."""
-    masters = masters_in(optimizer)
     gradients = []
     for parameter in parameters_of(optimizer):
         # In fp16, unscaling would flush the small gradients that scaling has just saved.
-        if (
-            parameter.dtype == torch.float16
-            and parameter in masters
-            and masters[parameter].is_live()
-        ):
+        if parameter.dtype == torch.float16 and takes_fp32_gradient(optimizer, parameter):
             cast_gradient_to_fp32(parameter)
         if (gradient := parameter.grad) is None:
             continue

@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from mixprec._optim.masters import cast_gradient_to_fp32, is_dense
-from mixprec._optim.optimizer import masters_in, parameters_of
+from mixprec._optim.optimizer import takes_fp32_gradient
 from mixprec._tools.ranks import Ranks
 
 _ALIGNMENT = 16  # Values, so that each fp32 gradient starts a cache line.
@@ -34,11 +34,8 @@ def upcast(parameters: list[Tensor]) -> None:
 
 
 def downcast(parameters: list[Tensor], optimizer: Optimizer) -> None:
-    """Only master weights take an fp32 gradient for a 16-bit parameter."""
-    masters = masters_in(optimizer)
     for parameter in parameters:
-        master = masters.get(parameter)
-        if parameter.grad is not None and (master is None or not master.is_live()):
+        if parameter.grad is not None and not takes_fp32_gradient(optimizer, parameter):
             parameter.grad.data = parameter.grad.data.to(parameter.dtype)
 
 
