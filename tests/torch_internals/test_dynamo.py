@@ -39,3 +39,8 @@ def test_never_compiled_alone_is_inlined_but_runs_eagerly_between_graphs():
     between_graphs = torch.compiler.disable(lambda x: marked(x), recursive=False)
     assert compiled(lambda x: marked(x), fullgraph=True)(torch.zeros(())) == 2
     assert compiled(lambda x: between_graphs(x))(torch.zeros(())) == 0
+
+
+def test_a_registered_backend_is_found_by_its_name():
+    dynamo.register_backend("always_seven", lambda graph, inputs: lambda x: [x + 7])
+    assert torch.compile(lambda x: x + 1, backend="always_seven")(torch.zeros(())) == 7

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from mixprec._torch.imports import after_import
 from mixprec._torch.lookup import private_or
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,3 +39,13 @@ def never_compiled_alone(function: _Function) -> _Function:
     except (AttributeError, TypeError):
         return disable(function)  # As safe, but a graph then breaks at each call.
     return function
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """If torch has dropped the call, ``torch.compile`` refuses the name."""
+
+    def register(dynamo: Any) -> None:
+        if hasattr(dynamo, "register_backend"):
+            dynamo.register_backend(backend, name=name)
+
+    after_import("torch._dynamo", register)
