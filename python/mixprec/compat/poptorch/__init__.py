@@ -1,5 +1,6 @@
 """PopTorch's names for ``mixprec.Executor``: ``import mixprec.compat.poptorch as poptorch``."""
 
+from mixprec.compat.poptorch import optim
 from mixprec.compat.poptorch._loader import DataLoader, DataLoaderMode
 from mixprec.compat.poptorch._models import (
     Error,
@@ -9,17 +10,66 @@ from mixprec.compat.poptorch._models import (
     trainingModel,
 )
 from mixprec.compat.poptorch._options import AnchorMode, Options, OutputMode, ReductionType
+from mixprec.compat.poptorch._placement import (
+    AutoStage,
+    BeginBlock,
+    Block,
+    BlockFunction,
+    ConnectionType,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    OverlapMode,
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+    TensorLocationSettings,
+    ipuHardwareIsAvailable,
+    recomputationCheckpoint,
+    removeBlocks,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+    setLogLevel,
+)
 
 __all__ = [
     "AnchorMode",
+    "AutoStage",
+    "BeginBlock",
+    "Block",
+    "BlockFunction",
+    "ConnectionType",
     "DataLoader",
     "DataLoaderMode",
     "Error",
+    "MatMulSerializationMode",
+    "MeanReductionStrategy",
     "Options",
     "OutputMode",
+    "OverlapMode",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
     "PoplarExecutor",
     "ReductionType",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "Stage",
+    "TensorLocationSettings",
     "identity_loss",
     "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "optim",
+    "recomputationCheckpoint",
+    "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
     "trainingModel",
 ]

@@ -23,6 +23,7 @@ from mixprec.compat.poptorch._options import (
     check_options,
     freeze,
 )
+from mixprec.compat.poptorch._scaling import scaler_for
 
 _OUTPUTS = {
     OutputMode.Final: "final",
@@ -60,8 +61,7 @@ class PoplarExecutor:
             self.options.outputMode(OutputMode.All if optimizer is None else OutputMode.Final)
         training = given.Training
         summed = training.accumulation_and_replication_reduction_type is ReductionType.Sum
-        scaled = optimizer is not None and training.automatic_loss_scaling
-        self.scaler = mixprec.GradScaler() if scaled else None
+        self.scaler = scaler_for(optimizer, given, None)
         self._mode = Mode(model, trains=optimizer is not None)
         self._round_stochastically(optimizer, 0)
         with _poptorch_errors():
@@ -83,6 +83,9 @@ class PoplarExecutor:
         freeze(self.options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # The optimizer, or its loss_scaling, may have changed.
+        self.scaler = scaler_for(self.executor.optimizer, self.options, self.scaler)
+        self.executor._scaler = self.scaler
         with _poptorch_errors(), self._mode.in_force():
             return self.executor(*args, **kwargs)
 
@@ -114,6 +117,15 @@ class PoplarExecutor:
 
     def isCompiled(self) -> bool:
         return self._mode.is_fixed()
+
+    def isAttachedToDevice(self) -> bool:
+        return self.isCompiled()
+
+    def attachToDevice(self) -> None:
+        """There is no device to take."""
+
+    def detachFromDevice(self) -> None:
+        """There is no device to give up."""
 
     def copyWeightsToHost(self) -> None:
         """There is one copy of the weights, the model's own."""

@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from mixprec.compat.poptorch import _placement
+from mixprec.compat.poptorch._placement import ignored
+
 _Self = TypeVar("_Self", bound="_Settings")
 
 
@@ -56,6 +59,7 @@ class _Training(_Settings):
     gradient_accumulation = 1
     accumulation_and_replication_reduction_type = ReductionType.Mean
     automatic_loss_scaling = False
+    setMeanAccumulationAndReplicationReductionStrategy = setConvolutionDithering = ignored
 
     def gradientAccumulation(self, gradient_accumulation: int) -> "_Training":
         return self._set(
@@ -110,6 +114,18 @@ class Options(_Settings):
     broadcast_buffers = True
     _mode_in_use: OutputMode | None = None
 
+    # These hold nothing, so all options share them.
+    Distributed = _placement.DistributedOptions()
+    Jit = _placement.JitOptions()
+    TensorLocations = _placement.TensorLocationOptions()
+    _Popart = _placement.PopartOptions()
+
+    setExecutionStrategy = setAvailableMemoryProportion = autoRoundNumIPUs = ignored
+    useIpuModel = useIpuId = useOfflineIpuTarget = connectionType = ignored
+    enableExecutableCaching = showCompilationProgressBar = relaxOptimizerAttributesChecks = ignored
+    enableProfiling = logCycleCount = logDir = modelName = disableModuleNamescope = ignored
+    enableStableNorm = ignored  # torch's norms always are.
+
     def __init__(self) -> None:
         self._set(Training=_Training(), Precision=_Precision())
 
@@ -153,6 +169,11 @@ class Options(_Settings):
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> "Options":
         """Without it, each replica keeps buffers of its own. The model holds replica 0's."""
         return self._set(broadcast_buffers=bool(broadcast_buffers))
+
+    def enableSyntheticData(self, enabled: bool) -> "Options":
+        if enabled:
+            raise NotImplementedError("mixprec has no synthetic data: pass random tensors")
+        return self
 
     def clone(self) -> "Options":
         return copy.deepcopy(self)
