@@ -199,5 +199,6 @@ spaces = [torch, torch.Tensor, torch.nn.Module, torch.nn.functional, torch.jit, 
 before = [dict(vars(space)) for space in spaces]
 import mixprec.compat.ipex, mixprec.compat.paddle
 print([k for space, old in zip(spaces, before) for k in old if vars(space)[k] is not old[k]])
+print("ipex" in torch.compiler.list_backends())  # This is what imports Dynamo.
 """
-    assert python_output("-c", program).strip() == "[]"
+    assert python_output("-c", program).split() == ["[]", "True"]

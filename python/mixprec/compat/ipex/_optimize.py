@@ -43,8 +43,7 @@ def optimize(
     check_model(model)
     if level not in ("O0", "O1"):
         raise RuntimeError(f"level must be 'O0' or 'O1', got {level!r}")
-    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
-        raise ValueError(f"dtype must be None, torch.float32, bfloat16 or float16, got {dtype!r}")
+    check_dtype(dtype)
     if optimizer is not None:
         check_optimizer(optimizer, model)
     if isinstance(model, torch.jit.ScriptModule):
@@ -74,6 +73,21 @@ def optimize(
             own = vars(model).get("forward") or functools.partial(type(model).forward, model)
             model.forward = functools.partial(_in_region, dtype, own)
     return model if optimizer is None else (model, optimizer)
+
+
+def fast_bert(
+    model: torch.nn.Module,
+    dtype: torch.dtype = torch.float32,
+    optimizer: torch.optim.Optimizer | None = None,
+    unpad: bool = False,
+) -> Any:
+    """``optimize``, for a model that is then called without autocast. Padding is computed too."""
+    return optimize(model, dtype, optimizer, graph_mode=True)
+
+
+def check_dtype(dtype: object) -> None:
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"dtype must be None, torch.float32, bfloat16 or float16, got {dtype!r}")
 
 
 def _suit_stock_scaler(parameter: torch.Tensor) -> None:
