@@ -123,6 +123,17 @@ def test_sgd_clips_by_the_norm_of_all_gradients():
     assert_near(trained(optim.SGD, max_grad_norm=0.5, loss_scaling=16), START - steps.sum(0))
 
 
+def test_max_weight_norm_can_be_assigned():
+    model = Slopes()
+    optimizer = optim.LAMB(model.parameters(), lr=0.1)
+    optimizer.max_weight_norm = 0.5
+    model(GRADIENTS[0]).backward()
+    optimizer.step()
+    lengths = (model.weights().detach() - START).view(2, 3).norm(dim=1)
+    assert lengths.tolist() == pytest.approx([0.05, 0.05], rel=1e-4)
+    assert optimizer.max_weight_norm == 0.5
+
+
 def test_a_group_may_turn_off_the_trust_ratio():
     model = Slopes()
     groups = [{"params": [model.a], "max_weight_norm": 0}, {"params": [model.b]}]
@@ -173,6 +184,14 @@ def test_a_sum_beyond_fp16_is_no_overflow_but_a_gradient_is():
     assert torch.equal(model.weights(), expected)
 
 
+def test_an_fp32_model_gets_no_scaler_unless_it_asks():
+    options, model = poptorch.Options(), Slopes()
+    options.Training.gradientAccumulation(4)
+    train = poptorch.trainingModel(model, options, optim.SGD(model.parameters(), 1))
+    train(GRADIENTS * torch.nan)
+    assert train.scaler is None and model.weights().isnan().all()
+
+
 def test_automatic_scaling_starts_from_the_optimizers():
     options, model = poptorch.Options(), Slopes()
     options.Training.setAutomaticLossScaling(True)
@@ -184,18 +203,17 @@ def test_automatic_scaling_starts_from_the_optimizers():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "narrow"),
+    ("kind", "options"),
     [
-        (optim.Adam, {"accum_type": HALF}, []),
-        (optim.AdamW, {"first_order_momentum_accum_type": HALF}, ["exp_avg"]),
-        (optim.LAMB, {"second_order_momentum_accum_type": HALF}, ["exp_avg_sq"]),
-        (optim.RMSprop, {"first_order_momentum_accum_type": HALF}, ["square_avg"]),
-        (optim.SGD, {"momentum": 0.9}, []),
-        (optim.SGD, {"momentum": 0.9, "velocity_accum_type": HALF}, ["momentum_buffer"]),
-        (optim.SGD, {"momentum": 0.9, "use_combined_accum": True}, ["momentum_buffer"]),
+        (optim.Adam, {"accum_type": HALF}),
+        (optim.AdamW, {"first_order_momentum_accum_type": HALF}),
+        (optim.LAMB, {"second_order_momentum_accum_type": HALF}),
+        (optim.RMSprop, {"first_order_momentum_accum_type": HALF}),
+        (optim.SGD, {"momentum": 0.9, "velocity_accum_type": HALF}),
+        (optim.SGD, {"momentum": 0.9, "use_combined_accum": True}),
     ],
 )
-def test_the_moments_of_a_half_model_keep_their_types_through_a_state_dict(kind, options, narrow):
+def test_the_moments_of_a_half_model_stay_in_fp32_through_a_state_dict(kind, options):
     def step(model, optimizer, gradient):
         poptorch.trainingModel(model, optimizer=optimizer)(gradient[None])
 
@@ -208,7 +226,26 @@ def test_the_moments_of_a_half_model_keep_their_types_through_a_state_dict(kind,
     step(model, optimizer, GRADIENTS[1])
     step(twin, resumed, GRADIENTS[1])
     assert torch.equal(twin.weights(), model.weights())
-    assert [k for k, x in resumed.state[twin.a].items() if getattr(x, "dtype", 0) == HALF] == narrow
+    assert {x.dtype for x in resumed.state[twin.a].values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("name", "shared", "own", "gradient"),
+    [
+        ("SGD", {"momentum": 0.9}, {"loss_scaling": 2**14, "velocity_accum_type": HALF}, 1.0),
+        ("Adam", {}, {"second_order_momentum_accum_type": HALF}, 1e-3),
+    ],
+)
+def test_moments_beyond_the_range_of_fp16(name, shared, own, gradient):
+    ours, theirs = torch.ones(1), torch.ones(1)
+    optimizers = (
+        getattr(optim, name)([ours], 1e-3, **shared, **own),
+        getattr(torch.optim, name)([theirs], 1e-3, **shared),
+    )
+    ours.grad = theirs.grad = torch.full((1,), gradient)
+    for optimizer in optimizers * 8:
+        optimizer.step()
+    assert_near(ours, theirs)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +255,7 @@ def test_the_moments_of_a_half_model_keep_their_types_through_a_state_dict(kind,
         {"use_combined_accum": True, "velocity_scaling": 2**20, "loss_scaling": 2**10},
     ],
 )
-def test_scaling_saves_a_small_velocity(options):
+def test_a_small_velocity_survives(options):
     model = Slopes(HALF, 2**-30)
     optimizer = optim.SGD(model.parameters(), 2**29, momentum=0.5, **options)
     train, start = poptorch.trainingModel(model, optimizer=optimizer), model.weights().detach()

@@ -1,4 +1,4 @@
-"""What PopTorch's optimizers share: updates in fp32, whatever holds the weights and the moments."""
+"""What PopTorch's optimizers share: updates and moments in fp32, whatever holds the weights."""
 
 import math
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mixprec._core.checks import check_between
 from mixprec._optim.optimizer import parameters_of
+from mixprec._torch.optim import without_hooks
 
 Group = dict[str, Any]
 
@@ -74,15 +75,6 @@ class Optimizer(torch.optim.Optimizer):
         """Changes ``weight`` and ``state``. All tensors have at least 32 bits."""
         raise NotImplementedError
 
-    def _store(self, state: Group, parameter: Tensor, group: Group) -> None:
-        """Narrows the moments that were asked for in fp16."""
-        first, second = (
-            getattr(self, f"{order}_order_momentum_accum_type") for order in ("first", "second")
-        )
-        # PopART calls RMSprop's mean of squares the first, and keeps its momentum in fp32.
-        dtypes = {"exp_avg": first, "exp_avg_sq": second, "square_avg": first, "grad_avg": second}
-        state.update({k: x.half() for k, x in state.items() if dtypes.get(k) == torch.float16})
-
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         """It divides by no ``loss_scaling``: a training model both applies and removes that."""
@@ -101,7 +93,6 @@ class Optimizer(torch.optim.Optimizer):
             weight, gradient = _widened(parameter), _widened(gradient)
             state = {name: _widened(x) for name, x in self.state[parameter].items()}
             self._update(weight, gradient if factor == 1 else gradient * factor, state, group)
-            self._store(state, parameter, group)
             self.state[parameter].update(state)
             if weight is not parameter:
                 parameter.copy_(weight)
@@ -127,6 +118,16 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*self._ATTRIBUTES, "variable_attrs")}
         return super().__getstate__() | own
+
+
+def stock_update(kind: Any, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
+    """A step of torch's optimizer ``kind``, on this weight alone."""
+    weight = weight.detach()
+    weight.grad = gradient
+    stock = kind([weight])
+    stock.param_groups[0].update(group, params=[weight], **dict.fromkeys(_KERNEL_CHOICES, False))
+    stock.state[weight] = state
+    without_hooks(kind.step)(stock)
 
 
 def _widened(x: Any) -> Any:

@@ -2,9 +2,11 @@
 
 import warnings
 
+import torch
 from torch.optim import Optimizer
 
 import mixprec
+from mixprec._optim.optimizer import parameters_of
 from mixprec._torch.scaler import StepRecord, overflow_flags
 from mixprec.compat.poptorch import _optimizer
 from mixprec.compat.poptorch._options import Options, ReductionType
@@ -28,8 +30,10 @@ def scaler_for(
     training, asked, scale = options.Training, 1.0, 1.0
     if isinstance(optimizer, _optimizer.Optimizer):
         asked = scale = optimizer.loss_scaling
-        # An IPU takes the mean after backward, and the executor before it.
-        if training.accumulation_and_replication_reduction_type is ReductionType.Mean:
+        # An IPU takes the mean after backward, and the executor before it: fp16 may underflow.
+        is_mean = training.accumulation_and_replication_reduction_type is ReductionType.Mean
+        has_half = any(p.dtype == torch.float16 for p in parameters_of(optimizer))
+        if is_mean and (asked != 1 or has_half):
             scale *= training.gradient_accumulation * options.replication_factor
     if optimizer is not None and training.automatic_loss_scaling:
         return present or mixprec.GradScaler(init_scale=2.0**16 if asked == 1 else scale)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mixprec._core.checks import check_between
-from mixprec.compat.poptorch._optimizer import Group, Optimizer
+from mixprec.compat.poptorch._optimizer import Group, Optimizer, stock_update
 
 __all__ = ["LAMB", "SGD", "Adam", "AdamW", "RMSprop"]
 
@@ -24,20 +24,13 @@ def _moment(state: Group, name: str, weight: Tensor, start: float = 0.0) -> Tens
     return state[name]
 
 
-def _decayed(x: Tensor, weight: Tensor, group: Group) -> Tensor:
-    return x.add(weight, alpha=group["weight_decay"]) if group["weight_decay"] else x
-
-
-def _adam_direction(gradient: Tensor, state: Group, group: Group, corrected: bool) -> Tensor:
-    beta1, beta2 = group["betas"]
-    state["step"] = state.get("step", torch.tensor(0.0)) + 1
-    mean = _moment(state, "exp_avg", gradient).lerp_(gradient, 1 - beta1)
-    squares = _moment(state, "exp_avg_sq", gradient)
-    squares.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-    first, second = (
-        1 - beta ** float(state["step"]) if corrected else 1 for beta in (beta1, beta2)
-    )
-    return (mean / first).div_((squares / second).sqrt_().add_(group["eps"]))
+def _adamw(weight: Tensor, gradient: Tensor, state: Group, group: Group, corrected: bool) -> None:
+    moments = {name: _moment(state, name, weight) for name in ("exp_avg", "exp_avg_sq")}
+    done = float(state.get("step", 0))
+    # After infinitely many steps, torch's bias correction is 1.
+    step = torch.tensor(done if corrected else math.inf)
+    stock_update(torch.optim.AdamW, weight, gradient, moments | {"step": step}, group)
+    state["step"] = torch.tensor(done + 1)
 
 
 class SGD(Optimizer, torch.optim.SGD):
@@ -49,8 +42,6 @@ class SGD(Optimizer, torch.optim.SGD):
         "max_grad_norm": math.inf,
     }
     _GROUP_OPTIONS: ClassVar = {"velocity_scaling": 1.0}
-    use_combined_accum: bool
-    velocity_accum_type: torch.dtype
 
     def __init__(
         self,
@@ -75,22 +66,11 @@ class SGD(Optimizer, torch.optim.SGD):
         self._set_up(locals())
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
-        gradient, share = _decayed(gradient, weight, group), 1 - group["dampening"]
-        if momentum := group["momentum"]:
-            velocity = _moment(state, "momentum_buffer", weight)
-            velocity.mul_(momentum / state.get("velocity_scale", 1)).add_(gradient, alpha=share)
-            state["velocity_scale"], share = 1, 1
-            gradient = gradient.add(velocity, alpha=momentum) if group["nesterov"] else velocity
-        weight.sub_(gradient, alpha=group["lr"] * share)
-
-    def _store(self, state: Group, parameter: Tensor, group: Group) -> None:
-        """A scale keeps an fp16 velocity from underflowing. In fp32 it would change nothing."""
-        dtype, scale = self.velocity_accum_type, self.loss_scaling
-        if self.use_combined_accum:
-            dtype, scale = parameter.dtype, group.get("velocity_scaling", 1)
-        if group["momentum"] and dtype == torch.float16:
-            velocity = (state["momentum_buffer"] * scale).half()
-            state.update(momentum_buffer=velocity, velocity_scale=scale)
+        if group["momentum"]:
+            _moment(state, "momentum_buffer", weight)  # torch would start it undampened.
+        else:
+            group = group | {"lr": group["lr"] * (1 - group["dampening"])}
+        stock_update(torch.optim.SGD, weight, gradient, state, group)
 
 
 class Adam(Optimizer, torch.optim.Adam):
@@ -118,8 +98,7 @@ class Adam(Optimizer, torch.optim.Adam):
         self._set_up(locals())
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
-        direction = _adam_direction(_decayed(gradient, weight, group), state, group, True)
-        weight.sub_(direction, alpha=group["lr"])
+        stock_update(torch.optim.Adam, weight, gradient, state, group)
 
 
 class AdamW(Optimizer, torch.optim.AdamW):
@@ -149,8 +128,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
         self._set_up(locals())
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
-        direction = _adam_direction(gradient, state, group, self.bias_correction)
-        weight.sub_(_decayed(direction, weight, group), alpha=group["lr"])
+        _adamw(weight, gradient, state, group, self.bias_correction)
 
 
 class LAMB(Optimizer):
@@ -182,18 +160,22 @@ class LAMB(Optimizer):
     def max_weight_norm(self) -> float:
         return self.defaults["max_weight_norm"]
 
+    @max_weight_norm.setter
+    def max_weight_norm(self, value: float) -> None:
+        for group in (self.defaults, *self.param_groups):
+            group["max_weight_norm"] = value
+
     def _set_up_groups(self, params: Any, **options: Any) -> None:
         checked = torch.optim.AdamW([torch.zeros(1)], **options).defaults  # It has the same ones.
         names = "lr", "betas", "eps", "weight_decay"
         torch.optim.Optimizer.__init__(self, params, {name: checked[name] for name in names})
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
-        direction = _adam_direction(gradient, state, group, self.bias_correction)
-        direction = _decayed(direction, weight, group)
-        wanted, length = (
-            min(float(weight.norm()), group["max_weight_norm"]),
-            float(direction.norm()),
-        )
+        direction = weight * group["weight_decay"]  # A rate of -1 adds Adam's direction to it.
+        adding = group | {"lr": -1, "weight_decay": 0}
+        _adamw(direction, gradient, state, adding, self.bias_correction)
+        wanted = min(float(weight.norm()), group["max_weight_norm"])
+        length = float(direction.norm())
         weight.sub_(direction, alpha=group["lr"] * (wanted / length if wanted and length else 1))
 
 
@@ -224,7 +206,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         self._set_up(locals())
 
     def _update(self, weight: Tensor, gradient: Tensor, state: Group, group: Group) -> None:
-        gradient, is_tf = _decayed(gradient, weight, group), self.use_tf_variant
+        gradient, is_tf = gradient.add(weight, alpha=group["weight_decay"]), self.use_tf_variant
         alpha, eps, lr = group["alpha"], group["eps"], group["lr"]
         state["step"] = state.get("step", torch.tensor(0.0)) + 1  # torch's loader needs it.
         variance = _moment(state, "square_avg", weight, float(is_tf))
