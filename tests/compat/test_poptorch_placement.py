@@ -77,3 +77,30 @@ def test_what_would_change_results_is_refused(call, message, monkeypatch):
     monkeypatch.setenv("HOSTS", "2")
     with pytest.raises(NotImplementedError, match=message):
         call(poptorch.Options())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda options: poptorch.trainingModel(Plain(), options),
+        lambda options: poptorch.inferenceModel(Plain(), options),
+        lambda options: poptorch.DataLoader(options, range(4)),
+    ],
+)
+def test_mpirun_is_refused_unless_it_is_disabled(build, monkeypatch):
+    used, disabled = poptorch.Options(), poptorch.Options()
+    build(used)
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
+    disabled.Distributed.disable()
+    build(disabled.clone())
+    for options in (used, poptorch.Options()):
+        with pytest.raises(NotImplementedError, match="torchrun"):
+            build(options)
+
+
+def test_mpirun_may_start_torchrun(monkeypatch):
+    launch = {"OMPI_COMM_WORLD_SIZE": "2", "WORLD_SIZE": "2", "RANK": "0", "MASTER_ADDR": ""}
+    for name, value in launch.items():
+        monkeypatch.setenv(name, value)
+    assert len(poptorch.DataLoader(poptorch.Options(), range(4))) == 4

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import warnings
 from typing import Any, TypeVar
 
@@ -115,7 +116,6 @@ class Options(_Settings):
     _mode_in_use: OutputMode | None = None
 
     # These hold nothing, so all options share them.
-    Distributed = _placement.DistributedOptions()
     Jit = _placement.JitOptions()
     TensorLocations = _placement.TensorLocationOptions()
     _Popart = _placement.PopartOptions()
@@ -128,6 +128,11 @@ class Options(_Settings):
 
     def __init__(self) -> None:
         self._set(Training=_Training(), Precision=_Precision())
+
+    @functools.cached_property
+    def Distributed(self) -> _placement.DistributedOptions:
+        """It is made on first use, since older pickles lack it."""
+        return _placement.DistributedOptions()
 
     @property
     def anchor_mode(self) -> OutputMode:
@@ -189,3 +194,4 @@ def freeze(options: Options, mode: OutputMode | None = None) -> None:
 def check_options(options: object) -> None:
     if not isinstance(options, Options):
         raise TypeError(f"options must be a poptorch.Options, got {type(options).__name__}")
+    options.Distributed.check_launcher()

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from mixprec._tools.executor.launch import count_ranks
+
 _T = TypeVar("_T")
 
 AutoStage = enum.IntEnum("AutoStage", "SameAsIpu AutoIncrement", start=0)
@@ -107,19 +109,28 @@ class DistributedOptions:
     """There is one process as far as the data goes: each rank is given the whole batch."""
 
     processId, numProcesses = 0, 1
-    disable = ignored
+    _is_configured = False
+
+    def disable(self) -> "DistributedOptions":
+        return self.configureProcessId(0, 1)
 
     def configureProcessId(self, process_id: int, num_processes: int) -> "DistributedOptions":
         if (process_id, num_processes) != (0, 1):
             raise NotImplementedError(
                 "mixprec does not divide the data among processes: raise replicationFactor, and "
-                "start the program with torchrun"
+                "start the program with torchrun, or call Distributed.disable() to run alone"
             )
+        self._is_configured = True
         return self
 
     def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> "DistributedOptions":
         rank, count = os.environ.get(var_process_id, 0), os.environ.get(var_num_processes, 1)
         return self.configureProcessId(int(rank), int(count))
+
+    def check_launcher(self) -> None:
+        """PopTorch follows ``mpirun`` by default. Ranks that torch has joined do work together."""
+        if not self._is_configured and count_ranks() == 1:
+            DistributedOptions().setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
 
 class Block(contextlib.nullcontext[None]):
