@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mixprec._compile.timing import timed_parts
+from mixprec._torch.dynamo import register_backend
 from mixprec.compat import ipex
 from mixprec.compat.ipex.quantization import convert, prepare
 from support.architectures import build
@@ -68,6 +69,13 @@ def test_the_ipex_backend_is_ours():
     assert 0 < relative_error(result, stock(IMAGES)) < 0.02
 
 
+def test_a_backend_that_has_the_name_already_is_kept():
+    torch._dynamo.register_backend(lambda graph, inputs: lambda x: [x + 7], name="taken")
+    with pytest.warns(UserWarning, match="already has a backend 'taken'"):
+        register_backend("taken", ipex._backend.backend)
+    assert torch.compile(lambda x: x + 1, backend="taken")(torch.zeros(())) == 7
+
+
 def test_fast_bert_needs_no_autocast():
     stock = build("BertModel")
     result = ipex.fast_bert(stock, dtype=torch.bfloat16)(TOKENS)[1]
@@ -105,6 +113,25 @@ def test_a_language_model_in_low_precision(llama, options, inplace):
     model = ipex.optimize_transformers(given, inplace=inplace, deployment_mode=False, **options)
     assert 1e-3 < error_of(model, llama) < 0.02
     assert model is given if inplace else error_of(given, llama) == 0
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_quantized_language_model_takes_its_dtype(llama, tied):
+    if tied:
+        llama.lm_head.weight = llama.model.embed_tokens.weight
+    options = {"quantization_config": WEIGHT_ONLY, "deployment_mode": False}
+    model = ipex.llm.optimize(llama, dtype=torch.bfloat16, **options)
+    assert model.model.embed_tokens(TOKENS).dtype == model(TOKENS).logits.dtype == torch.bfloat16
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert "quantized=int8" in repr(model.lm_head)
+    assert 1e-3 < error_of(model, llama) < 0.03
+
+
+def test_the_layers_that_are_not_quantized_take_the_dtype():
+    stock, options = cnn(), {"quantization_config": WEIGHT_ONLY, "deployment_mode": False}
+    model = ipex.llm.optimize(stock, dtype=torch.bfloat16, **options)
+    assert model[0].weight.dtype == torch.bfloat16
+    assert relative_error(model(IMAGES), stock(IMAGES)) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore:in place of SmoothQuant")

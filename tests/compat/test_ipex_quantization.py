@@ -99,16 +99,27 @@ def test_a_summary_by_ipex_with_a_layer_left_in_float(tmp_path):
         assert quantized_layers(q.convert(prepared)) == ["fc"]
 
 
-@pytest.mark.filterwarnings("ignore:the layers")
+def test_a_summary_that_does_not_fit_is_refused_as_it_loads(tmp_path):
+    prepared = q.prepare(nn.Sequential(recorded_model()).eval(), STATIC)
+    prepared(X)
+    with pytest.raises(ValueError, match="'conv': the model has no such layer"):
+        prepared.load_qconf_summary(KEYED)
+    with pytest.warns(UserWarning, match="SmoothQuant"):
+        smooth = calibrated(q.get_smooth_quant_qconfig_mapping())
+    smooth.save_qconf_summary(path := tmp_path / "smooth.json")
+    with pytest.raises(ValueError, match="no static scales"):
+        prepared.load_qconf_summary(path)
+    assert quantized_layers(q.convert(prepared)) == ["0.conv", "0.fc"]
+
+
 def test_a_failed_conversion_changes_nothing():
     model = recorded_model()
     model.fc = nn.Linear(36, 7)
     before, prepared = snapshot(model), q.prepare(model, STATIC, inplace=True)
     with pytest.raises(RuntimeError, match="has no scales"):
         q.convert(prepared, inplace=True)
-    prepared.load_qconf_summary(KEYED)
     with pytest.raises(ValueError, match="'fc': it was calibrated with a weight of shape"):
-        q.convert(prepared, inplace=True)
+        prepared.load_qconf_summary(KEYED)
     assert snapshot(model) == before
     q.prepare(model, STATIC, inplace=True)(X)
     assert not q.convert(model, inplace=True).fc._forward_pre_hooks
@@ -136,7 +147,6 @@ def test_without_a_calibration_only_linear_layers_and_their_ties_are_quantized(m
     ("mapping", "arguments", "size"),
     [
         (DYNAMIC, ("int8", "dynamic"), None),
-        (ao.default_dynamic_qconfig, ("int8", "dynamic"), None),
         (weight_only(lowp_mode=q.WoqLowpMode.BF16), ("int8", None), None),
         (weight_only(weight_dtype=torch.qint8, lowp_mode=3), ("int8", "dynamic"), None),
         (weight_only(weight_dtype=q.WoqWeightDtype.FP8), ("fp8", None), None),
@@ -148,6 +158,20 @@ def test_what_each_mapping_means(mapping, arguments, size):
     layer, x = nn.Linear(256, 64).eval(), torch.randn(4, 256)
     expected = mixprec.quantize(copy.deepcopy(layer), *arguments, group_size=size)(x)
     assert torch.equal(q.convert(q.prepare(layer, mapping))(x), expected)
+
+
+def test_a_per_tensor_weight_observer_warns():
+    layer, x = nn.Linear(256, 64).eval(), torch.randn(4, 256)
+    with pytest.warns(UserWarning, match="a scale for each output"):
+        prepared = q.prepare(layer, ao.default_dynamic_qconfig)
+    assert torch.equal(q.convert(prepared)(x), q.convert(q.prepare(layer, DYNAMIC))(x))
+
+
+def test_weight_only_settings_can_be_read_and_replaced():
+    qconfig = weight_only(lowp_mode=q.WoqLowpMode.BF16).global_qconfig
+    assert isinstance(qconfig, q.QConfigWoq) and qconfig.lowp_mode is q.WoqLowpMode.BF16
+    prepared = q.prepare(nn.Linear(8, 8), qconfig._replace(weight_dtype=q.WoqWeightDtype.FP8))
+    assert "quantized=fp8" in repr(q.convert(prepared))
 
 
 def test_outliers_cost_no_more_than_under_smooth_quant(tmp_path):
@@ -182,6 +206,7 @@ def prepared_with(activation=ao.MinMaxObserver, weight=WEIGHTS):
         (lambda: weight_only(weight_dtype=q.WoqWeightDtype.NF4), NotImplementedError, "NF4"),
         (lambda: weight_only(group_size=64), NotImplementedError, "one scale for each output"),
         (lambda: weight_only(weight_qscheme=1), NotImplementedError, "symmetric"),
+        (lambda: weight_only(weight_dtype=2, weight_qscheme=2), NotImplementedError, "zero points"),
         (lambda: weight_only(weight_dtype=2, group_size=8), ValueError, "group_size"),
         (lambda: weight_only(lowp_mode=7), ValueError, "WoqLowpMode"),
         (lambda: weight_only(act_quant_mode=8), ValueError, "WoqActQuantMode"),
@@ -220,3 +245,10 @@ def test_autotune_calibrates_on_more_samples_until_the_model_is_accurate(criteri
     tuned = q.convert(q.autotune(model, loader, sampling_sizes=[4, 8], **options))
     assert 9.9 < score(tuned) < 10
     assert 9.9 < score(q.convert(q.autotune(model, None, calib_func=lambda m: m(x)))) < 10
+
+
+def test_autotune_takes_smoothquant_args_sixth():
+    model, x = mlp().eval(), torch.randn(8, 33)
+    with pytest.warns(UserWarning, match="in place of SmoothQuant"):
+        tuned = q.autotune(model, [x / 100], None, None, None, {"alpha": 0.5}, [1])
+    assert 0 < relative_error(q.convert(tuned)(x), model(x)) < 0.02

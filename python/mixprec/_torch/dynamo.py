@@ -1,6 +1,7 @@
 """Keeps torch.compile out of functions, without importing Dynamo."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -45,7 +46,13 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     """If torch has dropped the call, ``torch.compile`` refuses the name."""
 
     def register(dynamo: Any) -> None:
-        if hasattr(dynamo, "register_backend"):
-            dynamo.register_backend(backend, name=name)
+        try:
+            if hasattr(dynamo, "register_backend"):
+                dynamo.register_backend(backend, name=name)
+        except AssertionError:  # Listing the names first would import every backend.
+            message = (
+                f"torch.compile already has a backend {name!r}, and keeps it: ours is 'mixprec'"
+            )
+            warnings.warn(message, stacklevel=1)
 
     after_import("torch._dynamo", register)

@@ -9,10 +9,13 @@ import torch
 
 import mixprec
 from mixprec._core.checks import check_model
+from mixprec.compat._narrowing import narrow_for_inference
 from mixprec.compat.ipex import _optimize
 from mixprec.compat.ipex._settings import check_device
-from mixprec.compat.ipex.quantization._preparation import quantize, read_summary
+from mixprec.compat.ipex.quantization._preparation import quantize, read_summary, scaled_shapes
 from mixprec.compat.ipex.quantization._qconfigs import recipe_of
+from mixprec.nn._conversion.kinds import has_converted_form
+from mixprec.nn._frozen.base import QuantizedLayer
 
 __all__ = ["optimize"]
 
@@ -30,7 +33,7 @@ def optimize(
     deployment_mode: bool = True,
     cache_weight_for_large_batch: bool = False,
 ) -> Any:
-    """The model in ``dtype`` or quantized, and compiled if ``deployment_mode``.
+    """The model in ``dtype``, quantized if configured, and compiled if ``deployment_mode``.
 
     With a configuration that needs a calibration but no file, it stays in float, for ``prepare``.
     """
@@ -52,7 +55,7 @@ def optimize(
     if qconfig_summary_file is not None:
         if recipe is None:
             raise ValueError("qconfig_summary_file needs a quantization_config")
-        calibration = read_summary(recipe, qconfig_summary_file)
+        calibration = read_summary(recipe, qconfig_summary_file, scaled_shapes(model))
     if not inplace:
         model = copy.deepcopy(model)
     if recipe is None:
@@ -62,4 +65,16 @@ def optimize(
         return model
     else:
         quantize(model, recipe, calibration)
+        if dtype in (torch.bfloat16, torch.float16):
+            _narrow_quantized(model, dtype)
     return mixprec.compile(model) if deployment_mode else model
+
+
+def _narrow_quantized(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """``model.to`` would also round buffers, such as rotary frequencies."""
+    narrow_for_inference(model, dtype)
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLayer):
+            layer.to(dtype)  # Its codes stay, but an embedding's output follows.
+    if any(has_converted_form(x) and not isinstance(x, QuantizedLayer) for x in model.modules()):
+        mixprec.convert(model, dtype)

@@ -4,6 +4,7 @@ from mixprec.compat.ipex.quantization import fp8
 from mixprec.compat.ipex.quantization._autotune import autotune
 from mixprec.compat.ipex.quantization._preparation import convert, prepare
 from mixprec.compat.ipex.quantization._qconfigs import (
+    QConfigWoq,
     WoqActQuantMode,
     WoqLowpMode,
     WoqWeightDtype,
@@ -17,6 +18,7 @@ from mixprec.compat.ipex.quantization._qconfigs import (
 )
 
 __all__ = [
+    "QConfigWoq",
     "WoqActQuantMode",
     "WoqLowpMode",
     "WoqWeightDtype",

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 
 from mixprec.compat.ipex.quantization._preparation import convert, prepare
-from mixprec.compat.ipex.quantization._qconfigs import default_static_qconfig
+from mixprec.compat.ipex.quantization._qconfigs import (
+    default_static_qconfig,
+    get_smooth_quant_qconfig_mapping,
+)
 
 
 def autotune(
@@ -18,6 +21,7 @@ def autotune(
     calib_func: Callable[[nn.Module], object] | None = None,
     eval_func: Callable[[nn.Module], float] | None = None,
     op_type_dict: Any = None,
+    smoothquant_args: dict[str, Any] | None = None,
     sampling_sizes: list[int] | None = None,
     accuracy_criterion: dict[str, float] | None = None,
     tuning_time: float = 0,
@@ -28,11 +32,12 @@ def autotune(
     criterion = accuracy_criterion or {"relative": 0.01}
     if list(criterion) not in (["relative"], ["absolute"]):
         raise ValueError(f"accuracy_criterion has 'relative' or 'absolute', got {criterion!r}")
+    qconfig = get_smooth_quant_qconfig_mapping() if smoothquant_args else default_static_qconfig
     baseline = 0.0 if eval_func is None else float(eval_func(model))
     needed = baseline - criterion.get("absolute", 0) - criterion.get("relative", 0) * abs(baseline)
     scores = []
     for size in sampling_sizes or [100]:
-        prepared = prepare(model, default_static_qconfig)
+        prepared = prepare(model, qconfig)
         with torch.no_grad():
             if calib_func is None:
                 _run(prepared, calib_dataloader, size)

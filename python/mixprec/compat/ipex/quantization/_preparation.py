@@ -12,12 +12,13 @@ import mixprec
 from mixprec._core.checks import check_model
 from mixprec._core.commits import finish
 from mixprec._quantization.ranges import Step
-from mixprec._quantization.static import weight_shape
+from mixprec._quantization.static import takes_scale, weight_shape
 from mixprec._torch.modules import AnyConvolution
 from mixprec.compat.ipex._folding import fold_batch_norms, remove_dropouts
 from mixprec.compat.ipex.quantization._qconfigs import Recipe, recipe_of
 
 _Path = str | os.PathLike[str]
+_Shapes = dict[str, list[int] | None]
 
 
 class _Watcher:
@@ -47,7 +48,7 @@ class _Preparation:
     """What a prepared model carries. A copy of the model has one of its own."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.recipe = recipe
+        self.recipe, self._shapes = recipe, scaled_shapes(model)
         layers = _layers_with_scales(model) if recipe.observer else {}
         self._watchers = {k: _Watcher(recipe.observer, weight_shape(x)) for k, x in layers.items()}
         self._handles = [
@@ -85,7 +86,7 @@ class _Preparation:
         self.calibration().save(qconf_summary)
 
     def load(self, qconf_summary: _Path) -> None:
-        self._summary = read_summary(self.recipe, qconf_summary)
+        self._summary = read_summary(self.recipe, qconf_summary, self._shapes)
         for watcher in self._watchers.values():
             watcher.restart(self.recipe.observer)
 
@@ -95,11 +96,28 @@ def _layers_with_scales(model: nn.Module) -> dict[str, nn.Module]:
         return {name: model.get_submodule(name) for name in empty.layers}
 
 
-def read_summary(recipe: Recipe, path: _Path) -> mixprec.Calibration:
-    if recipe.observer:
-        return mixprec.Calibration.load(path)
-    os.stat(path)  # Dynamic scales need nothing from it, but a wrong path is still a mistake.
-    return mixprec.Calibration()
+def scaled_shapes(model: nn.Module) -> _Shapes:
+    """The weight's shape under each name that a summary may have."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: weight_shape(layer) for name, layer in modules if takes_scale(layer)}
+
+
+def read_summary(recipe: Recipe, path: _Path, shapes: _Shapes) -> mixprec.Calibration:
+    """It is checked now, since only its names are used if the model runs again."""
+    if not recipe.observer:
+        os.stat(path)  # Dynamic scales need nothing from it, but a wrong path is still a mistake.
+        return mixprec.Calibration()
+    summary = mixprec.Calibration.load(path)
+    if shapes and not summary.layers:
+        raise ValueError(f"{os.fspath(path)} has no static scales: calibrate with this mapping")
+    for name in summary.layers:
+        if name not in shapes:
+            raise summary.fault(name, "the model has no such layer")
+        saved, own = summary.shapes.get(name), shapes[name]
+        if saved and own and saved != own[: len(saved)]:
+            problem = f"it was calibrated with a weight of shape {saved}, but has {own}"
+            raise summary.fault(name, problem)
+    return summary
 
 
 def quantize(model: nn.Module, recipe: Recipe, calibration: mixprec.Calibration) -> None:

@@ -20,6 +20,19 @@ WoqActQuantMode = enum.IntEnum(
 )
 
 
+class QConfigWoq(NamedTuple):
+    """Weight-only settings. The observers and the cache have no effect."""
+
+    activation: Any
+    weight: Any
+    lowp_mode: int
+    act_quant_mode: int
+    weight_dtype: int
+    group_size: int
+    cache_weight_for_large_batch: bool
+    weight_qscheme: int
+
+
 class Recipe(NamedTuple):
     """The first three are arguments of ``mixprec.quantize``."""
 
@@ -76,21 +89,39 @@ def get_weight_only_quant_qconfig_mapping(
 ) -> ao.QConfigMapping:
     """``lowp_mode`` is the lowest precision allowed, and only ``INT8`` rounds the inputs."""
     older = {torch.qint8: WoqWeightDtype.INT8, torch.quint4x2: WoqWeightDtype.INT4}
-    dtype = WoqWeightDtype(older.get(weight_dtype, weight_dtype))
-    activations = "dynamic" if WoqLowpMode(lowp_mode) is WoqLowpMode.INT8 else None
-    is_asymmetric = WoqWeightQScheme(weight_qscheme) is WoqWeightQScheme.ASYMMETRIC
-    WoqActQuantMode(act_quant_mode)
-    size = None if group_size == -1 else group_size
+    qconfig = QConfigWoq(
+        ao.PlaceholderObserver.with_args(dtype=torch.float32),
+        _WEIGHTS,
+        lowp_mode,
+        act_quant_mode,
+        older.get(weight_dtype, weight_dtype),
+        group_size,
+        False,
+        weight_qscheme,
+    )
+    _weight_only_recipe(qconfig)  # It raises now, before a large model is loaded.
+    return _everywhere(qconfig)
+
+
+def _weight_only_recipe(qconfig: QConfigWoq) -> Recipe:
+    dtype, scheme = WoqWeightDtype(qconfig.weight_dtype), WoqWeightQScheme(qconfig.weight_qscheme)
+    activations = "dynamic" if WoqLowpMode(qconfig.lowp_mode) is WoqLowpMode.INT8 else None
+    WoqActQuantMode(qconfig.act_quant_mode)
+    size = None if qconfig.group_size == -1 else qconfig.group_size
+    if dtype is WoqWeightDtype.INT4 and scheme is WoqWeightQScheme.SYMMETRIC:
+        raise NotImplementedError("4-bit weights have zero points: leave out weight_qscheme")
     if dtype is WoqWeightDtype.NF4:
         raise NotImplementedError("mixprec has no NF4 weights: use WoqWeightDtype.INT4")
-    if dtype is not WoqWeightDtype.INT4 and (size is not None or is_asymmetric):
+    if dtype is not WoqWeightDtype.INT4 and (
+        size is not None or scheme is WoqWeightQScheme.ASYMMETRIC
+    ):
         raise NotImplementedError(
             "8-bit weights are symmetric, with one scale for each output: leave out group_size "
             "and weight_qscheme, or use WoqWeightDtype.INT4"
         )
     if size is not None:
         check_group_size(size)
-    return _everywhere(Recipe(dtype.name.lower(), activations, size))
+    return Recipe(dtype.name.lower(), activations, size)
 
 
 def recipe_of(configure: Any) -> Recipe:
@@ -98,6 +129,8 @@ def recipe_of(configure: Any) -> Recipe:
     qconfig = configure.global_qconfig if isinstance(configure, ao.QConfigMapping) else configure
     if isinstance(qconfig, Recipe):
         return qconfig
+    if isinstance(qconfig, QConfigWoq):
+        return _weight_only_recipe(qconfig)
     if not isinstance(qconfig, ao.QConfig):
         raise TypeError(f"expected a QConfig, or a mapping with a global one, got {qconfig!r}")
     inputs, weights = qconfig.activation(), qconfig.weight()
@@ -109,6 +142,8 @@ def recipe_of(configure: Any) -> Recipe:
         raise NotImplementedError(
             f"weights take a symmetric min-max observer with qint8's whole range, got {weights!r}"
         )
+    if weights.qscheme == torch.per_tensor_symmetric:  # No error: torch's own default asks for it.
+        warnings.warn("weights get a scale for each output, not one per tensor", stacklevel=3)
     if isinstance(inputs, ao.PlaceholderObserver):
         return Recipe("int8", "dynamic" if inputs.is_dynamic else None)
     if not (
