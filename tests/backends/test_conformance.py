@@ -8,6 +8,10 @@ from mixprec import _C
 from support.plugins import evaluate
 
 # The faults in variants*.cpp that even the quick checks must find.
+INT4_FAULTS = [
+    *("ignores_zero", "drops_the_last_row", "repeats_a_row", "reads_bf16_scales"),
+    *("one_group_for_4_rows", "one_panel_for_4_rows"),
+]
 FAULTS = {
     "convert": [
         "forgets_amax",
@@ -52,9 +56,9 @@ FAULTS = {
     "dropout": ["ignores_first", "ignores_gain"],
     "rotate": ["drops_the_last", "hides_non_finite"],
     "moments": ["ignores_noise", "always_signed"],
-    "multiply_i4": ["ignores_zero", "drops_the_last_row", "repeats_a_row"],
-    "few_rows_i4": ["ignores_zero", "drops_the_last_row", "repeats_a_row"],
-    "widen_i4": ["takes_one_group", "pads_with_0"],
+    "multiply_i4": INT4_FAULTS,
+    "few_rows_i4": INT4_FAULTS,
+    "widen_i4": ["takes_one_group", "pads_with_0", "reads_bf16_scales"],
     "finish_i8": ["ignores_offset", "ignores_bias", "never_accumulates"],
     "gemm_i8": [
         "saturates_signed",

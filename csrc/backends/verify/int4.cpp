@@ -13,12 +13,11 @@ namespace {
 // Random weights. Channel 0 has the largest codes, the worst for a sum that could overflow.
 class Int4Case {
  public:
-  Int4Case(Trial& trial, int64_t panels, int64_t depth, int64_t group_depth)
+  Int4Case(Trial& trial, int64_t panels, int64_t depth, int64_t group_depth, mp_dtype scale_type)
       : channels(panels * MP_PANEL_COLS),
         groups_(ceil_div(depth, group_depth)),
         codes_(trial, MP_I8, panels, MP_INT4_PANEL_BYTES(groups_, depth), 0, Fill::kLarge),
-        scales_(trial, reference::kTypes[(depth + panels) % 3], panels, groups_ * MP_PANEL_COLS, 0,
-                Fill::kNan),
+        scales_(trial, scale_type, panels, groups_ * MP_PANEL_COLS, 0, Fill::kNan),
         weights_{codes_.at<uint8_t>(), scales_.at(), panels, depth, group_depth, scales_.type} {
     codes_.each([&](int64_t panel, int64_t at) {
       codes_.set_code(panel, at, at % 64 < 4 ? 0xFF : trial.bits());
@@ -55,11 +54,14 @@ class Int4Case {
 // Calls check(the case, a number of rows).
 template <class Check>
 void for_each_int4_case(Trial& trial, Check check) {
-  for (const int64_t size : trial.sizes(40, {7, 8})) {
+  for (const int64_t size : trial.sizes(40, {7, 9, 12})) {
     const int64_t depth = 9 * size + 5 * (size % 2);
     const int64_t group_depth = 32 * (1 + size % 3);
     trial.begin(printed("a depth of %" PRId64 " in groups of %" PRId64, depth, group_depth));
-    check(Int4Case(trial, 1 + size % 2, depth, group_depth), 1 + (size - 1) % MP_INT4_ROWS);
+    // Panels change with each cycle of rows, and scales' types with each cycle of groups.
+    const Int4Case weights(trial, 1 + size / MP_INT4_ROWS % 2, depth, group_depth,
+                           reference::kTypes[size / 3 % 3]);
+    check(weights, 1 + (size - 1) % MP_INT4_ROWS);
   }
 }
 
