@@ -1,4 +1,15 @@
 cmake_minimum_required(VERSION 3.20)
+
+# The kernels need GCC's extensions, which MSVC lacks, and MinGW's GCC misaligns spilled vectors.
+if(CMAKE_HOST_WIN32 AND NOT MIXPREC_ZIG)
+  if(SKBUILD_SOABI MATCHES "win32|arm64")
+    message(FATAL_ERROR "On Windows, mixprec needs a Python for x86-64, not ${SKBUILD_SOABI}.")
+  endif()
+  set(MIXPREC_ZIG x86_64-windows-gnu)
+endif()
+if(MIXPREC_ZIG)
+  include(third_party/zig.cmake)
+endif()
 project(mixprec LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -32,9 +43,11 @@ function(mixprec_add_folders target)
 endfunction()
 
 add_library(mixprec_core STATIC $<TARGET_OBJECTS:mixprec_kernels>)
-mixprec_add_folders(mixprec_core base backends backends/verify gemm ops ops/conv program)
+mixprec_add_folders(mixprec_core base base/os backends backends/verify gemm ops ops/conv program)
 target_include_directories(mixprec_core PRIVATE ${PROJECT_BINARY_DIR}/generated)
-target_link_libraries(mixprec_core PUBLIC pthread ${CMAKE_DL_LIBS})
+if(NOT WIN32)
+  target_link_libraries(mixprec_core PUBLIC pthread ${CMAKE_DL_LIBS})
+endif()
 
 option(MIXPREC_ISA_TESTS "Build the programs of tests/isa in place of the extension" OFF)
 if(MIXPREC_ISA_TESTS)
@@ -62,3 +75,7 @@ target_compile_options(_C PRIVATE -O2)
 target_link_libraries(_C PRIVATE mixprec_core)
 install(TARGETS _C LIBRARY DESTINATION mixprec)
 install(DIRECTORY csrc/include DESTINATION mixprec)
+if(WIN32) # Zig links this runtime in.
+  cmake_path(REPLACE_FILENAME zig lib/libc/mingw/COPYING OUTPUT_VARIABLE licence)
+  install(FILES ${licence} DESTINATION mixprec RENAME mingw-w64.LICENSE)
+endif()

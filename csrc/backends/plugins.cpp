@@ -1,16 +1,13 @@
 #include "backends/plugins.h"
 
-#include <dlfcn.h>
-#include <elf.h>
-
 #include <algorithm>
 #include <cfenv>
 #include <cstring>
-#include <fstream>
 #include <stdexcept>
 
 #include "backends/entries.h"
 #include "backends/verify/verify.h"
+#include "base/os.h"
 #include "base/text.h"
 
 namespace mp {
@@ -20,46 +17,12 @@ void require(bool condition, const std::string& problem) {
   if (!condition) throw std::invalid_argument(problem);
 }
 
-// dlopen maps a file without checking its length, and dies on the first page that is missing.
-void require_whole_library(const std::string& path) {
-  std::ifstream file(path, std::ios::binary | std::ios::ate);
-  require(file.good(), "it cannot be read");
-  const auto length = static_cast<uint64_t>(file.tellg());
-  const auto holds = [&](uint64_t offset, uint64_t bytes) {
-    return offset <= length && bytes <= length - offset;
-  };
-  const auto read = [&](uint64_t offset, auto& record) {
-    return holds(offset, sizeof(record)) && file.seekg(static_cast<std::streamoff>(offset)) &&
-           file.read(reinterpret_cast<char*>(&record), sizeof(record));
-  };
-  Elf64_Ehdr header{};
-  require(read(0, header) && std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
-              header.e_ident[EI_CLASS] == ELFCLASS64 && header.e_type == ET_DYN,
-          "it is not a 64-bit ELF shared library");
-  const std::string damaged = "it is truncated or damaged";
-  for (uint64_t i = 0; i < header.e_phnum; ++i) {
-    Elf64_Phdr segment{};
-    require(read(header.e_phoff + i * sizeof(segment), segment) &&
-                holds(segment.p_offset, segment.p_filesz),
-            damaged);
-  }
-  // The section table comes last, so it also shows a copy that ends in zeros.
-  if (header.e_shstrndx != SHN_UNDEF && header.e_shstrndx < header.e_shnum) {
-    Elf64_Shdr names{};
-    require(holds(header.e_shoff, header.e_shnum * sizeof(names)) &&
-                read(header.e_shoff + header.e_shstrndx * sizeof(names), names) &&
-                names.sh_type == SHT_STRTAB,
-            damaged);
-  }
-}
-
 void* open_library(const std::string& path) {
   // A library linked with -ffast-math turns subnormals off for the thread that loads it.
   std::fenv_t environment;
   std::fegetenv(&environment);
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* library = os::open_library(path);
   std::fesetenv(&environment);
-  if (library == nullptr) throw std::invalid_argument(std::string("dlopen says: ") + dlerror());
   return library;
 }
 
@@ -73,8 +36,7 @@ bool is_valid_name(const char* name) {
 }  // namespace
 
 mp_backend read_plugin(const std::string& path) {
-  require_whole_library(path);
-  void* entry_point = dlsym(open_library(path), "mp_plugin_backend");
+  void* entry_point = os::find_symbol(open_library(path), "mp_plugin_backend");
   if (entry_point == nullptr) throw std::invalid_argument("it does not export mp_plugin_backend");
   const mp_backend* given = reinterpret_cast<decltype(&mp_plugin_backend)>(entry_point)();
   if (given == nullptr) {

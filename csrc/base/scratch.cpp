@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <memory>
-#include <new>
 #include <vector>
 
-#include "base/pages.h"
+#include "base/os.h"
 
 namespace mp {
 namespace {
@@ -31,7 +29,7 @@ struct FreeScratch {
   size_t bytes;
   void operator()(char* memory) const {
     held_bytes -= static_cast<int64_t>(bytes);
-    std::free(memory);
+    os::release(memory);
   }
 };
 using Memory = std::unique_ptr<char, FreeScratch>;
@@ -39,8 +37,7 @@ using Memory = std::unique_ptr<char, FreeScratch>;
 namespace {
 
 Memory allocate(size_t bytes, size_t alignment) {
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, bytes) != 0) throw std::bad_alloc();
+  void* memory = os::allocate(bytes, alignment);
   held_bytes += static_cast<int64_t>(bytes);
   return {static_cast<char*>(memory), FreeScratch{bytes}};
 }
@@ -79,7 +76,7 @@ void* Scratch::take_bytes(size_t bytes) {
     arena_.block = allocate(capacity, kHugePage);
     arena_.capacity = capacity;
     // A packed block then spreads evenly over the L2 cache, and needs one TLB entry.
-    prefer_huge_pages(arena_.block.get(), static_cast<int64_t>(capacity));
+    os::prefer_huge_pages(arena_.block.get(), static_cast<int64_t>(capacity));
   }
   bytes = aligned(std::max(bytes, kLine), kLine);
   const size_t start = arena_.used;

@@ -1,7 +1,5 @@
 #include "base/threads.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <cstdlib>
 #include <exception>
@@ -9,7 +7,8 @@
 #include <thread>
 #include <utility>
 
-#include "base/openmp.h"
+#include "base/os.h"
+#include "base/pool.h"
 #include "base/scratch.h"
 #include "base/team.h"
 
@@ -17,13 +16,12 @@ namespace mp {
 namespace {
 
 // OpenMP's workers do not survive a fork, and waiting for them would hang.
-std::atomic<bool> forked{false};
-[[maybe_unused]] const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+bool is_alone(int threads) { return threads <= 1 || os::is_forked(); }
 
 // Always the whole team: libgomp ends the workers that a smaller one leaves out.
 template <class Work>
 void run_on_team(int threads, Work work) {
-  openmp_parallel()([](void* data) { (*static_cast<Work*>(data))(); }, &work, threads, 0);
+  run_on_pool([](void* data) { (*static_cast<Work*>(data))(); }, &work, threads);
 }
 
 // glibc allocates a thread's variables at their first use, and ends the process if it cannot. So a
@@ -48,7 +46,7 @@ thread_local Team* kept_team = nullptr;  // that this thread leads, unless it is
 
 void keep_team(int threads, const std::function<void(Team&)>& lead) {
   Team team(threads);
-  if (forked || threads <= 1 || kept_team != nullptr) return lead(team);
+  if (is_alone(threads) || kept_team != nullptr) return lead(team);
   prepare_team(threads);
   const std::thread::id leader = std::this_thread::get_id();
   std::exception_ptr failure;
@@ -77,7 +75,7 @@ void run_in_parallel(int64_t count, int threads, const std::function<void(int64_
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  if (forked || threads <= 1) {
+  if (is_alone(threads)) {
     work();
   } else if (Team* const team = std::exchange(kept_team, nullptr)) {
     team->share(std::ref(work));

@@ -1,4 +1,4 @@
-// Work on torch's OpenMP pool.
+// Work on torch's pool of threads.
 #pragma once
 
 #include <cstdint>

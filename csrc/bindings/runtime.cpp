@@ -1,8 +1,8 @@
 #include "backends/selection.h"
 #include "backends/verify/verify.h"
-#include "base/caches.h"
 #include "base/cpu.h"
-#include "base/openmp.h"
+#include "base/os/caches.h"
+#include "base/pool.h"
 #include "bindings/call.h"
 #include "gemm/plan.h"
 
@@ -130,12 +130,12 @@ py::dict describe_plan(const std::string& backend, const std::array<int64_t, 4>&
 }  // namespace
 
 void bind_runtime(py::module_& module) {
-  openmp_parallel();  // so that it is the import that fails without a runtime
+  module.attr("POOL_ENTRY") = pool_entry();  // So it is the import that fails without one.
   set_warning_handler(warn);
   module.def("cpu", [] {
     return py::make_tuple(this_cpu().vendor, this_cpu().features, this_cpu().l2_bytes);
   });
-  module.def("listed_l2_bytes", &listed_l2_bytes);
+  module.def("listed_l2_bytes", &os::listed_l2_bytes);
   module.def("rank_backends", &rank, py::arg("vendor"), py::arg("features"), py::arg("core") = "",
              py::arg("left_out") = LeftOut{});
   module.def("built_in_backends", [] { return list_candidates(rank_backends()); });

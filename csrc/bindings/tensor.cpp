@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "base/formats.h"
-#include "base/pages.h"
+#include "base/os.h"
 
 namespace mp {
 namespace {
@@ -62,7 +62,7 @@ mp_dtype parse_dtype(py::handle dtype, const char* name) {
 Array about_to_be_filled(const Array& array) {
   const int64_t bytes = array.count * size_of(array.type);
   // glibc recycles freed buffers of up to 32 MB, which then fault no more.
-  if (bytes >= int64_t{32} << 20) prefer_huge_pages(array.data, bytes);
+  if (bytes >= int64_t{32} << 20) os::prefer_huge_pages(array.data, bytes);
   return array;
 }
 

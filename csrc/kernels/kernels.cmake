@@ -79,12 +79,15 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     # Scheduling before register allocation hoists loads until the sums spill.
     target_compile_options(mixprec_kernels PRIVATE -fno-schedule-insns)
   endif()
+  if(NOT armv8_2)
+    set(armv8_2 -march=armv8.2-a)
+  endif()
   mixprec_add_backend(neon/neon.cpp USES "fmla v0.4s, v1.4s, v2.4s")
-  mixprec_add_backend(neon/neon_dotprod.cpp FLAGS -march=armv8.2-a+dotprod
+  mixprec_add_backend(neon/neon_dotprod.cpp FLAGS ${armv8_2}+dotprod
     USES "sdot v0.4s, v1.16b, v2.16b")
-  mixprec_add_backend(neon/neon_i8mm.cpp FLAGS -march=armv8.2-a+i8mm
+  mixprec_add_backend(neon/neon_i8mm.cpp FLAGS ${armv8_2}+i8mm
     USES "smmla v0.4s, v1.16b, v2.16b")
-  mixprec_add_backend(neon/neon_bf16.cpp FLAGS -march=armv8.2-a+bf16
+  mixprec_add_backend(neon/neon_bf16.cpp FLAGS ${armv8_2}+bf16
     USES "bfmmla v0.4s, v1.8h, v2.8h")
 endif()
 

@@ -2,6 +2,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, dtype
 
+POOL_ENTRY: str
+
 def cpu() -> tuple[str, set[str], int]: ...
 def listed_l2_bytes(folder: str, /) -> int: ...
 def rank_backends(

@@ -5,6 +5,7 @@ import stat
 from dataclasses import dataclass, field
 
 from mixprec import _C
+from mixprec._core.system import LIBRARY_SUFFIXES
 
 
 @dataclass
@@ -42,9 +43,9 @@ def load_plugins(search_path: str) -> Plugins:
 def _libraries(place: str) -> list[str]:
     if not os.path.isdir(place):
         return [place]
-    names = sorted(name for name in os.listdir(place) if name.endswith(".so"))
+    names = sorted(name for name in os.listdir(place) if name.endswith(LIBRARY_SUFFIXES))
     if not names:
-        raise ValueError("the folder holds no .so file")
+        raise ValueError(f"the folder holds no {' or '.join(LIBRARY_SUFFIXES)} file")
     return [os.path.join(place, name) for name in names]
 
 

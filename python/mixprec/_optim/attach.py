@@ -11,9 +11,9 @@ from mixprec._accelerate.advice import usage
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import finish
-from mixprec._core.heap import release_freed_memory
 from mixprec._core.numerics import DTYPES_16_BIT, FLOAT_DTYPES, Precision
 from mixprec._core.selection import Patterns, select
+from mixprec._core.system import release_freed_memory
 from mixprec._ops.checks import PLAIN_TYPES
 from mixprec._optim.ddp import follow_later_wrappers, prepare_narrowing
 from mixprec._optim.fsdp import refuse_later_sharding, refuse_sharded

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.utils.logging import tqdm
 
-from mixprec._core.heap import release_freed_memory
 from mixprec._core.numerics import FP8_DTYPES
 from mixprec._core.selection import select
+from mixprec._core.system import release_freed_memory
 from mixprec._hf.pretrained.files import aligned_copy
 from mixprec._hf.pretrained.names import assign, owner
 from mixprec._hf.pretrained.plan import Planned

@@ -1,13 +1,13 @@
 """Tensors as boxes of bytes. A DTensor has a box on each rank; any other tensor is one box."""
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mixprec._core.system import physical_bytes
 from mixprec._tools.checkpoints.container import digest_of, is_count
 from mixprec._torch.fsdp import is_shard
 
@@ -98,7 +98,7 @@ class TensorReader:
         self.needed: set[str] = set()
         self.blobs: dict[str, bytearray] | None = None
         self._lengths, self._shards = index["blobs"], index["shards"]
-        self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._room = physical_bytes()
 
     def read(self, description: list[Any], like: Any = None) -> Tensor:
         """A new tensor, with the sharding or memory format of `like` if it has that shape."""

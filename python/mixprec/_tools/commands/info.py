@@ -1,31 +1,18 @@
 """``python -m mixprec info``: the CPU, and the backend chosen for it."""
 
 import argparse
-import platform
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mixprec import _C
 from mixprec._core.backends import backends, current_backend, plugins
+from mixprec._core.system import cpu_name
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("info", help="show the CPU's features and the backend in use")
     parser.set_defaults(run=run)
-
-
-def cpu_name() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    name = fields.get("model name") or platform.processor() or platform.machine()
-    if "cpu family" in fields:  # virtual machines often hide the rest of the name
-        name += f" (family {fields['cpu family']}, model {fields.get('model')})"
-    return name
 
 
 def print_machine() -> None:

@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import signal
 import subprocess
 import sys
 from typing import Any
 
 from mixprec._core.backends import backends, plugins
+from mixprec._core.system import crash_of
 from mixprec._tools.commands import backend_checks
 from mixprec._tools.commands.info import print_machine
 
@@ -62,8 +62,8 @@ def _check(name: str, timeout: int) -> list[str]:
 
 
 def _ending(status: int, errors: bytes) -> str | None:
-    if status < 0:
-        return f"crashed ({signal.strsignal(-status)})"
+    if crash := crash_of(status):
+        return f"crashed ({crash})"
     if status > 0:
         last_lines = errors.decode(errors="replace").strip().splitlines()[-1:]
         return ": ".join([f"exited with status {status}", *last_lines])

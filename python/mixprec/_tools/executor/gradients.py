@@ -8,7 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from mixprec._optim.masters import cast_gradient_to_fp32, is_dense
-from mixprec._optim.optimizer import takes_fp32_gradient
+from mixprec._optim.optimizer import parameters_of, takes_fp32_gradient
 from mixprec._tools.ranks import Ranks
 
 _ALIGNMENT = 16  # Values, so that each fp32 gradient starts a cache line.

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <string>
 
-namespace mp {
+namespace mp::os {
 
 // One CPU's share of its L2 cache, or 0 if that is not listed. `folder` holds index0, index1, ...
 int64_t listed_l2_bytes(const std::string& folder = "/sys/devices/system/cpu/cpu0/cache");
 
-}  // namespace mp
+}  // namespace mp::os

@@ -1,11 +1,11 @@
-#include "base/caches.h"
+#include "base/os/caches.h"
 
 #include <cstdlib>
 #include <fstream>
 
 #include "base/arithmetic.h"
 
-namespace mp {
+namespace mp::os {
 namespace {
 
 // Empty if the file is missing.
@@ -39,4 +39,4 @@ int64_t listed_l2_bytes(const std::string& folder) {
   }
 }
 
-}  // namespace mp
+}  // namespace mp::os
