@@ -16,8 +16,8 @@ import torch
 from bench import machine, results, tables
 from bench.results import Row, Run, Speedup
 from mixprec._core.backends import current_backend
-from mixprec._tools.commands import timing
-from mixprec._tools.commands.info import cpu_name
+from mixprec._core.system import cpu_name
+from mixprec._tools import timing
 
 Parser, Options = argparse.ArgumentParser, argparse.Namespace
 Side = timing.Side

@@ -1,6 +1,5 @@
 """The models that the benchmarks share, from the Hugging Face Hub or, for --tiny, made here."""
 
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
@@ -8,12 +7,12 @@ import tqdm
 import transformers
 from torch import Tensor, nn
 
+from mixprec._hf.examples import reference_text
+
 tqdm.tqdm.monitor_interval = 0  # Its thread would keep accelerate()'s overrides in place.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-# The chapters of Python's language reference that are mostly prose.
-CHAPTERS = ["objects", "execmodel", "exceptions", "naming", "types", "customization"]
 TINY_VOCABULARY = 64
 _TINY_TEXT = {
     "vocab_size": TINY_VOCABULARY,
@@ -76,12 +75,6 @@ ENCODERS = {
     "BERT-base": Model("google-bert/bert-base-uncased", "bert"),
 }
 LANGUAGE_MODELS = {"GPT-2": GPT2, "SmolLM2-135M": SMOLLM2}
-
-
-def reference_text() -> str:
-    paragraphs = (part for chapter in CHAPTERS for part in topics[chapter].split("\n\n"))
-    # Chapters repeat one another, and a repeat is trivial to predict.
-    return "\n\n".join(dict.fromkeys(" ".join(part.split()) for part in paragraphs))
 
 
 def images(count: int, side: int, tiny: bool, channels: int = 3) -> Tensor:

@@ -22,7 +22,7 @@ from bench.results import Row
 from bench.tools import TOOLS
 from mixprec._core.backends import current_backend
 from mixprec._ops import recording
-from mixprec._tools.commands import timing
+from mixprec._tools import timing
 
 ROUNDS = 500_000
 # By the kernel's name: the loop of its unit, and the products that a step adds to a 32-bit lane.

@@ -18,6 +18,7 @@ from mixprec._hf.pretrained import from_pretrained
 from mixprec._optim import GradScaler, master_weights
 from mixprec._quantization import Calibration, calibrate, quantize
 from mixprec._tools.checkpoints import load_checkpoint, save_checkpoint
+from mixprec._tools.compare import compare
 from mixprec._tools.executor import Executor
 from mixprec._tools.report import report
 from mixprec.nn._conversion.convert import convert, revert
@@ -39,6 +40,7 @@ __all__ = [
     "autocast",
     "backends",
     "calibrate",
+    "compare",
     "compile",
     "convert",
     "distributed",

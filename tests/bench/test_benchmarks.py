@@ -34,6 +34,7 @@ def rows(tmp_path_factory):
     own = {
         "agreement": ["--images", *photographs],
         "captures": ["--only=SmolLM2|MiniLM"],
+        "choosing": ["--only=MiniLM"],
         "compiled": ["--only=MiniLM.*padded|generating", "--peers", *STOCK, "onnxruntime"],
         "convergence": [
             "--ours=int8-training-8-bit-state",

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mixprec._tools.commands import timing
+from mixprec._tools import timing
 
 
 @pytest.fixture

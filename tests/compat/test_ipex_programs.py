@@ -164,6 +164,12 @@ def test_what_llm_optimize_refuses(options, error):
         ipex.llm.optimize(cnn(), **options)
 
 
+def test_llm_optimize_refuses_a_model_that_still_has_its_observers():
+    mapping = ipex.quantization.default_static_qconfig_mapping
+    with pytest.raises(ValueError, match="is prepared"):
+        ipex.llm.optimize(prepare(nn.Linear(4, 4).eval(), mapping))
+
+
 def test_llm_optimize_leaves_a_training_model_alone():
     model = cnn().train()
     with pytest.warns(UserWarning, match="only an eval model"):

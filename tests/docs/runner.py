@@ -6,6 +6,7 @@ import textwrap
 
 import huggingface_hub.constants
 
+from mixprec._tools.compare import trials
 from support.process import ROOT
 
 # The hub's models that samples name, and the architecture of each one's stand-in.
@@ -42,6 +43,7 @@ def write_tiny_model(folder, architecture):
 
 def run(page, line, code, folder):
     os.chdir(folder)
+    trials.BUDGET_SECONDS = 0
     # The environment variable would come too late: the fork server has imported the package.
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     for name, architecture in HUB_MODELS.items():

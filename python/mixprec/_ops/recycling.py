@@ -59,6 +59,9 @@ class Pool:
     def held_bytes(self) -> int:
         return sum(size * len(blocks) for size, blocks in self._blocks.items())
 
+    def clear(self) -> None:
+        self._blocks, self._asked = {}, {}
+
     @never_compiled_alone
     def recycle(self, fresh: Tensor) -> None:
         """``fresh`` is dense and untouched, and nothing else refers to its storage."""

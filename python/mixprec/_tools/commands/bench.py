@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mixprec._core.backends import current_backend
+from mixprec._core.system import cpu_name
 from mixprec._core.version import VERSION
-from mixprec._tools.commands import timing
-from mixprec._tools.commands.info import cpu_name
+from mixprec._tools import timing
 from mixprec.nn._conversion.convert import convert
 
 

@@ -24,7 +24,7 @@ from mixprec.nn._conversion.convert import why_not_convertible
 from mixprec.nn._conversion.coverage import LOOKUPS, matrices, own_parameters
 from mixprec.nn._conversion.kinds import has_converted_form, has_quantized_form
 from mixprec.nn._frozen.base import REPLACED, QuantizedLayer
-from mixprec.nn._frozen.weight import FrozenWeight
+from mixprec.nn._frozen.weight import stored_bytes
 from mixprec.nn._layer import ConvertedLayer, OwnLayer
 
 _UNCONVERTED = "excluded, or not converted"
@@ -51,7 +51,9 @@ def report(model: nn.Module, /, *example_inputs: Any, **kwargs: Any) -> Report:
     for name, module in model.named_modules():
         if not has_converted_form(module) and not isinstance(module, listed):
             continue
-        row = Row(name, type(module).__name__, _parameter_bytes(module))
+        row = Row(
+            name, type(module).__name__, sum(map(stored_bytes, own_parameters(module).values()))
+        )
         row.skipped = bypassed.get(id(module)) or _why_skipped(module, unquantized)
         if row.skipped is None and isinstance(module, QuantizedLayer):
             row.precision = module._mp_precision()
@@ -156,14 +158,6 @@ def _why_skipped(module: nn.Module, unquantized: dict[int, str]) -> str | None:
     if isinstance(module, OwnLayer):
         return None
     return why_not_convertible(module) or unquantized.get(id(module)) or _UNCONVERTED
-
-
-def _parameter_bytes(module: nn.Module) -> int:
-    stored = [
-        p.stored.tensors().values() if isinstance(p, FrozenWeight) else [p]
-        for p in own_parameters(module).values()
-    ]
-    return sum(p.numel() * p.element_size() for group in stored for p in group)
 
 
 def _measure(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mixprec._core.recipes import AnyRecipe, Int8Recipe
 from mixprec._core.repeats import group_repeats
-from mixprec._tools.report.layout import Notes, paragraphs, size, table
+from mixprec._tools.layout import Notes, paragraphs, size, table
 from mixprec._tools.report.op_log import CURRENT_SCALING, NonFinite
 
 STOCK = "stock"

@@ -56,6 +56,8 @@ def optimize(
         if recipe is None:
             raise ValueError("qconfig_summary_file needs a quantization_config")
         calibration = read_summary(recipe, qconfig_summary_file, scaled_shapes(model))
+    if "_mp_preparation" in vars(model):
+        raise ValueError("the model is prepared: pass it to convert, or optimize the original")
     if not inplace:
         model = copy.deepcopy(model)
     if recipe is None:

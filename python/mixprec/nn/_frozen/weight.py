@@ -215,3 +215,9 @@ def _give_memory(target: Tensor, source: Any) -> None:
         view = decoded.as_view(decoded.values)
         source.__class__, source.__dict__ = WeightView, {}  # type: ignore[assignment]
         source.data = view
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    """Of any parameter or buffer. A frozen weight's own dtype is only what it decodes to."""
+    parts = tensor.stored.tensors().values() if isinstance(tensor, FrozenWeight) else [tensor]
+    return sum(x.numel() * x.element_size() for x in parts)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 WIDTH = 120
 _GAP = "  "
-_NUMBER = re.compile(r"nan|inf|[0-9.e+-]*(%| [kMGT]?B)?")
+_NUMBER = re.compile(r"nan|inf|[0-9.e+-]*(%|x| m?s| [kMGT]?B)?")
 # Each matches up to the last place of its kind at which a line may end. The best comes first.
 _BREAKS = [re.compile(f".{{3,}}{place}") for place in (" ", r"\.(?=\w|{)", "[,_]", "(?=[A-Z])")]
 
