@@ -94,10 +94,11 @@ demo: $(VENV)/examples.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/python -m bench $(BENCH) $(ARGS)
 
-lint: $(VENV)/lint.installed $(VENV)/cmake.ready
+lint: $(VENV)/lint.installed $(VENV)/cmake.ready $(VENV)/actionlint.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(VENV)/actionlint/bin/actionlint .github/workflows/*.yml
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DMIXPREC_UNITY=OFF \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
@@ -114,12 +115,14 @@ check-wheel: $(VENV)/wheel.ready
 clean:
 	rm -rf .venv build dist
 
+include tests/systems/systems.mk
+
 $(ISA_BUILD)/bochs:
 	tests/isa/bochs/fetch $@
 
 $(VENV)/torch.ready:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP_INSTALL) "$(TORCH)" numpy
+	$(PIP_INSTALL) "$(TORCH)" numpy psutil tqdm
 	touch $@
 
 $(VENV)/oldest-torch.ready: OTHER_TORCH = $(OLDEST_TORCH)
@@ -129,6 +132,10 @@ $(VENV)/oldest-torch.ready $(VENV)/newest-torch.ready: $(VENV)/%-torch.ready: | 
 	$(PIP) --quiet --no-warn-conflicts --target $(VENV)/$*-torch "$(OTHER_TORCH)"
 	PYTHONPATH=$(VENV)/$*-torch $(BIN)/python -c "import torch; print(torch.__version__)" >$@.new
 	mv $@.new $@
+
+$(VENV)/actionlint.ready: | $(VENV)/torch.ready
+	micromamba create --quiet --yes --channel conda-forge --prefix $(abspath $(VENV))/actionlint actionlint
+	touch $@
 
 $(VENV)/cmake.ready: $(VENV)/torch.ready
 	$(PIP_INSTALL) cmake

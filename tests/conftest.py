@@ -84,6 +84,8 @@ def spawned():
 @pytest.fixture
 def forked():
     """Calls a function that returns a tensor in a forked child, and fails if that hangs."""
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system cannot fork")
 
     def call(function, *args):
         context = multiprocessing.get_context("fork")

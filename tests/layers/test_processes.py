@@ -8,6 +8,7 @@ from torch import nn
 import mixprec
 from layers import workers
 from layers.common import Tagged, assert_same, batch, mlp, snapshot, train
+from support.one_rank import one_rank
 
 TIMEOUT = 120
 
@@ -31,6 +32,7 @@ def test_generated_class_reaches_a_spawned_worker(spawned):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.usefixtures("forked")
 def test_forked_data_loader_worker():
     model = mixprec.convert(mlp(), "fp8").requires_grad_(False)
     x = batch(rows=4096)
@@ -48,13 +50,8 @@ def test_forked_data_loader_worker():
 
 def test_distributed_wrapper_trains_like_the_bare_model():
     wrapped, optimizer = workers.training_setup(seed=0)
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    try:
+    with one_rank():
         train(nn.parallel.DistributedDataParallel(wrapped), optimizer, range(3))
-    finally:
-        torch.distributed.destroy_process_group()
     bare, optimizer = workers.training_setup(seed=0)
     train(bare, optimizer, range(3))
     assert_same(snapshot(wrapped), snapshot(bare))

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.testing import assert_close
 
 import mixprec
@@ -14,6 +13,7 @@ from released.outputs import assert_as_released
 from released.write import MODELS, images
 from released.write_checkpoints import QUANTIZED, Regression, compressed_run, executor_run
 from support.interrupts import fingerprint
+from support.one_rank import one_rank
 
 FILES = Path(__file__).parents[1] / "data" / "released_v1" / "checkpoints"
 RESULTS = torch.load(FILES / "results.pt")
@@ -39,16 +39,12 @@ def test_executor_with_masters_and_paddles_scaler():
     assert_close(run["executor"](input), losses, rtol=2e-3, atol=0)
 
 
-def test_two_ranks_with_shards_and_error_feedback_load_on_one(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_two_ranks_with_shards_and_error_feedback_load_on_one():
     (first, weights), (second, _) = RESULTS["two_ranks"]
     mean = {name: (x + second["residuals"][name]) / 2 for name, x in first["residuals"].items()}
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with one_rank():
         run, plain = compressed_run() | {"sharded": Regression()}, compressed_run()["compression"]
         mixprec.load_checkpoint(FILES / "two_ranks.ckpt", run)
-    finally:
-        dist.destroy_process_group()
     plain.load_state_dict([first, second])
     assert_close(run["sharded"].state_dict(), weights, rtol=0, atol=0)
     assert mean["0.weight"].any()
