@@ -185,6 +185,13 @@ def test_a_16_bit_model_is_compared_with_fp32(only):
     assert [x.code for x in result] == ["model.float()", 'mixprec.quantize(model.float(), "int8")']
 
 
+def test_autocast_is_measured_after_the_steps_that_its_code_shows(only):
+    only("stock bf16, autocast")
+    input, dtypes = torch.randn(4, 64), set()
+    mixprec.compare(mlp().bfloat16(), lambda each: dtypes.add(each[0].weight.dtype) or each(input))
+    assert dtypes == {torch.float32}
+
+
 def test_memory_counts_the_weights_and_what_a_run_adds(only):
     only("int8")
     model, input = nn.Linear(2000, 2000), torch.randn(1, 2000)

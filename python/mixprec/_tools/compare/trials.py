@@ -81,13 +81,10 @@ class Trials:
         return candidate
 
     def _try(self, candidate: Candidate, way: Way) -> tuple[list[float], float]:
-        model, work = (
-            self._copy(),
-            self._work.inside(in_autocast) if way.is_autocast else self._work,
-        )
+        model = self._copy()
+        work = self._work.inside(in_autocast) if way.is_autocast else self._work
         side, start = _side(work, model), time.perf_counter()
-        if not way.is_autocast:
-            way.apply(model)
+        way.apply(model)
         first_seconds = time.perf_counter() - start
         # A capture may take long, and would see the checks.
         limit = calls.time_limit(model, self._limit)
