@@ -34,12 +34,13 @@ def block_integer_backend(backend):
 
 
 def route():
-    return multiply(BF16, "forward", torch.randn(70, 600), torch.randn(67, 600))[1]
+    """Large enough to repay integers on avx512, where they gain least."""
+    return multiply(BF16, "forward", torch.randn(170, 600), torch.randn(167, 600))[1]
 
 
 @pytest.mark.parametrize("operator", [BF16, HYBRID], ids=str)
 @pytest.mark.parametrize("which", PRODUCTS)
-@pytest.mark.parametrize("sizes", [(70, 600, 67), (192, 4096, 128)], ids=str)
+@pytest.mark.parametrize("sizes", [(170, 600, 167), (192, 4096, 128)], ids=str)
 def test_gaussian_data_stays_on_the_integer_route(block_integer_backend, operator, which, sizes):
     rows, depth, columns = sizes
     product = check_product(operator, which, torch.randn(rows, depth), torch.randn(columns, depth))
