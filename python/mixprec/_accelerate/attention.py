@@ -35,8 +35,8 @@ def attention(
         return None
     # In the order that stock's backward pass reads.
     logsumexp = query.new_empty((batch, queries, heads), dtype=torch.float32).transpose(1, 2)
-    options = scale, is_causal, dtype, dtype, logsumexp.unsqueeze(3)
-    return run_attention(query, key, value, mask, *options), logsumexp
+    arguments = query, key, value, mask, scale, is_causal, dtype, dtype
+    return run_attention(*arguments, logsumexp=logsumexp.unsqueeze(3)), logsumexp
 
 
 def attention_backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...] | None:

@@ -11,13 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from mixprec._core import integration
-from mixprec._core.checks import check_flag, check_model
+from mixprec._core.checks import check_flag, check_model, gist
 from mixprec._core.commits import finish
 from mixprec._torch.modules import has_forward_hooks, has_global_hooks
 from mixprec._torch.tracing import is_intercepted
 
 _Model = TypeVar("_Model", bound=Module)
-_CAUSE_LENGTH = 300  # Dynamo's errors go on for pages.
 # A model that keeps changing is better off with guards, which keep a graph for each of its states.
 _WATCHED_STARTS = 3
 _starting = threading.Lock()
@@ -83,7 +82,7 @@ class CompiledForward:
         except TooManyGraphs:
             cause = f"its calls need more than {MAX_GRAPHS} graphs"
         except CAPTURE_ERRORS as error:
-            cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:_CAUSE_LENGTH]
+            cause = gist(error)
         if self.model.training:  # A checkpoint around it must draw the same masks each time.
             pieces = self._new_captures(is_whole=False)
             result, self._captures = pieces.run(args, kwargs), pieces

@@ -5,6 +5,11 @@ from typing import Any
 import torch
 
 
+def gist(message: object) -> str:
+    """The start of another library's message, on one line. Dynamo's go on for pages."""
+    return " ".join(str(message).strip().partition("\n\n")[0].split())[:300]
+
+
 def check_integer(name: str, value: Any, lowest: int, highest: int) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, got {value!r}")

@@ -55,13 +55,14 @@ def run_attention(
     scale: float | None,
     causal: bool,
     format: torch.dtype,
-    dtype: torch.dtype,
+    result: Tensor | torch.dtype,
+    *,
     logsumexp: Tensor | None = None,
     drawn: tuple[float, int] | None = None,
-    into: Tensor | None = None,
 ) -> Tensor:
-    """``drawn`` is dropout's probability and seed."""
-    result = recycled(new_result(query, value, dtype)) if into is None else into
+    """``result`` is written, or is a new one's dtype. ``drawn`` is dropout's p and seed."""
+    if not isinstance(result, Tensor):
+        result = recycled(new_result(query, value, result))
     options = scale, causal, DTYPES.index(format), drawn, logsumexp, torch.get_num_threads()
     arguments: Any = *_for_kernel(query, key, value, mask), result, *options
     _C.attention(*arguments)

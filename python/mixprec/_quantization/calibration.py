@@ -129,6 +129,12 @@ class Calibration:
         """An error that names the file and the layer."""
         return ValueError(f"{self._source or 'calibration'}: layer {name!r}: {problem}")
 
+    def _check_shape(self, name: str, shape: list[int] | None) -> None:
+        saved = self.shapes.get(name)
+        if saved is not None and shape is not None and saved != shape[: len(saved)]:
+            problem = f"it was calibrated with a weight of shape {saved}, but has {shape}"
+            raise self.fault(name, problem)
+
     def __repr__(self) -> str:
         return f"Calibration({len(self.layers)} layers, unvisited: {self.unvisited})"
 

@@ -74,10 +74,7 @@ def _entry_names(model: nn.Module, calibration: Calibration) -> dict[int, str]:
             raise calibration.fault(name, "its scale is unused: the model has no such layer")
         if (other := names.setdefault(id(layer), name)) != name:
             raise calibration.fault(name, f"its scale is unused: it is the layer {other!r} too")
-        expected, shape = calibration.shapes.get(name), weight_shape(layer)
-        if expected is not None and shape is not None and expected != shape[: len(expected)]:
-            problem = f"it was calibrated with a weight of shape {expected}, but has {shape}"
-            raise calibration.fault(name, problem)
+        calibration._check_shape(name, weight_shape(layer))
     return names
 
 

@@ -21,9 +21,7 @@ class _Attention(torch.autograd.Function):
         ctx.options, ctx.drawn = (scale, causal, format), (p, draw_seed()) if p else None
         ctx.save_for_backward(query, key, value, None if mask is None else unexpanded(mask))
         into = new_tensor((*query.shape[:3], value.shape[3]), dtype, order)
-        return run_attention(
-            query, key, value, mask, scale, causal, format, dtype, None, ctx.drawn, into
-        )
+        return run_attention(query, key, value, mask, scale, causal, format, into, drawn=ctx.drawn)
 
     @staticmethod
     @first_order

@@ -10,6 +10,7 @@ from functools import partial
 
 from torch.nn import Module
 
+from mixprec._core.checks import gist
 from mixprec._tools import timing
 from mixprec._tools.compare import calls
 from mixprec._tools.compare.memory import let_go, memory_of
@@ -21,12 +22,7 @@ from mixprec._tools.compare.work import Work
 BUDGET_SECONDS = 2.0  # for the timed runs of each copy
 # A run is far too slow at so many times fp32's, and so many seconds more.
 SLOWEST_FACTOR, GRACE_SECONDS = 3, 1.0
-_REASON_LENGTH = 300
 _MOST_FP32_ERROR = 1e-3  # between two runs, which may add in different orders
-
-
-def _sentence(message: object) -> str:
-    return " ".join(str(message).strip().partition("\n\n")[0].split())[:_REASON_LENGTH]
 
 
 def _side(work: Work, model: Module) -> timing.Side:
@@ -71,9 +67,9 @@ class Trials:
                 return Candidate(way, f"Abandoned: a run took over {times}.")
             except Exception as error:
                 hints = ["It needs float inputs in the model's dtype."] * (TO_BF16 in way.steps)
-                reason = f"It failed with {type(error).__name__}: {_sentence(error)}"
+                reason = f"It failed with {type(error).__name__}: {gist(error)}"
                 return Candidate(way, reason, hints)
-        candidate.notes += dict.fromkeys(_sentence(each.message) for each in heard)
+        candidate.notes += dict.fromkeys(gist(each.message) for each in heard)
         # A machine's speed drifts, so fp32 is timed just before and just after.
         after = statistics.median(_samples(_side(self._work, self._copy(self._fp32))))
         self._note_times(candidate, samples, [self._recent, after], first_seconds)
@@ -104,7 +100,7 @@ class Trials:
         try:
             model = copy.deepcopy(self._model)
         except Exception as error:
-            raise ValueError(f"compare cannot copy the model: {_sentence(error)}") from error
+            raise ValueError(f"compare cannot copy the model: {gist(error)}") from error
         model.train(self._work.training)
         for parameter in model.parameters():
             if not parameter.is_leaf:  # A scripted part's would pass its gradient to the original.

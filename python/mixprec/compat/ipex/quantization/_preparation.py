@@ -113,10 +113,7 @@ def read_summary(recipe: Recipe, path: _Path, shapes: _Shapes) -> mixprec.Calibr
     for name in summary.layers:
         if name not in shapes:
             raise summary.fault(name, "the model has no such layer")
-        saved, own = summary.shapes.get(name), shapes[name]
-        if saved and own and saved != own[: len(saved)]:
-            problem = f"it was calibrated with a weight of shape {saved}, but has {own}"
-            raise summary.fault(name, problem)
+        summary._check_shape(name, shapes[name])
     return summary
 
 
