@@ -23,6 +23,9 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find csrc python $(wildcard third_party) -name __pycache__ -prune -o -print)
 NATIVE := $(shell find csrc tests examples bench \
 	-name '*.c' -o -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+# The rest of csrc/ is checked a folder at a time, as it is compiled.
+TIDIED_ALONE := $(filter-out %.h %.hpp,$(filter csrc/kernels/%,$(NATIVE)) $(filter-out csrc/%,$(NATIVE)))
+TIDY := $(BIN)/clang-tidy --quiet --config-file=.clang-tidy
 WHEELS := $(VENV)/wheel
 TIDY_BUILD := build/lint
 ISA_BUILD := build/isa
@@ -100,10 +103,10 @@ lint: $(VENV)/lint.installed $(VENV)/cmake.ready $(VENV)/actionlint.ready
 	$(BIN)/mypy
 	$(VENV)/actionlint/bin/actionlint .github/workflows/*.yml
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DMIXPREC_UNITY=OFF \
+	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
-	printf '%s\n' $(filter %.c %.cc %.cpp,$(NATIVE)) \
-		| xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy --quiet -p $(TIDY_BUILD)
+	printf '%s\n' $(TIDY_BUILD)/CMakeFiles/*/Unity/*.cxx $(TIDIED_ALONE) \
+		| xargs -n 1 -P $(JOBS) $(TIDY) -p $(TIDY_BUILD)
 
 format: $(VENV)/lint.installed
 	$(BIN)/ruff format .
