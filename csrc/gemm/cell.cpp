@@ -75,7 +75,8 @@ void Multiplier::multiply_integers(const Work& work) {
                               b.panel_bytes,
                               {},
                               upcoming.begin,
-                              upcoming.length / ceil_div(tile.rows, route_.mr)};
+                              upcoming.length / ceil_div(tile.rows, route_.mr),
+                              stores ? product_.out.hint(tile) : mp_hint{}};
   const bool is_direct = stores && product_.out.describe(tile, args.sink);
   if (!is_direct) args.sink = sink_into(cell.sums, MP_F32, tile.rows, tile.cols, cell.stride);
   if (b.factors == nullptr) args.sink.dst_type = MP_I32;
@@ -89,9 +90,17 @@ void Multiplier::multiply_integers(const Work& work) {
     multiply_codes(backend_, args);
     args.a = advance(args.a, a.panel_bytes);
     args.upcoming += args.upcoming_bytes;
+    for (const char*& each : args.hint.places) {
+      if (each != nullptr) each += route_.mr * args.hint.row_bytes;
+    }
+    void* const sums = args.sink.dst;
     skip_rows(args.sink, args.sink.rows);
+    if (!stores || is_direct) continue;
+    // At once, and the next panel's sums take the same place, so that they stay in L1.
+    product_.out.store(backend_, {tile.batch, tile.row + row, args.sink.rows, tile.col, tile.cols},
+                       cell.sums, cell.stride);
+    args.sink.dst = sums;
   }
-  if (stores && !is_direct) product_.out.store(backend_, tile, cell.sums, cell.stride);
 }
 
 void Multiplier::fold(const Work& work, int64_t row, int64_t col, mp_sink_args& sink) {
@@ -112,8 +121,7 @@ void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
   float* const sums = is_brief ? run_sums_ : cell.sums + row * cell.stride + col;
   const int64_t stride = is_brief ? run_stride_ : cell.stride;
   mp_sink_args place;
-  const bool has_place = step.last && product_.out.describe(run, place);
-  const bool is_direct = stores && has_place && fuses_ && !folds;
+  const bool is_direct = stores && fuses_ && !folds && product_.out.describe(run, place);
   const bool has_sink = is_direct || folds;
   mp_sink_args sink = is_direct ? place : sink_into(sums, MP_F32, run.rows, run.cols, stride);
   if (folds) fold(work, row, col, sink);
@@ -126,15 +134,14 @@ void Multiplier::multiply_run(const Work& work, int64_t row, int64_t col) {
   args.depth = step.depth;
   args.c_stride = folds ? run_stride_ : stride;
   args.accumulate = step.first || folds ? 0 : 1;
+  const mp_hint hint = step.last ? product_.out.hint(run) : mp_hint{};
+  args.hint_row_bytes = hint.row_bytes;
+  args.hint_col_bytes = hint.col_bytes;
   const int64_t height = is_unpacked_f32(a) ? run.rows : route_.mr;
   for (int64_t first = 0; first < run.rows; first += height) {
     args.rows = sink.rows = min(height, run.rows - first);
     args.c = folds ? run_sums_ : sums + first * stride;
-    if (has_place) {
-      args.hint_col_bytes = size_of(place.dst_type);
-      args.hint_row_bytes = place.dst_stride * args.hint_col_bytes;
-      args.hint = advance(place.dst, first * args.hint_row_bytes);
-    }
+    if (hint.places[0] != nullptr) args.hint = hint.places[0] + first * hint.row_bytes;
     multiply_panel(a, row + first, args, has_sink ? &sink : nullptr);
     if (has_sink) skip_rows(sink, args.rows);
   }

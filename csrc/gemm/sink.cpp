@@ -42,6 +42,13 @@ void Output::store(const Backend& backend, const mp_sink_args& args) const {
   epilogue != nullptr ? epilogue->store(backend, args) : run_sink(backend, args);
 }
 
+mp_hint Output::hint(const mp_sink_args& args) const {
+  const auto* const place = static_cast<const char*>(args.dst);
+  return {{place, epilogue != nullptr ? epilogue->operand_at(place) : nullptr},
+          args.dst_stride * size_of(type),
+          size_of(type)};
+}
+
 MatrixSink::MatrixSink(const Output& output, int64_t row_stride, int64_t batch_stride)
     : Sink(output.sample_factors != nullptr),
       output_(output),
@@ -72,6 +79,8 @@ bool MatrixSink::describe(const Tile& tile, mp_sink_args& args) const {
   args = place_of(tile);
   return output_.epilogue == nullptr;
 }
+
+mp_hint MatrixSink::hint(const Tile& tile) const { return output_.hint(place_of(tile)); }
 
 void MatrixSink::store(const Backend& backend, const Tile& tile, const float* sums,
                        int64_t stride) const {

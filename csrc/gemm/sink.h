@@ -24,6 +24,9 @@ class Sink {
   // can then finish the tile itself, or at least prefetch its place.
   virtual bool describe(const Tile& /*tile*/, mp_sink_args& /*args*/) const { return false; }
 
+  // The memory that storing the tile will touch, if that is known.
+  [[nodiscard]] virtual mp_hint hint(const Tile& /*tile*/) const { return {}; }
+
   // If it `transposes`: the lines that the tile goes to, if they are known.
   [[nodiscard]] virtual Bytes memory(const Tile& /*tile*/) const { return {}; }
 
@@ -37,6 +40,9 @@ class Epilogue {
   virtual ~Epilogue() = default;
 
   virtual void store(const Backend& backend, const mp_sink_args& args) const = 0;
+
+  // The same place in an operand that lies as the result does, or null if there is none.
+  [[nodiscard]] virtual const char* operand_at(const char* place) const = 0;
 };
 
 // Arguments that only round sums into place. They are short of the sums.
@@ -69,6 +75,7 @@ struct Output {
   [[nodiscard]] mp_sink_args arguments() const;
   // Does what `args` say, through the epilogue if there is one.
   void store(const Backend& backend, const mp_sink_args& args) const;
+  [[nodiscard]] mp_hint hint(const mp_sink_args& args) const;
 };
 
 // Rows are samples, and columns are channels.
@@ -79,6 +86,7 @@ class MatrixSink : public Sink {
   void store(const Backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
   bool describe(const Tile& tile, mp_sink_args& args) const override;
+  [[nodiscard]] mp_hint hint(const Tile& tile) const override;
 
  private:
   [[nodiscard]] mp_sink_args place_of(const Tile& tile) const;

@@ -68,7 +68,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     USES "vpmaddubsw ${zmm}" "vfmadd231ps ${zmm}")
   mixprec_add_backend(avx512/avx512_vnni.cpp FLAGS ${avx512} -mavx512vnni
     USES "vpdpbusd ${zmm}" "vpdpwssd ${zmm}")
-  mixprec_add_backend(avx512/avx512_bf16.cpp FLAGS ${avx512} -mavx512bf16
+  mixprec_add_backend(avx512/avx512_bf16.cpp FLAGS ${avx512} -mavx512vnni -mavx512bf16
     USES "vdpbf16ps ${zmm}" "vcvtneps2bf16 %zmm0, %ymm1")
   mixprec_add_backend(amx/amx.cpp FLAGS ${avx512} -mavx512vnni -mavx512bf16
     -mamx-tile -mamx-bf16 -mamx-int8

@@ -244,6 +244,19 @@ void Pointwise::run(const Context& context) const {
   });
 }
 
+const char* Pointwise::operand_at(const char* place) const {
+  for (size_t at = 0; at < count_; ++at) {
+    const View& operand = *operands_[at];
+    bool is_alike = operand.type == result.type;
+    for (int dim = 0; dim < result.dims; ++dim) {
+      is_alike =
+          is_alike && (result.sizes[dim] == 1 || operand.strides[dim] == result.strides[dim]);
+    }
+    if (is_alike) return operand.data + (place - result.data);
+  }
+  return nullptr;
+}
+
 void Pointwise::finish(const Backend& backend, const Lines& produced, const Lines& place,
                        int64_t rows, int64_t cols) const {
   const auto index_of = [&](int64_t offset) {

@@ -52,10 +52,11 @@ class Pointwise : public Epilogue {
   // Over the whole result, which is also where produced values are read.
   void run(const Context& context) const;
 
-  // For the next two, the result is dense, and a tile's rows and its columns each run along one of
-  // its dimensions.
+  // For the next three, the result is dense, and a tile's rows and its columns each run along one
+  // of its dimensions.
   void store(const Backend& backend, const mp_sink_args& args) const override;
   // `place` lies in the result.
+  [[nodiscard]] const char* operand_at(const char* place) const override;
   void finish(const Backend& backend, const Lines& produced, const Lines& place, int64_t rows,
               int64_t cols) const;
 

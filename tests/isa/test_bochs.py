@@ -19,8 +19,7 @@ def test_kernels_on_sapphire_rapids(backend):
     run = on_bochs("sapphire_rapids", "check_backends", backend)
     assert run.status == 0, run.output
     assert any("gemm_" in line and f"_{backend}:" in line for line in run.output.splitlines())
-    int8_backend = "avx512_vnni" if backend == "avx512_bf16" else backend
-    assert re.search(rf"gemm_i8_\w+_{int8_backend}: 0 wrong sums", run.output)
+    assert re.search(rf"gemm_i8_\w+_{backend}: 0 wrong sums", run.output)
 
 
 @pytest.mark.parametrize(

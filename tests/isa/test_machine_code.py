@@ -32,7 +32,7 @@ ALLOWED = {
     "avx_vnni": {"avx", "vnni"},
     "avx512": {"avx", "avx512"},
     "avx512_vnni": {"avx", "avx512", "vnni"},
-    "avx512_bf16": {"avx", "avx512", "bf16"},
+    "avx512_bf16": {"avx", "avx512", "vnni", "bf16"},
     "amx": {"avx", "avx512", "vnni", "bf16", "amx"},
     "neon": set(),
     "neon_dotprod": {"dotprod"},

@@ -72,7 +72,7 @@ void check_codes(Trial& trial, const mp_codes_kernel& kernel, Values kind, int64
   const mp_multiply_codes_args args{a.at(),    b.at<uint8_t>(),
                                     depth,     b.stride,
                                     sink.args, (rows + cols) % 2 == 0 ? nullptr : b.at<char>(),
-                                    b.cols};
+                                    b.cols,    {}};
   kernel.multiply(&args);
   if (kernel.leave != nullptr) kernel.leave(state.at());
   for (int64_t row = 0; row < rows; ++row) {

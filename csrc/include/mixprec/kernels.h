@@ -428,6 +428,13 @@ typedef struct mp_pack_codes_args {
 
 #define MP_CODE_PANEL_BYTES(mr, depth) (1024 + 2 * (mr) * (((depth) + 63) / 64 * 64))
 
+/* Memory that goes with a product's sums, which a kernel may prefetch but never reads: where they
+ * will be stored, and an operand that they will meet. They end at the first NULL. */
+typedef struct mp_hint {
+  const char* places[2];
+  int64_t row_bytes, col_bytes;
+} mp_hint;
+
 /* Sends the sums over k of value * weight, modulo 2^32 and then rounded to fp32, through `sink`.
  * That gives `rows` and `cols`, and its `sums` are ignored. If its `dst_type` is MP_I32, the
  * integers themselves are stored, plus those of an `addend`. */
@@ -439,6 +446,7 @@ typedef struct mp_multiply_codes_args {
   /* Memory that will be read soon. If it is NULL, `b` itself is likely far away. */
   const char* upcoming;
   int64_t upcoming_bytes;
+  mp_hint hint;
 } mp_multiply_codes_args;
 
 typedef struct mp_codes_kernel {

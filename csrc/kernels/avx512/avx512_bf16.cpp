@@ -4,10 +4,12 @@
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
+#include "kernels/common/code_tiles.h"
 #include "kernels/common/convert.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/common/sink.h"
 #include "kernels/tables.h"
+#include "kernels/x86/integer_units.h"
 
 namespace mp {
 namespace {
@@ -61,8 +63,12 @@ void multiply_directly(const mp_direct_args* args) {
 
 constexpr mp_direct_kernel kDirect = {scan_rows, multiply_directly};
 
+// Only AMD's cores choose this backend, and Zen 4 reads one stream faster than several short ones.
+constexpr mp_codes_kernel kGemmI8 =
+    CodeKernel<VnniUnit, 8, 32, 64, 8, 32768>::table("gemm_i8_8x32_avx512_bf16");
+
 constexpr mp_backend make_table() {
-  mp_backend table = extension_table("avx512_bf16", &mp_backend::gemm_bf16, &kGemmBf16);
+  mp_backend table = extension_table("avx512_bf16", &mp_backend::gemm_bf16, &kGemmBf16, &kGemmI8);
   table.direct_bf16 = &kDirect;
   table.convert = convert;
   table.sink = sink;

@@ -130,10 +130,11 @@ class CodePacker {
           const bool is_small = Unit::kClamps && value >= -128 && value <= 127;
           has_large = has_large || !is_small;
           outlier_total += value;
-          store(second_ + count++ * sizeof(Outlier),
-                Outlier{static_cast<uint32_t>(k / 4 * kChunkBytes),
-                        (is_small ? value & 0xFFU : 1U) << k % 4 * 8,
-                        static_cast<uint16_t>(is_small ? 1 : value) * 0x00010001U});
+          // Field by field: a copy of the whole would stall on the stores that built it.
+          auto& outlier = reinterpret_cast<Outlier*>(second_)[count++];
+          outlier.offset = static_cast<uint32_t>(k / 4 * kChunkBytes);
+          outlier.selector = (is_small ? value & 0xFFU : 1U) << k % 4 * 8;
+          outlier.value = static_cast<uint16_t>(is_small ? 1 : value) * 0x00010001U;
         }
       }
       header_.start[row] = -((sum_lanes(totals) + outlier_total) << 7);

@@ -71,14 +71,19 @@ struct QuadUnit {  // NOLINT(bugprone-crtp-constructor-accessibility): no unit i
   template <int64_t Rows, int64_t Vectors>
   static MP_INLINE void add_words(U32 (&sums)[Rows][Vectors], const char* codes,
                                   const TileWeights& weights) {
+    // So few sums would wait for the unit's latency, unless each step starts a chain of its own.
+    constexpr bool kIsApart = Rows * Vectors <= 2;
+    U32 own[Rows][Vectors] = {};
     MP_UNROLL
     for (int64_t word = 0; word < kStepWords; ++word) {
       add_word(
-          sums, codes + 4 * word,
+          kIsApart ? own : sums, codes + 4 * word,
           [&](int64_t v) MP_INLINE_LAMBDA { return load<U32>(weights.at(v, word * kChunkBytes)); },
           [](U32 sum, U32 four, U32 row)
               MP_INLINE_LAMBDA { return Unit::add_quads(sum, four, row); });
     }
+    if constexpr (kIsApart)
+      for_each_sum<Rows, Vectors>([&](int64_t row, int64_t v) { sums[row][v] += own[row][v]; });
   }
 
   // Puts the sums in order, if `add_words` keeps another.
@@ -121,8 +126,10 @@ struct TileCodes {
 };
 
 // A tile has MR x NR sums. Fewer rows take more columns, up to MaxCols, since several streams of
-// weights come from memory faster than one. Panels have room for PanelRows rows.
-template <class Unit, int64_t MR, int64_t NR, int64_t MaxCols, int64_t PanelRows = MR>
+// weights come from memory faster than one, if each is at least LeastStreamBytes long. Panels have
+// room for PanelRows rows.
+template <class Unit, int64_t MR, int64_t NR, int64_t MaxCols, int64_t PanelRows = MR,
+          int64_t LeastStreamBytes = 0>
 class CodeKernel {
  public:
   static void multiply(const mp_multiply_codes_args* args) {
@@ -143,8 +150,9 @@ class CodeKernel {
 
  private:
   static constexpr int64_t kRunCols = 256;  // of sums that are finished together
-  // What a stream of 10 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds.
-  static constexpr int64_t kAheadBytes = 1024;
+  // What a stream of 20 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds. It
+  // is fetched into L2, which can wait for more misses than L1.
+  static constexpr int64_t kAheadBytes = 2048;
 
   struct Prefetch {
     const char* next;
@@ -164,6 +172,7 @@ class CodeKernel {
     constexpr int64_t kCols = min(MaxCols, Rows * 4 <= MR ? 4 * NR : Rows * 2 <= MR ? 2 * NR : NR);
     constexpr int64_t kLeastCols = min(NR, MP_PANEL_COLS);
     const mp_sink_args& sink = args.sink;
+    const bool is_one_stream = IsFar && 2 * Rows <= MR && args.b_panel_bytes < LeastStreamBytes;
     Prefetch prefetch{args.upcoming, 0};
     if (!IsFar) {
       const int64_t words = ceil_div(sink.cols, NR) * ceil_div(args.depth, 4);
@@ -173,7 +182,7 @@ class CodeKernel {
     for (int64_t first = 0; first < sink.cols; first += kRunCols) {
       const int64_t cols = min(kRunCols, sink.cols - first);
       int64_t col = 0;
-      for (; col + kCols <= round_up(cols, MP_PANEL_COLS); col += kCols) {
+      for (; !is_one_stream && col + kCols <= round_up(cols, MP_PANEL_COLS); col += kCols) {
         multiply_tile<Rows, kCols / kLanes, IsFar>(args, first + col, sums[0] + col, prefetch);
       }
       for (; kCols > kLeastCols && col < cols; col += kLeastCols) {
@@ -218,6 +227,14 @@ class CodeKernel {
     const TileWeights all{
         advance(args.b, col / MP_PANEL_COLS * args.b_panel_bytes + col % MP_PANEL_COLS * 4),
         args.b_panel_bytes};
+    for (const char* place : args.hint.places) {
+      if (place == nullptr) break;
+      place += col * args.hint.col_bytes;
+      for_each_sum<Rows, ceil_div(Vectors * kLanes, 16)>([&](int64_t row, int64_t line) {
+        __builtin_prefetch(place + row * args.hint.row_bytes + 16 * line * args.hint.col_bytes, 0,
+                           2);
+      });
+    }
     U32 sums[Rows][Vectors] = {};
     const auto add_plane = [&](const char* plane) MP_INLINE_LAMBDA {
       Prefetch ahead = prefetch;
@@ -225,8 +242,9 @@ class CodeKernel {
         for_each_sum<kStepWords, IsFar ? ceil_div(Vectors * kLanes, MP_PANEL_COLS) : 1>(
             [&](int64_t word, int64_t panel) MP_INLINE_LAMBDA {
               if constexpr (IsFar) {
-                __builtin_prefetch(weights.first + panel * weights.panel_bytes +
-                                   word * kChunkBytes + kAheadBytes);
+                __builtin_prefetch(
+                    weights.first + panel * weights.panel_bytes + word * kChunkBytes + kAheadBytes,
+                    0, 2);
               } else {
                 __builtin_prefetch(ahead.next, 0, 2);
                 ahead.next += ahead.step;

@@ -117,8 +117,9 @@ class DotTile {
   static constexpr int64_t kStepBytes = kStep * size_of(Type);
   // A single sum for each line would wait for each FMA.
   static constexpr int64_t kChains = Rows == 1 ? 2 : 1;
-  // What a stream of 10 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds.
-  static constexpr int64_t kAheadBytes = 1024;
+  // What a stream of 20 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds. It
+  // is fetched into L2, which can wait for more misses than L1.
+  static constexpr int64_t kAheadBytes = 2048;
 
   using Sums = F32[kChains][Rows][Cols];
 
@@ -131,7 +132,7 @@ class DotTile {
     for (int64_t col = 0; col < Cols; ++col) {
       MP_UNROLL
       for (int64_t at = 0; at < kStepBytes; at += 64)
-        __builtin_prefetch(weights(col, k) + ahead_bytes + at);
+        __builtin_prefetch(weights(col, k) + ahead_bytes + at, 0, 2);
     }
   }
 

@@ -17,7 +17,10 @@ template <mp_dtype Type>
 MP_INLINE int32_t find_peaks(const char* from, int64_t depth, int32_t* peaks) {
   I32 largest{};
   for (int64_t k = 0; k < depth; k += kLanes * MP_INT8_GROUP, peaks += kLanes) {
-    U32 lanes[kLanes] = {};
+    U32 lanes[kLanes];
+    MP_UNROLL
+    for (U32& lane : lanes)
+      lane = U32{};  // as a block, GCC would clear them with a slow `rep stos`
     for_each_group<Type>(from + k * size_of(Type), min(depth - k, kLanes * MP_INT8_GROUP),
                          [&](int64_t group, const auto& values) {
                            lanes[group] = as<U32>(half_peak(values, I32{}));
@@ -67,12 +70,17 @@ inline RowScales scales_for(const int32_t* half_peaks, int64_t groups, float hal
   return {most(typical, finest), finest};
 }
 
-// Returns how many codes exceed 128 in magnitude.
+// Returns how many codes exceed 128 in magnitude. It fetches the values `ahead` bytes on.
 template <mp_dtype Type>
-MP_INLINE int64_t round_wide(const char* from, int16_t* to, int64_t depth, float scale) {
+MP_INLINE int64_t round_wide(const char* from, int64_t ahead, int16_t* to, int64_t depth,
+                             float scale) {
+  constexpr int64_t kGroupBytes = MP_INT8_GROUP * size_of(Type);
   const F32 inverse = splat<F32>(1.0F / scale);
   U16 outliers{};
   for_each_group<Type>(from, depth, [&](int64_t group, const auto& values) {
+    MP_UNROLL
+    for (int64_t at = 0; at < kGroupBytes; at += 64)
+      __builtin_prefetch(from + group * kGroupBytes + ahead + at);
     MP_UNROLL
     for (int64_t i = 0; i < kGroupPairs; ++i) {
       const U16 codes = narrow_to_u16(as<U32>(values[i].low * inverse + kRounder) & 0xFFFF,
@@ -88,8 +96,10 @@ template <mp_dtype Type>
 void round_rows_wide(const mp_round_i16_args args) {
   int32_t peaks[kMaxGroups];
   const int64_t groups = ceil_div(args.depth, MP_INT8_GROUP);
+  const int64_t row_bytes = args.src_stride * size_of(Type);
+  const int64_t ahead = row_bytes * ceil_div(2048, max(args.depth * size_of(Type), 1));
   for (int64_t row = 0; row < args.rows; ++row) {
-    const char* from = advance(args.src, row * args.src_stride * size_of(Type));
+    const char* from = advance(args.src, row * row_bytes);
     int16_t* to = args.dst + row * args.dst_stride;
     const int32_t largest = find_peaks<Type>(from, args.depth, peaks);
     if (largest >= kInfinityBits) {
@@ -99,8 +109,8 @@ void round_rows_wide(const mp_round_i16_args args) {
     }
     const RowScales scales = scales_for(peaks, groups, as<float>(largest));
     float scale = scales.typical;
-    for (int raises = 0;
-         32 * round_wide<Type>(from, to, args.depth, scale) > args.depth && raises <= kMaxRaises;
+    for (int raises = 0; 32 * round_wide<Type>(from, ahead, to, args.depth, scale) > args.depth &&
+                         raises <= kMaxRaises;
          ++raises) {
       scale = raises < kMaxRaises ? scale * 1.25F : scales.finest;
     }

@@ -120,6 +120,10 @@ MP_INLINE void read_flipped(Reader& reader, int64_t row, int64_t word, U32 (&squ
     const char* from = reader.template corner<Transposed>(row, word);
     MP_UNROLL
     for (U32& words : square) words = reader.template next<Transposed>(from);
+  } else if (!reader.covers(row + 1, 0)) {  // all padding
+    MP_UNROLL
+    for (U32& words : square) words = U32{};
+    return;
   } else {
     U32 edge[kLanes];
     for (int64_t i = 0; i < kLanes; ++i) {

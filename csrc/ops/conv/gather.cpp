@@ -71,6 +71,13 @@ void Gather::clear() const {
   std::memset(target_, values_.zero_byte, lines_ * block_.stride * target_bytes_);
 }
 
+void Gather::clear(const LineRange& lines, int64_t column, int64_t length) const {
+  for (int64_t i = 0, line = lines.first; i < lines.count; ++i, line += lines.step) {
+    std::memset(advance(target_, (line * block_.stride + column) * target_bytes_),
+                values_.zero_byte, length * target_bytes_);
+  }
+}
+
 void Gather::copy(const LineRange& lines, int64_t column, int64_t length, int64_t source,
                   int64_t line_stride, int64_t step) const {
   if (length <= 0 || lines.count <= 0) return;

@@ -18,7 +18,9 @@ class Gather {
   Gather(const mp_backend& backend, const Values& values, const Window& window, bool transposed,
          mp_dtype type, void* staging, bool long_runs);
 
+  // To padding: the whole block, or `length` values from `column` on in each line.
   void clear() const;
+  void clear(const LineRange& lines, int64_t column, int64_t length) const;
 
   // Fills `length` values from `column` on in each line. The first line's come from `source`,
   // the next line's `line_stride` further on, and within a run they are `step` apart.

@@ -57,6 +57,10 @@ bool ImageSink::describe(const Tile& tile, mp_sink_args& args) const {
   return args.rows == tile.rows && args.cols == tile.cols;
 }
 
+mp_hint ImageSink::hint(const Tile& tile) const {
+  return dense_ ? output_.hint(run_from(tile, 0)) : mp_hint{};
+}
+
 void ImageSink::store(const Backend& backend, const Tile& tile, const float* sums,
                       int64_t stride) const {
   const bool last = channels_.last;

@@ -15,6 +15,7 @@ class ImageSink : public Sink {
   void store(const Backend& backend, const Tile& tile, const float* sums,
              int64_t stride) const override;
   bool describe(const Tile& tile, mp_sink_args& args) const override;
+  [[nodiscard]] mp_hint hint(const Tile& tile) const override;
 
  private:
   // For the tile's positions from the `first` on, as far as they lie at equal distances.

@@ -80,7 +80,7 @@ mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_d
   const Part part =
       rows_ != Rows::kEntries ? Part{window.batch, rows, depth} : Part{window.batch, depth, rows};
   const Gather gather(backend, images_, window, transposed, type, staging, long_runs_);
-  if (reads_padding_) gather.clear();
+  if (reads_padding_ && !(channels_.last && long_runs_)) gather.clear();
   if (channels_.last) {
     gather_channels_last(gather, part);
   } else if (!long_runs_ && !reads_padding_ && walks_[2].count < kLongRun) {
@@ -125,11 +125,16 @@ void PatchSource::gather_channels_last(const Gather& gather, const Part& part) c
     for (const Run* run = runs; run != runs + run_count; ++run) {
       const int64_t from_slice = along.slice * depth.step + run->slice;
       const int64_t from_row = along.row * height.step + run->row;
-      if (!depth.reaches(from_slice) || !height.reaches(from_row)) continue;
+      // Few long runs meet padding, so the block has not been cleared for them.
+      if (!depth.reaches(from_slice) || !height.reaches(from_row)) {
+        if (long_runs_) gather.clear({line, along.count}, run->column, run->length);
+        continue;
+      }
       const int64_t row_start =
           ((along.image * depth.extent + from_slice) * height.extent + from_row) * row_values;
       const auto start_of = [&](int64_t i) { return (along.col + i) * stride + run->offset; };
       const auto copy_clipped = [&](int64_t i) {
+        if (long_runs_) gather.clear({line + i, 1}, run->column, run->length);
         const int64_t skipped = max(0, -start_of(i));
         gather.copy({line + i, 1}, run->column + skipped,
                     min(run->length, row_values - start_of(i)) - skipped,
