@@ -4,9 +4,11 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import mixprec
-from layers.common import PRECISIONS, assert_same, distance
+from layers.common import PRECISIONS
 from mixprec._ops import recording
+from support.contract import relative_error
 from support.differential import CALLS, assert_agrees, cases, outcome
+from support.same import assert_same
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
@@ -30,7 +32,7 @@ def test_causal_biases(precision, bias):
     visible = torch.ones(8, 20, dtype=torch.bool).tril(12 * (bias is causal_lower_right))
     with mixprec.autocast(precision):
         result = F.scaled_dot_product_attention(*heads, attn_mask=bias(8, 20))
-    assert distance(result, F.scaled_dot_product_attention(*heads, visible)) < 0.02
+    assert relative_error(result, F.scaled_dot_product_attention(*heads, visible)) < 0.02
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -7,12 +7,13 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
-from layers.common import assert_same, batch, mlp
+from layers.common import batch, mlp
 from mixprec._autocast import context, replay
 from mixprec._core.state import thread
 from mixprec._ops import recording
 from mixprec._torch import autograd
 from support.contract import is_block_integer
+from support.same import assert_same
 
 FP8, BF16, OFF = mixprec.autocast("fp8"), mixprec.autocast("bf16"), mixprec.autocast(enabled=False)
 NONE = contextlib.nullcontext()

@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
-from layers.common import assert_same, batch, distance, snapshot
+from layers.common import batch
 from mixprec._ops import recording
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 DELAYED = mixprec.DelayedScaling(amax_history_len=2)
 
@@ -43,7 +45,7 @@ def training(model, function, region=contextlib.nullcontext, batches=(2, 3, 5)):
         output.float().square().sum().backward()
         optimizer.step()
         gradients = torch.cat([p.grad.flatten() for p in model.parameters()])
-        histories = [x.flatten() for name, x in snapshot(model).items() if "history" in name]
+        histories = [x.flatten() for name, x in cloned_state(model).items() if "history" in name]
         seen += [output, gradients, *histories]
     return seen
 
@@ -58,7 +60,7 @@ def assert_compiles(model, backend="aot_eager", tolerance=1e-3, **options):
     assert len(products) == len(eager_products) > 0
     for actual, reference in zip(ours, expected, strict=True):
         assert actual.dtype == reference.dtype
-        assert distance(actual, reference) < tolerance
+        assert relative_error(actual, reference) < tolerance
 
 
 @pytest.mark.parametrize(

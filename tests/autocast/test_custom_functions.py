@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from torch.amp import custom_bwd, custom_fwd
 
 import mixprec
-from layers.common import PRECISIONS, assert_same, batch, distance, mlp
+from layers.common import PRECISIONS, batch, mlp
 from mixprec._ops import recording
+from support.contract import relative_error
+from support.same import assert_same
 
 # The forward pass, and the gradients of its two operands.
 FORMULAS = {
@@ -77,7 +79,7 @@ def test_what_trains_under_torch_autocast_trains_in_a_region(formula, decorator)
     expected = gradients(function, contextlib.nullcontext())
     for region in (torch.autocast("cpu"), *map(mixprec.autocast, PRECISIONS)):
         for ours, theirs in zip(gradients(function, region), expected, strict=True):
-            assert distance(ours, theirs) < 0.08
+            assert relative_error(ours, theirs) < 0.08
 
 
 @pytest.mark.parametrize("decorator, products", [("none", 3), ("plain", 5), ("fp32", 2)])
@@ -104,7 +106,7 @@ def test_batched_gradients(decorator):
     for precision in ("bf16", "fp8"):
         batched = gradients(function, mixprec.autocast(precision), is_grads_batched=True)
         for ours, theirs in zip(batched, expected, strict=True):
-            assert distance(ours, theirs) < 0.08
+            assert relative_error(ours, theirs) < 0.08
 
 
 class Product(torch.autograd.Function):
@@ -154,7 +156,7 @@ def weight_gradient(way, region):
 @pytest.mark.parametrize("way", ["operator", "grad", "vmap", "compile"])
 def test_a_backward_that_torch_wraps(way, precision):
     expected = weight_gradient("apply", lambda function: function)
-    assert distance(weight_gradient(way, mixprec.autocast(precision)), expected) < 0.08
+    assert relative_error(weight_gradient(way, mixprec.autocast(precision)), expected) < 0.08
 
 
 def test_a_region_leaves_the_backward_of_a_quantized_layer_alone():

@@ -10,18 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mixprec
-from layers.common import (
-    E5M2,
-    PRECISIONS,
-    assert_same,
-    batch,
-    dense,
-    distance,
-    precision_used,
-    rounded,
-    to_fp8,
-)
+from layers.common import E5M2, PRECISIONS, batch, dense, precision_used, rounded, to_fp8
 from mixprec._ops import recording
+from support.contract import relative_error
+from support.same import assert_same
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float32}
 
@@ -64,7 +56,7 @@ def test_products_and_their_gradients(name, precision):
     reference = function(*wide, c.double())
     assert products
     assert result.dtype == DTYPES[precision]
-    assert distance(result, reference.to(result.dtype)) < 1e-4
+    assert relative_error(result, reference.to(result.dtype)) < 1e-4
 
     gradient = torch.randn_like(result)
     seen = (
@@ -75,7 +67,7 @@ def test_products_and_their_gradients(name, precision):
     expected = torch.autograd.grad(reference, wide, seen)
     for ours, theirs in zip(torch.autograd.grad(result, (a, b), gradient), expected, strict=True):
         assert ours.dtype == torch.float32
-        assert distance(ours, theirs) < 1e-4
+        assert relative_error(ours, theirs) < 1e-4
 
 
 def test_the_bias_is_not_rounded_and_operands_may_differ_in_dtype():
@@ -164,7 +156,7 @@ def test_attention(precision, mask, length):
         [y, *torch.autograd.grad(y.float().square().sum(), heads)] for y in (result, attend())
     ]
     for ours, theirs in zip(*outputs, strict=True):
-        assert 0 < distance(ours, theirs) < 0.02
+        assert 0 < relative_error(ours, theirs) < 0.02
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -175,7 +167,7 @@ def test_a_stock_transformer_layer_leaves_its_fast_path(precision, training):
     with torch.no_grad(), mixprec.autocast(precision), recording() as products:
         result = layer(x)
     assert len(products) == 5
-    assert distance(result, layer(x)) < 0.05
+    assert relative_error(result, layer(x)) < 0.05
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

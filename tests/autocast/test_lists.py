@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import mixprec
-from layers.common import assert_same, batch, dense, distance
+from layers.common import batch, dense
 from mixprec._autocast import lists
+from support.contract import relative_error
 from support.differential import assert_agrees, outcome
+from support.same import assert_same
 
 
 def test_levels():
@@ -81,8 +83,8 @@ def test_running_statistics_are_still_updated(listed, dtype):
         output = layer(batch().to(dtype))
     output.sum().backward()
     assert output.dtype != dtype
-    assert distance(output, reference(batch())) < 0.01
-    assert distance(layer.running_mean, reference.running_mean) < 0.01
+    assert relative_error(output, reference(batch())) < 0.01
+    assert relative_error(layer.running_mean, reference.running_mean) < 0.01
 
 
 RECURRENT = [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell]

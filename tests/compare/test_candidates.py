@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 import mixprec
+from support.contract import relative_error
 
 
 def mlp(*middle):
@@ -22,10 +23,6 @@ def mlp(*middle):
 @dataclasses.dataclass
 class Result:
     value: object
-
-
-def error_of(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def llama():
@@ -55,7 +52,7 @@ def test_each_error_is_that_of_the_printed_code_and_of_apply():
         code = candidate.code if "run(" in candidate.code else f"run({candidate.code})"
         exec(code, names | {"run": lambda each, found=outputs: found.append(run(each))})
         assert torch.equal(*outputs)
-        assert candidate.error == pytest.approx(error_of(outputs[0], run(model)), rel=1e-6)
+        assert candidate.error == pytest.approx(relative_error(outputs[0], run(model)), rel=1e-6)
     assert result["int8, compiled"].startup_seconds > 0
 
 
@@ -99,7 +96,9 @@ def test_training_compares_the_gradients(only):
     assert [x.name for x in result] == ["stock fp32", "stock bf16, autocast", "bf16", "int8"]
     for candidate in result:
         actual = gradients(candidate.apply(copy.deepcopy(model)), run)
-        assert candidate.error == pytest.approx(error_of(actual, gradients(model, run)), rel=1e-6)
+        assert candidate.error == pytest.approx(
+            relative_error(actual, gradients(model, run)), rel=1e-6
+        )
 
 
 def test_other_dropout_masks_are_no_error(only):
@@ -160,7 +159,7 @@ def test_generated_tokens_are_judged_by_their_logits(only):
 def test_results_of_any_form_give_the_same_error(only, wrap):
     only("int8")
     model, input = mlp(), torch.randn(4, 64)
-    expected = error_of(mixprec.quantize(copy.deepcopy(model))(input), model(input).detach())
+    expected = relative_error(mixprec.quantize(copy.deepcopy(model))(input), model(input).detach())
     result = mixprec.compare(model, lambda each: wrap(each(input)))
     assert result["int8"].error == pytest.approx(expected, rel=1e-6)
 
@@ -173,7 +172,7 @@ def test_without_floats_the_models_own_output_is_judged(only, wrap):
     only("int8")
     model, input = mlp(), torch.randn(4, 64)
     outputs = [x(input).detach() for x in (mixprec.quantize(copy.deepcopy(model)), model)]
-    expected = error_of(*(x - x.mean(1, keepdim=True) for x in outputs))
+    expected = relative_error(*(x - x.mean(1, keepdim=True) for x in outputs))
     result = mixprec.compare(model, lambda each: wrap(each.forward(input)))
     assert result["int8"].error == pytest.approx(expected, rel=1e-4)
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mixprec
-from layers.common import E5M2, HISTORY, assert_same, batch, distance, mlp, snapshot, to_fp8, train
+from layers.common import E5M2, HISTORY, batch, mlp, to_fp8, train
 from mixprec.compat.ipex.quantization.fp8 import (
     DelayedScaling,
     Format,
@@ -16,6 +16,8 @@ from mixprec.compat.ipex.quantization.fp8 import (
     fp8_autocast,
     prepare_fp8,
 )
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 
 def test_a_cnn_trains_in_fp8_and_reloads(tmp_path):
@@ -50,7 +52,7 @@ def test_fp8_is_off_unless_a_region_enables_it():
     stock = mlp()
     model = prepare_fp8(stock)
     with fp8_autocast(enabled=True):
-        assert distance(model(batch()), stock(batch())) > 1e-3
+        assert relative_error(model(batch()), stock(batch())) > 1e-3
         with fp8_autocast():
             assert_same(model(batch()), stock(batch()))
     assert_same(model(batch()), stock(batch()))
@@ -61,16 +63,16 @@ def test_prepare_copies_the_model_and_the_optimizer_with_its_state():
     stock, outside = mlp(), nn.Parameter(torch.ones(1))
     stock_optimizer = torch.optim.Adam([*stock.parameters(), outside])
     train(stock, stock_optimizer, range(2))
-    before, random_state = snapshot(stock), torch.get_rng_state()
+    before, random_state = cloned_state(stock), torch.get_rng_state()
     model, optimizer = prepare_fp8(stock, stock_optimizer)
     assert_same(torch.get_rng_state(), random_state)
     assert (type(stock[0]), type(model[0])) == (nn.Linear, FP8Linear)
     assert optimizer.param_groups[0]["params"][-1] is outside
 
     train(model, optimizer, range(2, 4))
-    assert_same(snapshot(stock), before)
+    assert_same(cloned_state(stock), before)
     train(stock, stock_optimizer, range(2, 4))
-    assert_same(snapshot(model), snapshot(stock))
+    assert_same(cloned_state(model), cloned_state(stock))
 
 
 def test_a_layer_built_directly():
@@ -82,7 +84,7 @@ def test_a_layer_built_directly():
 
     with fp8_autocast(True, False, DelayedScaling(0, 1, Format.E5M2, 4, "most_recent")):
         output = layer(x)
-        assert distance(output, power_of_two(x) @ power_of_two(layer.weight).T) < 1e-3
+        assert relative_error(output, power_of_two(x) @ power_of_two(layer.weight).T) < 1e-3
         assert layer(x[0]).shape == (7,)
         for clone in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
             assert_same(clone(x), output)
@@ -96,11 +98,11 @@ def test_inference_leaves_calibrated_scales_alone():
     with torch.no_grad():
         with fp8_autocast(enabled=True, calibrating=True):
             assert_same(model(batch()), mlp()(batch()))
-        calibrated = snapshot(model)
+        calibrated = cloned_state(model)
         with fp8_autocast(enabled=True):
             model(batch() * 100)
     assert calibrated["0." + HISTORY][0, 1] == batch().abs().max()
-    assert_same(snapshot(model), calibrated)
+    assert_same(cloned_state(model), calibrated)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from layers.common import HISTORY, assert_same, distance, snapshot, to_fp8
+from layers.common import HISTORY, to_fp8
 from mixprec.compat.ipex.quantization import fp8
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 DATA = Path(__file__).parents[1] / "data"
 CASTS = json.loads((DATA / "ipex-2.8-fp8-casts.json").read_text())["cases"]
@@ -66,7 +68,7 @@ def test_calibration_records_the_same_histories():
     for step in TRACE["steps"]:
         with torch.no_grad(), fp8.fp8_autocast(calibrating=True, fp8_recipe=RECIPE):
             output = model(torch.tensor(step["input"]))
-        assert distance(output, torch.tensor(step["output"])) < 5e-3
+        assert relative_error(output, torch.tensor(step["output"])) < 5e-3
         assert_histories_match(model, step)
 
 
@@ -81,7 +83,7 @@ def test_a_checkpoint_loads_and_gives_the_scales_of_the_next_step():
     product = to_fp8(x, scale=input_scale) @ to_fp8(layer.weight, scale=weight_scale).T
     with torch.no_grad():
         with fp8.fp8_autocast(enabled=True, fp8_recipe=RECIPE):
-            assert distance(layer(x), product + layer.bias) < 1e-3
+            assert relative_error(layer(x), product + layer.bias) < 1e-3
         with fp8.fp8_autocast(calibrating=True, fp8_recipe=RECIPE):
             model(torch.tensor(step["input"]))
     assert_histories_match(model, step)
@@ -97,7 +99,7 @@ def test_loading_changes_neither_torch_nor_the_checkpoint():
     with torch.serialization.safe_globals([io.BytesIO]):
         fp8.load_checkpoint(CHECKPOINT)
         second.load_state_dict(torch.load(CHECKPOINT))
-    assert_same(snapshot(first), snapshot(second))
+    assert_same(cloned_state(first), cloned_state(second))
 
 
 def test_gradient_history_non_finite_values_and_no_state():

@@ -8,8 +8,9 @@ from torch import nn, optim
 import mixprec
 from mixprec._ops import recording
 from mixprec.compat import ipex
-from optim.common import assert_same, mlp, train, values
+from optim.common import mlp, train
 from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -40,7 +41,7 @@ def test_an_adagrad_step_of_a_linear_agrees_with_fp32(inputs, outputs, bias, dty
             assert relative_error(model.get_parameter(name).grad, parameter.grad) <= limit
             # Adagrad's first step is the gradient's sign, which rounding may flip near zero.
             clear = parameter.grad.abs() > 10 * limit
-            torch.testing.assert_close(values(model)[name][clear], parameter[clear])
+            torch.testing.assert_close(cloned_state(model)[name][clear], parameter[clear])
 
 
 @pytest.mark.parametrize(
@@ -64,15 +65,15 @@ def test_levels_and_copies(options, path, inplace):
     with recording() as products:
         train(model, optimizer, range(1))
     assert products
-    assert not torch.equal(values(model)["0.weight"], mlp()[0].weight)
-    assert_same(values(given), values(model if inplace else mlp()))
+    assert not torch.equal(cloned_state(model)["0.weight"], mlp()[0].weight)
+    assert_same(cloned_state(given), cloned_state(model if inplace else mlp()))
 
 
 def test_a_copy_of_lbfgs_trains_the_copy():
     given = mlp()
     model, optimizer = ipex.optimize(given, torch.bfloat16, optim.LBFGS(given.parameters(), 0.1))
     train(model, optimizer, range(1))
-    assert not torch.equal(values(model)["0.weight"], given[0].weight)
+    assert not torch.equal(cloned_state(model)["0.weight"], given[0].weight)
 
 
 class Network(nn.Module):
@@ -127,7 +128,7 @@ def test_what_cannot_be_folded_is_left():
     with pytest.warns(UserWarning, match="not folded"):
         assert isinstance(ipex.optimize(Network("branches").eval()).norm, nn.BatchNorm2d)
     training = Network()
-    assert_same(values(ipex.optimize(training, torch.bfloat16)), values(training))
+    assert_same(cloned_state(ipex.optimize(training, torch.bfloat16)), cloned_state(training))
 
 
 @pytest.mark.parametrize(
@@ -188,4 +189,4 @@ def test_the_fp16_loop_takes_either_scaler(scaler_class, set_to_none):
             scaler.step(optimizer)
             scaler.update()
         assert scaler.get_scale() == 2.0**15
-        assert_same(values(model)["0.0"], torch.full((3,), -(2.0**-28)))
+        assert_same(cloned_state(model)["0.0"], torch.full((3,), -(2.0**-28)))

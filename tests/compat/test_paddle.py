@@ -11,8 +11,9 @@ from torch.testing import assert_close
 import mixprec
 from mixprec.compat import paddle
 from mixprec.compat.paddle._operators import TORCH_NAMES
-from optim.common import assert_same, mlp, train, values
+from optim.common import mlp, train
 from support.process import ROOT, python_output
+from support.same import assert_same, cloned_state
 
 HALF, FULL = torch.float16, torch.float32
 
@@ -56,10 +57,10 @@ def test_decorate_at_o2_takes_lists():
     options = {"master_grad": True, "excluded_layers": [models[1][3], nn.Conv2d]}
     assert paddle.amp.decorate(models, optimizers, "O2", **options) == (models, optimizers)
     assert [model[3].weight.dtype for model in models] == [HALF, FULL]
-    assert_same(values(models[0]), values(mlp()))
+    assert_same(cloned_state(models[0]), cloned_state(mlp()))
     train(models[1], optimizers[1], range(1))
     assert (models[1][0].weight.dtype, models[1][0].weight.grad.dtype) == (HALF, FULL)
-    assert not torch.equal(values(models[1])["0.weight"], mlp()[0].weight)
+    assert not torch.equal(cloned_state(models[1])["0.weight"], mlp()[0].weight)
 
 
 def test_decorate_without_masters_and_with_a_dtype_to_save_in():
@@ -67,7 +68,7 @@ def test_decorate_without_masters_and_with_a_dtype_to_save_in():
     optimizer = optim.SGD(model.parameters())
     paddle.amp.decorate(model, optimizer, "O2", "bfloat16", False, "float64")
     assert type(optimizer) is optim.SGD
-    assert_same(values(model)["0.weight"], mlp()[0].weight.bfloat16().double())
+    assert_same(cloned_state(model)["0.weight"], mlp()[0].weight.bfloat16().double())
 
 
 def test_the_scaler_has_paddles_state():

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mixprec
 from mixprec.distributed import compress_gradients
+from support.contract import relative_error
 from support.process import python_output
 from support.ranks import launch
 from support.replicas import assert_identical, classifier, final_loss, message_of, sgd, train
@@ -56,10 +57,6 @@ def noise(rank, step=0):
 
 def true_mean(step=0):
     return sum(noise(rank, step).double() for rank in range(3)) / 3
-
-
-def relative_error(result, expected):
-    return ((result.double() - expected).norm() / expected.norm()).item()
 
 
 def with_each_group(function):

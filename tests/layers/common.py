@@ -5,6 +5,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from support.contract import relative_error
+
 PRECISIONS = ["bf16", "fp16", "fp8"]
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 HISTORY = "amax_history_v1"
@@ -31,11 +33,6 @@ def batch(seed=1, rows=6, features=12):
     return torch.randn(rows, features, generator=torch.Generator().manual_seed(seed))
 
 
-def distance(actual, expected):
-    actual, expected = actual.detach().double(), expected.detach().double()
-    return float((actual - expected).norm() / expected.norm())
-
-
 def to_fp8(tensor, dtype=E4M3, scale=None):
     values = tensor.detach().float().numpy()
     top = np.float32(ml_dtypes.finfo(dtype).max)
@@ -59,7 +56,7 @@ def precision_used(layer, x, output=None):
     """Which rounding of the operands explains the layer's output."""
     output = layer(x) if output is None else output
     distances = {
-        precision: distance(output, oracle(layer, x, precision).to(output.dtype))
+        precision: relative_error(output, oracle(layer, x, precision).to(output.dtype))
         for precision in ["stock", *PRECISIONS]
     }
     best = min(distances, key=distances.get)
@@ -72,11 +69,3 @@ def train(model, optimizer, steps):
         optimizer.zero_grad()
         model(batch(step) * (1 + step % 3)).square().mean().backward()
         optimizer.step()
-
-
-def snapshot(model):
-    return {key: value.clone() for key, value in model.state_dict().items()}
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
-from layers.common import assert_same, batch, mlp, snapshot
+from layers.common import batch, mlp
+from support.same import assert_same, cloned_state
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=2)
 REGIONS = {
@@ -37,7 +38,7 @@ def assert_checkpointing_changes_nothing(recomputed, step, recipe=None):
             optimizer.zero_grad()
             output = step(model, x, call)
             optimizer.step()
-            seen.append([output, x.grad, [p.grad for p in model.parameters()], snapshot(model)])
+            seen.append([output, x.grad, [p.grad for p in model.parameters()], cloned_state(model)])
         return seen
 
     assert_same(trace(recomputed), trace(lambda function, x: function(x)))

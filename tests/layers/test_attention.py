@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mixprec
-from layers.common import PRECISIONS, assert_same, distance, rounded
+from layers.common import PRECISIONS, rounded
+from support.contract import relative_error
+from support.same import assert_same
 
 WIDTH, HEADS = 12, 2
 LONG = 9  # More queries than GEMV takes.
@@ -86,7 +88,7 @@ def test_every_option_matches_stock(case):
             assert actual is None
         else:
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            assert distance(actual, expected) < 3e-3
+            assert relative_error(actual, expected) < 3e-3
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -110,8 +112,8 @@ def test_each_product_is_rounded_as_documented(precision, training):
     with torch.no_grad(), mixprec.exact():
         output, actual_weights = layer.train(training)(x, x, x, average_attn_weights=False)
         plain = stock.train(training)(x, x, x)[0]
-    assert distance(actual_weights, weights) < 1e-5
-    assert distance(output, expected) < 0.1 * distance(output, plain)
+    assert relative_error(actual_weights, weights) < 1e-5
+    assert relative_error(output, expected) < 0.1 * relative_error(output, plain)
     assert output.stride() == plain.stride()
 
 
@@ -131,7 +133,7 @@ def test_fully_masked_queries_behave_as_in_stock(length, need_weights):
 def test_a_learned_mask_gets_its_gradient(length):
     x, mask = sequence(length), torch.randn(length, length, requires_grad=True)
     outputs = [layer(x, x, x, attn_mask=mask, need_weights=False)[0] for layer in pair()]
-    assert distance(*(torch.autograd.grad(y.square().sum(), mask)[0] for y in outputs)) < 1e-2
+    assert relative_error(*(torch.autograd.grad(y.square().sum(), mask)[0] for y in outputs)) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_queries_keys_and_values_have_their_own_scales():
         newest = state[f"{name}_proj_amax_history_v1"][:, 1]
         assert newest[:2].tolist() == [x.abs().max(), weight.abs().max()]
         assert newest[2] > 0
-    assert distance(layer(*inputs)[0], stock(*inputs)[0]) < 0.15
+    assert relative_error(layer(*inputs)[0], stock(*inputs)[0]) < 0.15
 
 
 def test_out_proj_can_be_left_out_but_not_converted_alone():
@@ -265,8 +267,8 @@ def test_nested_input_as_an_encoder_passes_it(average):
         ours, stock = (
             layer.eval()(x, x, x, average_attn_weights=average) for layer in pair(batch_first=True)
         )
-    assert 0 < distance(torch.cat(ours[0].unbind()), torch.cat(stock[0].unbind())) < 3e-3
-    assert distance(ours[1], stock[1]) < 3e-3
+    assert 0 < relative_error(torch.cat(ours[0].unbind()), torch.cat(stock[0].unbind())) < 3e-3
+    assert relative_error(ours[1], stock[1]) < 3e-3
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -280,6 +282,6 @@ def test_whole_transformer(training):
         torch.manual_seed(1)
         with torch.no_grad():
             outputs.append(each(*inputs, tgt_mask=mask))
-    assert 0 < distance(*outputs) < 3e-3
+    assert 0 < relative_error(*outputs) < 3e-3
     rows = mixprec.report(model, *inputs, tgt_mask=mask)
     assert [(row.precision, row.calls) for row in rows] == [("fp16", 1)] * 10

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import mixprec
-from layers.common import PRECISIONS, assert_same, batch, dense, precision_used
+from layers.common import PRECISIONS, batch, dense, precision_used
+from support.same import assert_same
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.float32}
 

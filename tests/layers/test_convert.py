@@ -8,19 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import mixprec
-from layers.common import (
-    PRECISIONS,
-    Tagged,
-    assert_same,
-    batch,
-    dense,
-    distance,
-    mlp,
-    oracle,
-    precision_used,
-    snapshot,
-    train,
-)
+from layers.common import PRECISIONS, Tagged, batch, dense, mlp, oracle, precision_used, train
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 
 @pytest.mark.parametrize(
@@ -57,7 +47,7 @@ def test_any_shape_matches_the_rounded_product(precision, leading, inputs, outpu
     x = torch.randn(*leading, inputs)
     y = layer(x)
     assert y.shape == (*leading, outputs)
-    assert distance(y, oracle(layer, x, precision)) < 1e-3
+    assert relative_error(y, oracle(layer, x, precision)) < 1e-3
 
 
 def test_parameters_hooks_and_sharing_survive():
@@ -196,8 +186,8 @@ def test_parametrization_in_any_order(convert_first, revert_first):
 
 def test_convert_does_not_run_a_stateful_parametrization():
     layer = parametrizations.spectral_norm(dense())
-    before = snapshot(layer)
-    assert_same(snapshot(mixprec.convert(layer, "bf16")), before)
+    before = cloned_state(layer)
+    assert_same(cloned_state(mixprec.convert(layer, "bf16")), before)
 
 
 def test_pruned_layer():
@@ -224,7 +214,7 @@ def test_encoder_fast_paths_do_not_bypass_layers(padded):
     ordinary = model(x, src_key_padding_mask=mask)
     with torch.no_grad():
         inference = model(x, src_key_padding_mask=mask)
-    assert distance(inference, ordinary) < 0.1 * distance(ordinary, stock)
+    assert relative_error(inference, ordinary) < 0.1 * relative_error(ordinary, stock)
     rows = mixprec.report(model, x, src_key_padding_mask=mask)
     assert [(row.precision, row.calls) for row in rows] == [("fp8", 1)] * 8
     mixprec.revert(model)
@@ -240,18 +230,18 @@ def test_tied_weights_stay_one_parameter_with_summed_gradients():
     mixprec.convert(model, "bf16")
     for each in (model, stock):
         each(torch.arange(9)).square().sum().backward()
-    assert distance(model[0].weight.grad, stock[0].weight.grad) < 1e-2
-    model.load_state_dict(snapshot(model))
+    assert relative_error(model[0].weight.grad, stock[0].weight.grad) < 1e-2
+    model.load_state_dict(cloned_state(model))
     assert model[1].weight is model[0].weight
 
 
 def test_frozen_layers_stay_frozen():
     model = mlp()
-    frozen = snapshot(model[0].requires_grad_(False))
+    frozen = cloned_state(model[0].requires_grad_(False))
     mixprec.convert(model, "fp8")
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
     train(model, optimizer, range(2))
-    assert_same(snapshot(model[0]), frozen)
+    assert_same(cloned_state(model[0]), frozen)
     assert model[0].weight.grad is None
     assert len(optimizer.state) == 2
 

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mixprec
-from layers.common import E5M2, HISTORY, PRECISIONS, assert_same, distance, rounded, to_fp8
+from layers.common import E5M2, HISTORY, PRECISIONS, rounded, to_fp8
+from support.contract import relative_error
+from support.same import assert_same
 
 NAMES = [f"Conv{kind}{rank}d" for kind in ("", "Transpose") for rank in (1, 2, 3)]
 
@@ -54,15 +56,15 @@ def test_every_option_matches_float64(precision, case):
     exact_layer, exact_x = reference(stock, x, precision)
     output, expected = layer(x), exact_layer(exact_x)
     assert (output.shape, output.dtype) == (expected.shape, torch.float32)
-    assert distance(output, expected) < 1e-3
+    assert relative_error(output, expected) < 1e-3
 
     gradient = torch.randn_like(output)
     output.backward(gradient)
     expected.backward(
         to_fp8(gradient, E5M2) if precision == "fp8" else rounded(gradient, precision)
     )
-    assert distance(x.grad, exact_x.grad) < 1e-3
-    assert distance(layer.weight.grad, exact_layer.weight.grad) < 1e-3
+    assert relative_error(x.grad, exact_x.grad) < 1e-3
+    assert relative_error(layer.weight.grad, exact_layer.weight.grad) < 1e-3
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -83,7 +85,7 @@ def test_output_size():
     stock, x = nn.ConvTranspose2d(4, 3, 3, stride=3), image("2d")
     layer = mixprec.convert(copy.deepcopy(stock), "bf16")
     exact_layer, exact_x = reference(stock, x, "bf16")
-    assert distance(layer(x, output_size=[16, 17]), exact_layer(exact_x, [16, 17])) < 1e-3
+    assert relative_error(layer(x, output_size=[16, 17]), exact_layer(exact_x, [16, 17])) < 1e-3
     assert 0 < mixprec.report(layer, x, output_size=[16, 17])[""].error < 1e-2
     with pytest.raises(ValueError, match="valid sizes range"):
         layer(x, [16, 18])
@@ -103,7 +105,7 @@ def test_parametrized_weight():
     stock, x = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3)), image("1d")
     expected = torch.conv1d(rounded(x, "fp8"), rounded(stock.weight, "fp8"), stock.bias.double())
     layer = mixprec.convert(stock, "fp8")
-    assert distance(layer(x), expected) < 1e-3
+    assert relative_error(layer(x), expected) < 1e-3
     layer(x).square().sum().backward()
     assert all(p.grad.any() for p in layer.parameters())
     nn.utils.parametrize.remove_parametrizations(layer, "weight")
@@ -129,7 +131,9 @@ def test_delayed_scaling_uses_the_earlier_step(kind):
     amax = torch.stack([x.abs().max(), stock.weight.abs().max(), torch.tensor(3.0)])
     assert_same(layer.state_dict()[HISTORY][:, 1], amax)
     exact_layer, _ = reference(stock, x, "fp8")
-    assert distance(layer(2 * x), exact_layer(to_fp8(2 * x, scale=amax[0].item() / 448))) < 1e-3
+    assert (
+        relative_error(layer(2 * x), exact_layer(to_fp8(2 * x, scale=amax[0].item() / 448))) < 1e-3
+    )
 
 
 def test_report_says_that_block_scaling_does_not_apply():

@@ -14,17 +14,16 @@ from layers.common import (
     E4M3,
     E5M2,
     HISTORY,
-    assert_same,
     batch,
     dense,
-    distance,
     mlp,
     oracle,
     precision_used,
-    snapshot,
     to_fp8,
     train,
 )
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=3)
 
@@ -78,9 +77,9 @@ def test_training_follows_the_scale_rule(recipe, sizes):
         optimizer.zero_grad()
         y = layer(x)
         y.backward(gradient)
-        assert distance(y, x8 @ w8.T + layer.bias) < 1e-3
-        assert distance(x.grad, g8 @ w8) < 1e-3
-        assert distance(layer.weight.grad, g8.T @ x8) < 1e-3
+        assert relative_error(y, x8 @ w8.T + layer.bias) < 1e-3
+        assert relative_error(x.grad, g8 @ w8) < 1e-3
+        assert relative_error(layer.weight.grad, g8.T @ x8) < 1e-3
         optimizer.step()
         for row, model in zip(history(layer).tolist(), models, strict=True):
             assert row == [0, *model.steps] + [0] * (recipe.amax_history_len - len(model.steps))
@@ -99,13 +98,13 @@ def test_calls_gather_a_maximum_until_update_scales():
 def test_calls_without_gradients_leave_the_state_alone(mode):
     layer, stateless = delayed(), mixprec.convert(dense(), "bf16")
     train(layer, torch.optim.SGD(layer.parameters(), lr=0.1), range(3))
-    before = snapshot(layer)
+    before = cloned_state(layer)
     with mode():
         layer(batch() * 100)
         with mixprec.autocast("fp8", recipe=mixprec.DelayedScaling(amax_history_len=1)):
             layer(batch())
             stateless(batch())
-    assert_same(snapshot(layer), before)
+    assert_same(cloned_state(layer), before)
     assert HISTORY not in stateless.state_dict()
 
 
@@ -117,7 +116,7 @@ def test_dull_or_bad_batch_does_not_spoil_the_next(x):
     layer(x).sum().backward()
     mixprec.update_scales(layer)
     assert not history(layer)[0].any()
-    assert distance(layer(batch()), oracle(layer, batch(), "fp8")) < 1e-3
+    assert relative_error(layer(batch()), oracle(layer, batch(), "fp8")) < 1e-3
 
 
 def test_an_optimizer_rolls_only_its_own_and_frozen_layers():
@@ -150,7 +149,7 @@ def test_region_allocates_on_first_use_and_resizes_keeping_the_newest():
     for step in range(3):
         with mixprec.autocast("fp8", recipe=mixprec.DelayedScaling(amax_history_len=3)):
             train(model, torch.optim.SGD(model.parameters(), lr=0.1), [step])
-    assert_same(snapshot(model), snapshot(reference))
+    assert_same(cloned_state(model), cloned_state(reference))
     with mixprec.autocast("fp8", recipe=mixprec.DelayedScaling(amax_history_len=2)):
         model(batch())
     assert_same(history(model[0])[:, 1:], history(reference[0])[:, 1:3])

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
-from layers.common import assert_same, distance, snapshot
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=2)
 
@@ -53,12 +54,12 @@ def train(model, steps=(2, 3), function=None):
         optimizer.zero_grad()
         function(batch(rows).requires_grad_()).float().square().sum().backward()
         optimizer.step()
-    return snapshot(model)
+    return cloned_state(model)
 
 
 def test_revert_restores_stock(stock):
     model = converted(stock)
-    assert 1e-3 < distance(model(batch()), stock(batch())) < 0.15
+    assert 1e-3 < relative_error(model(batch()), stock(batch())) < 0.15
     mixprec.revert(model)
     assert list(map(type, model.modules())) == list(map(type, stock.modules()))
     assert_same(model.state_dict(), stock.state_dict())
@@ -81,13 +82,13 @@ def test_16_bit_parameters(stock):
     output = model(batch().bfloat16())
     output.sum().backward()
     assert {output.dtype, *(p.grad.dtype for p in model.parameters())} == {torch.bfloat16}
-    assert distance(output, stock(batch())) < 2e-2
+    assert relative_error(output, stock(batch())) < 2e-2
 
 
 def test_calibration_runs_stock_maths_and_fills_every_history(stock):
     model = converted(stock)
     with torch.no_grad(), mixprec.autocast("fp8", recipe=RECIPE, calibrating=True):
-        assert distance(model(batch()), stock(batch())) < 1e-6
+        assert relative_error(model(batch()), stock(batch())) < 1e-6
     histories = [value for key, value in model.state_dict().items() if "amax" in key]
     assert histories
     assert all(history[:2, 1].all() and not history[:, 0].any() for history in histories)
@@ -98,7 +99,7 @@ def test_resuming_is_bit_identical(stock):
     second.load_state_dict(safetensors.torch.load(safetensors.torch.save(train(first, (2, 3)))))
     assert_same(train(second, (4, 5)), train(straight, (2, 3, 4, 5)))
     second.load_state_dict(stock.state_dict())
-    assert_same(snapshot(second), snapshot(converted(stock)))
+    assert_same(cloned_state(second), cloned_state(converted(stock)))
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -106,7 +107,7 @@ def test_copies_are_independent(stock, clone):
     model = converted(stock)
     before = train(model)
     after = train(clone(model))
-    assert_same(snapshot(model), before)
+    assert_same(cloned_state(model), before)
     assert_same(train(model), after)
 
 
@@ -131,14 +132,14 @@ def test_infinity_stays_visible_and_spoils_no_scale(stock):
     bad[0, 0, 0] = torch.inf
     assert_same(model(bad).isfinite(), stock(bad).isfinite())
     mixprec.update_scales(model)
-    assert distance(model(batch()), stock(batch())) < 0.3
+    assert relative_error(model(batch()), stock(batch())) < 0.3
 
 
 def test_frozen_layers_pass_gradients_on(stock):
     model = converted(stock, "bf16").requires_grad_(False)
     x = batch().requires_grad_()
     gradients = [torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, stock)]
-    assert 0 < distance(*gradients) < 2e-2
+    assert 0 < relative_error(*gradients) < 2e-2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

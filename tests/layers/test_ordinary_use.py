@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 import mixprec
-from layers.common import assert_same, batch, dense, distance, precision_used, snapshot
+from layers.common import batch, dense, precision_used
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 # With bounds on one layer's relative error.
 SETTINGS = {
@@ -46,7 +48,7 @@ def test_no_size_needs_padding(convert, tolerance, rows):
     stock, x, gradient = nn.Linear(33, 10), torch.randn(rows, 33), torch.randn(rows, 10)
     results = zip(passes(convert(stock), x, gradient), passes(stock, x, gradient), strict=True)
     for ours, expected in results:
-        assert ours.shape == expected.shape and distance(ours, expected) < tolerance
+        assert ours.shape == expected.shape and relative_error(ours, expected) < tolerance
 
 
 def test_zero_rows_give_zero_gradients_and_move_no_scale(convert):
@@ -54,10 +56,10 @@ def test_zero_rows_give_zero_gradients_and_move_no_scale(convert):
     layer, empty = convert(stock), (torch.empty(0, 12), torch.empty(0, 7))
     layer(batch()).sum().backward()
     mixprec.update_scales(layer)
-    before = snapshot(layer)
+    before = cloned_state(layer)
     assert_same(passes(layer, *empty), passes(stock, *empty))
     mixprec.update_scales(layer)
-    assert_same(snapshot(layer), before)
+    assert_same(cloned_state(layer), before)
 
 
 def test_strides_change_nothing(convert):
@@ -91,7 +93,7 @@ def test_an_extreme_batch_does_not_spoil_the_next(convert, tolerance, kind):
     stock = dense()
     output, following = after(convert(stock), x)
     assert_same(output.isfinite(), stock(x).isfinite())
-    assert distance(following, stock(batch())) < tolerance
+    assert relative_error(following, stock(batch())) < tolerance
 
 
 @pytest.mark.parametrize("recipe", [mixprec.CurrentScaling(), mixprec.BlockScaling()])
@@ -123,7 +125,7 @@ class ReadsWeights(nn.Module):
 def test_a_parent_may_read_its_childrens_weights(convert, tolerance):
     stock, x = ReadsWeights(), batch().double()
     model = convert(stock)
-    assert 0 < distance(model(x), stock(x)) < tolerance
+    assert 0 < relative_error(model(x), stock(x)) < tolerance
     rows = mixprec.report(model, x)
     assert [row.precision == "stock" for row in rows] == [False, True]
     assert "never called" in rows["read"].skipped
@@ -135,7 +137,7 @@ def test_tied_weights_survive_a_step_and_a_reload(convert, tolerance, tmp_path):
     model, fresh, tokens = convert(stock), convert(stock), torch.arange(9)
     for each in (model, stock):
         each(tokens).square().mean().backward()
-    assert distance(model[0].weight.grad, stock[0].weight.grad) < tolerance
+    assert relative_error(model[0].weight.grad, stock[0].weight.grad) < tolerance
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     torch.save(model.state_dict(), tmp_path / "state")
     fresh.load_state_dict(torch.load(tmp_path / "state"))

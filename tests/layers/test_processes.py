@@ -7,8 +7,9 @@ from torch import nn
 
 import mixprec
 from layers import workers
-from layers.common import Tagged, assert_same, batch, mlp, snapshot, train
+from layers.common import Tagged, batch, mlp, train
 from support.one_rank import one_rank
+from support.same import assert_same, cloned_state
 
 TIMEOUT = 120
 
@@ -54,7 +55,7 @@ def test_distributed_wrapper_trains_like_the_bare_model():
         train(nn.parallel.DistributedDataParallel(wrapped), optimizer, range(3))
     bare, optimizer = workers.training_setup(seed=0)
     train(bare, optimizer, range(3))
-    assert_same(snapshot(wrapped), snapshot(bare))
+    assert_same(cloned_state(wrapped), cloned_state(bare))
 
 
 def test_import_installs_no_hook_and_loads_no_optional_package():

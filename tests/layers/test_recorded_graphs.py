@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import mixprec
-from layers.common import assert_same
+from support.same import assert_same
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"

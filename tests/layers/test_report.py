@@ -3,7 +3,9 @@ import torch
 from torch import nn
 
 import mixprec
-from layers.common import assert_same, batch, dense, distance, mlp, snapshot
+from layers.common import batch, dense, mlp
+from support.contract import relative_error
+from support.same import assert_same, cloned_state
 
 
 def test_measures_kernel_bytes_and_error():
@@ -13,7 +15,9 @@ def test_measures_kernel_bytes_and_error():
     row = result["0"]
     assert (row.precision, row.calls, row.skipped) == ("fp8", 1, None)
     assert (row.parameter_bytes, row.saved_input_bytes) == (4 * (12 * 20 + 20), 6 * 12)
-    assert row.error == pytest.approx(distance(model[0](batch()) / 2, mlp()[0](batch())), rel=1e-3)
+    assert row.error == pytest.approx(
+        relative_error(model[0](batch()) / 2, mlp()[0](batch())), rel=1e-3
+    )
     assert (result["2"].precision, result["2"].kernel) == ("stock", None)
     for text in (row.kernel, row.reason, "skipped: excluded", "1 of 2 layers"):
         assert text
@@ -56,12 +60,12 @@ def test_changes_no_state_even_before_a_backward():
         nn.Embedding(9, 12, max_norm=1.0), normed, nn.BatchNorm1d(7), nn.Dropout()
     )
     loss = mixprec.convert(model, "fp8", recipe)(torch.arange(4)).sum()
-    before, random_state = snapshot(model), torch.get_rng_state()
+    before, random_state = cloned_state(model), torch.get_rng_state()
     with mixprec.autocast("fp8", recipe=recipe, calibrating=True):
         mixprec.report(model, torch.arange(9))
     with pytest.raises(IndexError):
         mixprec.report(model, torch.arange(10))
-    assert_same(snapshot(model), before)
+    assert_same(cloned_state(model), before)
     assert_same(torch.get_rng_state(), random_state)
     assert all(p.grad is None for p in model.parameters())
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())

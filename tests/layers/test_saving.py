@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import mixprec
-from layers.common import HISTORY, Tagged, assert_same, batch, dense, mlp, snapshot, train
+from layers.common import HISTORY, Tagged, batch, dense, mlp, train
+from support.same import assert_same, cloned_state
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=4)
 
@@ -26,7 +27,7 @@ def test_stateless_checkpoints_load_in_every_direction():
     for target in (mlp(1), mixprec.convert(mlp(1), "fp8")):
         for source in (model, mlp(2)):
             target.load_state_dict(source.state_dict())
-            assert_same(snapshot(target), snapshot(source))
+            assert_same(cloned_state(target), cloned_state(source))
 
 
 @pytest.mark.parametrize("recipe", [RECIPE, None])
@@ -35,10 +36,10 @@ def test_history_loads_into_a_fresh_layer_as_a_copy(recipe, tmp_path):
     saved = load_file(tmp_path / "model.safetensors")
     fresh = mixprec.convert(mlp(1), "fp8", recipe)
     fresh.load_state_dict(saved)
-    assert_same(snapshot(fresh), snapshot(trained()))
+    assert_same(cloned_state(fresh), cloned_state(trained()))
     with mixprec.autocast("fp8", recipe=RECIPE):
         fresh(batch())
-    assert_same(saved, snapshot(trained()))
+    assert_same(saved, cloned_state(trained()))
 
 
 def test_plain_checkpoint_resets_only_the_layers_that_it_holds():
@@ -46,7 +47,7 @@ def test_plain_checkpoint_resets_only_the_layers_that_it_holds():
     model.load_state_dict({"2.weight": mlp()[2].weight}, strict=False)
     assert [bool(model[i].state_dict()[HISTORY].any()) for i in (0, 2)] == [True, False]
     model.load_state_dict(mlp().state_dict())
-    assert_same(snapshot(model), snapshot(mixprec.convert(mlp(), "fp8", RECIPE)))
+    assert_same(cloned_state(model), cloned_state(mixprec.convert(mlp(), "fp8", RECIPE)))
 
 
 def test_revert_drops_the_history():
@@ -78,12 +79,12 @@ def test_format_1_checkpoint_loads_at_any_length(length, expected):
 )
 def test_bad_history_is_refused(key, value, message):
     layer = trained()[0]
-    before = snapshot(layer)
+    before = cloned_state(layer)
     with pytest.raises(RuntimeError, match=f"{key}.*{message}"):
         layer.load_state_dict(
             {"weight": layer.weight, "bias": layer.bias, key: value}, strict=False
         )
-    assert_same(snapshot(layer), before)
+    assert_same(cloned_state(layer), before)
 
 
 @pytest.mark.parametrize("build", [dense, lambda: Tagged(12, 7), lambda: nn.LazyLinear(7)])

@@ -5,7 +5,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import mixprec
-from layers.common import assert_same, batch, dense, mlp, snapshot
+from layers.common import batch, dense, mlp
+from support.same import assert_same, cloned_state
 
 RECIPE = mixprec.DelayedScaling(amax_history_len=2)
 
@@ -24,7 +25,7 @@ def training_trace(model, function, region):
             y = function(batch(rows, rows) * rows)
         y.float().square().sum().backward()
         optimizer.step()
-        seen.append([y, snapshot(model)])
+        seen.append([y, cloned_state(model)])
     return seen
 
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import mixprec
-from layers.common import assert_same, batch, distance, rounded
+from layers.common import batch, rounded
+from support.contract import relative_error
+from support.same import assert_same
 
 transformers = pytest.importorskip("transformers")
 Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D
@@ -14,7 +16,7 @@ Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D
 def test_conv1d():
     torch.manual_seed(0)
     layer, x = mixprec.convert(Conv1D(7, 12), "fp8"), batch()
-    assert distance(layer(x=x), rounded(x, "fp8") @ rounded(layer.weight, "fp8")) < 1e-3
+    assert relative_error(layer(x=x), rounded(x, "fp8") @ rounded(layer.weight, "fp8")) < 1e-3
     assert_same(pickle.loads(pickle.dumps(layer))(x), layer(x))
     assert "precision=fp8" in repr(layer)
     assert type(mixprec.revert(layer)) is Conv1D
@@ -31,7 +33,7 @@ def test_gpt2_trains_saves_and_reloads(tmp_path):
     for each in (model, stock):
         each(tokens, labels=tokens).loss.backward()
     for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-        assert 0 < distance(ours.grad, theirs.grad) < 3e-2
+        assert 0 < relative_error(ours.grad, theirs.grad) < 3e-2
     assert [row.precision for row in mixprec.report(model, input_ids=tokens)] == ["bf16"] * 5
 
     model.save_pretrained(tmp_path)

@@ -17,21 +17,17 @@ from support.linear import (
     small_integers,
 )
 from support.rounding import E4M3, FORMATS
+from support.same import assert_same
+from support.training import saved_tensors
 
 mp = torch.ops.mp
 every_operator = pytest.mark.parametrize("operator", OPERATORS, ids=str)
 
 
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 @every_operator
 def test_backward_keeps_the_narrow_input_and_no_copy_of_the_weight(operator):
     input, weight, bias, _ = (t.requires_grad_() for t in gaussian_problem(64, 96, 80))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        operator(input, weight, bias)
+    _, saved = saved_tensors(lambda: operator(input, weight, bias))
     sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
     assert sizes.pop(weight.data_ptr()) == weight.nbytes
     room_for_scales = 64
@@ -49,7 +45,7 @@ def test_only_needed_gradients_are_computed(operator, needed):
         output.backward(gradient)
     assert len(products) == sum(needed[:2])
     for operand, stock in zip(operands, expected, strict=True):
-        assert_equal(operand.grad, stock if operand.requires_grad else None)
+        assert_same(operand.grad, stock if operand.requires_grad else None)
 
 
 @every_operator
@@ -71,7 +67,7 @@ def test_the_output_may_be_edited_in_place_and_the_graph_reused(operator):
         total.backward()
         return input.grad
 
-    assert_equal(run(operator), run(F.linear))
+    assert_same(run(operator), run(F.linear))
 
 
 @every_operator
@@ -84,7 +80,7 @@ def test_double_backward(operator):
         first = torch.autograd.grad(linear(*leaves), leaves, gradient, create_graph=True)
         return torch.autograd.grad(first, (input, weight, gradient), directions)
 
-    assert_equal(second_order(operator), second_order(F.linear))
+    assert_same(second_order(operator), second_order(F.linear))
 
 
 @every_operator
@@ -92,7 +88,7 @@ def test_func_grad(operator):
     *operands, gradient = gaussian_problem(6, 9, 5)
     actual = torch.func.grad(lambda *args: (operator(*args) * gradient).sum(), (0, 1, 2))(*operands)
     expected = forward_and_backward(operator, *operands, gradient)[1:]
-    assert_equal(actual[:2], expected[:2])
+    assert_same(actual[:2], expected[:2])
     torch.testing.assert_close(actual[2], expected[2])  # Stock sums it, in another order.
 
 
@@ -124,10 +120,10 @@ def test_per_sample_gradients(operator):
 def test_forward_mode(operator):
     primals, tangents = (tuple(integer_problem(6, 9, 5)[:3]) for _ in range(2))
     expected = torch.func.jvp(F.linear, primals, tangents)
-    assert_equal(torch.func.jvp(operator, primals, tangents), expected)
+    assert_same(torch.func.jvp(operator, primals, tangents), expected)
     with forward_ad.dual_level():
         output = operator(*map(forward_ad.make_dual, primals, tangents))
-        assert_equal(tuple(forward_ad.unpack_dual(output)), expected)
+        assert_same(tuple(forward_ad.unpack_dual(output)), expected)
 
 
 @every_operator
@@ -135,7 +131,7 @@ def test_meta_tensors(operator):
     shapes = (2, 3, 9), (5, 9), (5,), (2, 3, 5)
     problem = [torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in shapes]
     actual = forward_and_backward(operator, *problem)
-    assert_equal(actual, forward_and_backward(F.linear, *problem))
+    assert_same(actual, forward_and_backward(F.linear, *problem))
 
 
 @every_operator
@@ -145,7 +141,7 @@ def test_modes_without_gradients(operator, mode):
     with mode():
         output = operator(*operands)
     assert not output.requires_grad
-    assert_equal(output, operator(*operands))
+    assert_same(output, operator(*operands))
 
 
 @every_operator
@@ -153,7 +149,7 @@ def test_torch_autocast_changes_nothing(operator):
     problem = gaussian_problem(6, 9, 5)
     with torch.autocast("cpu", torch.bfloat16):
         actual = forward_and_backward(operator, *problem)
-    assert_equal(actual, forward_and_backward(operator, *problem))
+    assert_same(actual, forward_and_backward(operator, *problem))
 
 
 @every_operator
@@ -195,5 +191,5 @@ def test_opcheck_casts(requires_grad):
 def test_casts_of_meta_tensors(dtype):
     input = torch.randn(4, 9)
     stored, amax = mp.encode(input.to("meta"), dtype)
-    assert_equal((stored, amax), [tensor.to("meta") for tensor in mp.encode(input, dtype)])
-    assert_equal(mp.decode(stored, torch.float32), input.to("meta"))
+    assert_same((stored, amax), [tensor.to("meta") for tensor in mp.encode(input, dtype)])
+    assert_same(mp.decode(stored, torch.float32), input.to("meta"))

@@ -3,7 +3,7 @@ import torch
 from torch.func import grad, jacrev, vmap
 
 import mixprec  # noqa: F401
-from layers.common import distance
+from support.contract import relative_error
 
 OPERATORS = {
     "linear": (torch.nn.functional.linear, (3, 6), (4, 6)),
@@ -49,4 +49,4 @@ def test_against_float64(name, precision, tolerance, way):
     results = way(getattr(torch.ops.mp, f"{precision}_{name}"), x, w)
     for ours, expected in zip(results, way(stock, x.double(), w.double()), strict=True):
         assert ours.shape == expected.shape
-        assert distance(ours, expected) < tolerance
+        assert relative_error(ours, expected) < tolerance

@@ -107,7 +107,7 @@ def test_fp16_never_takes_the_integer_route(backend):
 @pytest.mark.parametrize("operator", OPERATORS, ids=str)
 @pytest.mark.parametrize("which", PRODUCTS)
 def test_exact_leaves_only_fp32_summation(backend, operator, which):
-    a, b = torch.randn(70, 600), torch.randn(67, 600)
+    a, b = torch.randn(170, 600), torch.randn(167, 600)
     with mixprec.exact():
         result, product = multiply(operator, which, a, b)
     assert not is_block_integer(product)

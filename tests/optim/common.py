@@ -37,14 +37,6 @@ def train(model, optimizer, steps):
         optimizer.step(closure)
 
 
-def values(model):
-    return {key: value.clone() for key, value in model.state_dict().items()}
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def resume(path, kind, options, model_first, threads):
     torch.set_num_threads(threads)
     model, optimizer = setup(kind, 1, **options)

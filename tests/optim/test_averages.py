@@ -14,7 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import mixprec
 from mixprec._ops import recording
 from mixprec._optim import arithmetic
-from optim.common import assert_same, loss_of, mlp, setup, train, values
+from optim.common import loss_of, mlp, setup, train
+from support.same import assert_same, cloned_state
 
 D = 0.99
 
@@ -230,28 +231,28 @@ WAYS_BACK = {
 def test_an_average_goes_into_the_model_and_out_again(way, early):
     tool = "avg_fn" if early and not groups_mixed_dtypes() else "EMA"
     model, averages, expected = check_follows(TOOLS[tool], early)
-    before, backup = values(model), COPIES["data clone"](model)
+    before, backup = cloned_state(model), COPIES["data clone"](model)
     with torch.no_grad():
         WAYS_BACK[way](model, averages)
         assert_same(list(model.state_dict().values()), expected)
         WAYS_BACK[way](model, backup)
-    assert_same(values(model), before)
+    assert_same(cloned_state(model), before)
     assert model[0].weight.dtype == torch.bfloat16
 
 
 def test_data_that_was_set_aside_comes_back_whole():
     (model, optimizer), reference = setup(), setup()
     aside, model[0].weight.data = model[0].weight.data, mlp(1)[0].weight.data
-    assert_same(values(model)["0.weight"], mlp(1)[0].weight)
+    assert_same(cloned_state(model)["0.weight"], mlp(1)[0].weight)
     model[0].weight.data = aside
     train(model, optimizer, range(2))
     train(*reference, range(2))
-    assert_same(values(model), values(reference[0]))
+    assert_same(cloned_state(model), cloned_state(reference[0]))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_float_brings_the_fp32_values_back(dtype):
-    assert_same(dict(setup(dtype=dtype)[0].float().named_parameters()), values(mlp()))
+    assert_same(dict(setup(dtype=dtype)[0].float().named_parameters()), cloned_state(mlp()))
 
 
 def test_a_saved_shadow_keeps_its_fp32_values():
@@ -358,22 +359,22 @@ def test_an_earlier_state_dict_is_a_snapshot_and_says_so():
     model, optimizer = setup()
     entry = model.state_dict()["0.weight"]
     train(model, optimizer, range(1))
-    before = values(model)
+    before = cloned_state(model)
     assert_same(entry, mlp()[0].weight)
     assert type(entry) is torch.Tensor
     average = model[0].weight.data.clone()
     for use in (lambda: average.lerp_(entry, 0.1), lambda: entry.mul_(0)):
         with pytest.warns(UserWarning, match="earlier state_dict"):
             use()
-    assert_same(values(model), before)
+    assert_same(cloned_state(model), before)
 
 
 def test_a_clamp_that_is_copied_in_costs_the_other_weights_nothing():
     model = setup()[0]
-    weight, before = model[0].weight, values(model)["0.weight"]
+    weight, before = model[0].weight, cloned_state(model)["0.weight"]
     is_inside = weight.abs() <= 0.25
     weight.data.copy_(weight.data.clamp(-0.25, 0.25))
-    assert_same(values(model)["0.weight"], torch.where(is_inside, before, before.sign() / 4))
+    assert_same(cloned_state(model)["0.weight"], torch.where(is_inside, before, before.sign() / 4))
 
 
 def test_parameters_still_act_as_parameters():

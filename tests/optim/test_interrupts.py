@@ -8,9 +8,9 @@ from torch import nn, optim
 
 import mixprec
 from mixprec.compat import ipex
-from optim.common import assert_same, values
 from support.interrupts import interrupted, interrupted_per_line
 from support.one_rank import halving, one_rank
+from support.same import assert_same, cloned_state
 
 STORAGES = [{}, {"dtype": "fp16", "fp32_gradients": True}, {"stochastic_rounding": True}]
 
@@ -127,7 +127,7 @@ def test_add_param_group():
     call(reference)
     step(reference)
     for run in interrupted(make, call):
-        assert_same(values(run[0]), values(fresh(bias=True)[0]))
+        assert_same(cloned_state(run[0]), cloned_state(fresh(bias=True)[0]))
         call(run)
         step(run)
         assert outcome(*run) == outcome(*reference)
@@ -147,24 +147,24 @@ def test_loading_an_optimizer():
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_loading_a_model(dtype):
-    old, new = values(fresh()[0]), {"0.weight": torch.rand(3, 3)}
+    old, new = cloned_state(fresh()[0]), {"0.weight": torch.rand(3, 3)}
 
     def make():
         return mixprec.master_weights(*fresh(), dtype)[0]
 
     for model in interrupted(make, lambda model: model.load_state_dict(new)):
-        assert all(v.equal(old[key]) or v.equal(new[key]) for key, v in values(model).items())
+        assert all(v.equal(old[key]) or v.equal(new[key]) for key, v in cloned_state(model).items())
         model.load_state_dict(new)
-        assert_same(values(model), new)
+        assert_same(cloned_state(model), new)
 
 
 def test_going_back_to_fp32():
     def make():
         return mixprec.master_weights(*fresh())[0]
 
-    expected = values(fresh()[0])
+    expected = cloned_state(fresh()[0])
     for model in interrupted(make, lambda model: model.float()):
-        assert_same(values(model), expected)
+        assert_same(cloned_state(model), expected)
         assert_same(dict(model.float().named_parameters()), expected)
 
 
@@ -238,6 +238,6 @@ def test_ipex_optimize_for_inference_in_place():
     def call(model):
         return ipex.optimize(model, torch.bfloat16, inplace=True)
 
-    expected = values(call(make()))
+    expected = cloned_state(call(make()))
     for model in interrupted_per_line(make, call):
-        assert_same(values(call(model)), expected)
+        assert_same(cloned_state(call(model)), expected)

@@ -8,7 +8,9 @@ import torch
 from torch import nn, optim
 
 import mixprec
-from optim.common import assert_same, loss_of, mlp, setup, train, values
+from optim.common import loss_of, mlp, setup, train
+from support.one_rank import one_rank
+from support.same import assert_same, cloned_state
 
 BOTH_PATHS = pytest.mark.parametrize("fused", [True, False])
 
@@ -51,7 +53,7 @@ def test_a_subclass_keeps_its_own_private_names():
     (model, optimizer), reference = setup(Own), setup(optim.SGD, fused=False)
     train(model, optimizer, range(2))
     train(*reference, range(2))
-    assert_same(values(model), values(reference[0]))
+    assert_same(cloned_state(model), cloned_state(reference[0]))
     added = {*vars(optimizer), *vars(type(optimizer).__mro__[1])} - {*dir(Own(mlp().parameters()))}
     assert {name for name in added if not name.startswith(("_mp_", "__"))} == {
         "update_paths",
@@ -73,7 +75,7 @@ def test_schedulers(scheduler_first):
         for _ in range(3):
             optimizer.step()
             scheduler.step()
-    assert_same(values(model)["0"], torch.full((3,), 1 - 1.75 * 2**-12))
+    assert_same(cloned_state(model)["0"], torch.full((3,), 1 - 1.75 * 2**-12))
 
 
 @BOTH_PATHS
@@ -83,7 +85,7 @@ def test_hooks_run_once_and_see_the_real_parameters(fused):
 
     def look(optimizer, *_):
         assert optimizer.param_groups[0]["params"][0] is model[0].weight
-        seen.append(values(model))
+        seen.append(cloned_state(model))
 
     optimizer.register_step_pre_hook(look)
     mixprec.master_weights(model, optimizer, fused=fused)
@@ -92,7 +94,7 @@ def test_hooks_run_once_and_see_the_real_parameters(fused):
     optimizer.register_load_state_dict_post_hook(look)
     train(model, optimizer, range(1))
     optimizer.load_state_dict(optimizer.state_dict())
-    assert_same(seen, [values(mlp())] + [values(model)] * 3)
+    assert_same(seen, [cloned_state(mlp())] + [cloned_state(model)] * 3)
 
 
 @BOTH_PATHS
@@ -107,7 +109,9 @@ def test_a_closure_may_clip_and_leave_a_parameter_unused(fused):
         return "loss"
 
     assert optimizer.step(closure) == "loss"
-    assert_same(values(model), {"0": torch.full((4,), 0.5 - 2**-12), "1": torch.full((4,), 1.001)})
+    assert_same(
+        cloned_state(model), {"0": torch.full((4,), 0.5 - 2**-12), "1": torch.full((4,), 1.001)}
+    )
     assert model[1] not in optimizer.state
 
 
@@ -116,7 +120,7 @@ def test_a_closure_that_raises_leaves_all_in_order():
     with pytest.raises(ZeroDivisionError):
         optimizer.step(lambda: 1 / 0)
     assert optimizer.param_groups[0]["params"][0] is model[0].weight
-    assert_same(values(model), values(mlp()))
+    assert_same(cloned_state(model), cloned_state(mlp()))
 
 
 def test_frozen_weights_are_untouched():
@@ -127,7 +131,7 @@ def test_frozen_weights_are_untouched():
     assert_same(model[0].weight, mlp()[0].weight)
     assert model[0].weight.grad is None
     assert model[0].weight not in optimizer.state
-    assert not torch.equal(values(model)["3.weight"], mlp()[3].weight)
+    assert not torch.equal(cloned_state(model)["3.weight"], mlp()[3].weight)
 
 
 @pytest.mark.parametrize("second", ["group", "optimizer"])
@@ -145,7 +149,7 @@ def test_parameters_may_join_later(second):
     for optimizer in optimizers:
         optimizer.step()
     train(whole, reference, range(1))
-    assert_same(values(model), values(whole))
+    assert_same(cloned_state(model), cloned_state(whole))
 
 
 def test_state_and_gradients_from_before_carry_over():
@@ -155,7 +159,7 @@ def test_state_and_gradients_from_before_carry_over():
     model.bias.sum().backward()
     mixprec.master_weights(model, optimizer)
     optimizer.step()
-    assert_same(values(model)["bias"], before - 0.125)
+    assert_same(cloned_state(model)["bias"], before - 0.125)
 
 
 def test_a_step_between_forward_and_backward_is_noticed():
@@ -180,9 +184,6 @@ def test_delayed_scaling_rolls_at_each_step(fused):
 @BOTH_PATHS
 def test_distributed_hooks_go_on_running(fused):
     model, optimizer = setup(fused=fused)
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
     calls = []
 
     def count(_, bucket):
@@ -191,21 +192,19 @@ def test_distributed_hooks_go_on_running(fused):
         done.set_result(bucket.buffer())
         return done
 
-    try:
+    with one_rank():
         wrapped = nn.parallel.DistributedDataParallel(model)
         wrapped.register_comm_hook(None, count)
         train(wrapped, optimizer, range(3))
         mixprec.master_weights(wrapped, optimizer, fused=fused)
         train(wrapped, optimizer, range(3))
-    finally:
-        torch.distributed.destroy_process_group()
     assert sum(calls) == 6
 
 
 def test_a_model_cast_back_to_fp32_trains_on():
     model, optimizer = setup()
     train(model, optimizer, range(2))
-    before = values(model.float())
+    before = cloned_state(model.float())
     train(model, optimizer, range(2))
     assert "changed to torch.float32" in optimizer.update_paths()["0.weight"]
     assert 0 < (model[0].weight - before["0.weight"]).abs().max() < 0.03
@@ -239,4 +238,4 @@ def test_a_second_call_must_agree_with_the_first():
     twin = copy.deepcopy(model)
     with pytest.raises(ValueError, match="already has a master"):
         mixprec.master_weights(model, optimizer, torch.float16)
-    assert_same(values(model), values(twin))
+    assert_same(cloned_state(model), cloned_state(twin))

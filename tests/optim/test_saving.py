@@ -9,7 +9,8 @@ from torch import nn, optim
 
 import mixprec
 from optim import common
-from optim.common import assert_same, mlp, setup, train, values
+from optim.common import mlp, setup, train
+from support.same import assert_same, cloned_state
 
 CASES = [
     (optim.AdamW, {}),
@@ -44,12 +45,12 @@ def test_resume_in_a_new_process_is_bit_identical(spawned, tmp_path, kind, optio
 def test_a_copy_trains_alike_and_apart(kind, options, clone):
     made = setup(kind, **options)
     train(*made, range(3))
-    before, twin = values(made[0]), clone(made)
+    before, twin = cloned_state(made[0]), clone(made)
     train(*twin, range(3))
-    assert_same(values(made[0]), before)
-    assert_same(values(clone(made[0])), before)
+    assert_same(cloned_state(made[0]), before)
+    assert_same(cloned_state(clone(made[0])), before)
     train(*made, range(3))
-    assert_same(values(twin[0]), values(made[0]))
+    assert_same(cloned_state(twin[0]), cloned_state(made[0]))
 
 
 def test_a_pickle_goes_on_in_a_new_process(spawned, tmp_path):
@@ -64,14 +65,14 @@ def test_checkpoints_pass_between_plain_and_narrow(options):
     plain = mlp()
     stock = optim.AdamW(plain.parameters())
     model, optimizer = setup(**options)
-    assert_same(values(model), values(plain))
+    assert_same(cloned_state(model), cloned_state(plain))
     train(model, optimizer, range(3))
     plain.load_state_dict(model.state_dict())
     stock.load_state_dict(optimizer.state_dict())
     train(plain, stock, range(3))
     model.load_state_dict(plain.state_dict())
     optimizer.load_state_dict(stock.state_dict())
-    assert_same(values(model), values(plain))
+    assert_same(cloned_state(model), cloned_state(plain))
     assert_same(optimizer.state_dict()["state"], stock.state_dict()["state"])
     assert model.state_dict(keep_vars=True)["0.weight"] is model[0].weight
 
@@ -93,7 +94,7 @@ def test_new_weights_win_over_old_masters(options, how):
         (weight.data if how == "data" else weight.detach()).copy_(new)
     optimizer.param_groups[0]["lr"] = 0.0
     train(model, optimizer, range(1))
-    assert_same(values(model)["0.weight"], new.float())
+    assert_same(cloned_state(model)["0.weight"], new.float())
 
 
 @MASTERS
@@ -105,17 +106,17 @@ def test_pruning_at_each_step_costs_the_other_weights_nothing(options):
         model[0].grad = torch.ones_like(model[0])
         optimizer.step()
         model[0].data.mul_(kept)
-    assert_same(values(model)["0"], kept * (1 - 10 * 2**-14))
+    assert_same(cloned_state(model)["0"], kept * (1 - 10 * 2**-14))
 
 
 def test_a_load_that_does_not_fit_is_torchs_error():
     model, optimizer = setup()
-    before = values(model)
+    before = cloned_state(model)
     with pytest.raises(RuntimeError, match="size mismatch"):
         model.load_state_dict({"0.weight": torch.ones(9)}, strict=False)
     with pytest.raises(ValueError, match="parameter group"):
         optimizer.load_state_dict(optim.AdamW(model[0].parameters()).state_dict())
-    assert_same(values(model), before)
+    assert_same(cloned_state(model), before)
     assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))
 
 
@@ -128,7 +129,7 @@ def test_tied_weights_stay_tied(tmp_path):
         return mixprec.master_weights(model, optim.SGD(model.parameters(), 0.5))
 
     model, optimizer = build()
-    before = values(model)["0.weight"]
+    before = cloned_state(model)["0.weight"]
     model(torch.tensor([1, 2])).sum().backward()
     optimizer.step()
     state = model.state_dict()
@@ -138,4 +139,4 @@ def test_tied_weights_stay_tied(tmp_path):
     fresh, _ = build()
     safetensors.load_model(fresh, tmp_path / "tied")
     assert fresh[0].weight is fresh[1].weight
-    assert_same(values(fresh), values(model))
+    assert_same(cloned_state(fresh), cloned_state(model))

@@ -6,8 +6,9 @@ import torch
 from torch import nn, optim
 
 import mixprec
-from optim.common import assert_same, loss_of, mlp, setup, values
+from optim.common import loss_of, mlp, setup
 from support.process import ROOT
+from support.same import assert_same, cloned_state
 
 PADDLE = json.loads((ROOT / "tests/data/paddle-3.3.1-gradscaler.json").read_text())
 OUR_NAMES = {
@@ -98,7 +99,7 @@ def test_a_bad_step_changes_no_weight_or_state(scaler_class, options, bad):
     if options is not None:
         mixprec.master_weights(model, optimizer, **options)
     for spoiled in (True, False, True):
-        weights, state = values(model), copy.deepcopy(optimizer.state_dict())
+        weights, state = cloned_state(model), copy.deepcopy(optimizer.state_dict())
         optimizer.zero_grad()
         scaler.scale(loss_of(model)).backward()
         if spoiled:
@@ -106,11 +107,11 @@ def test_a_bad_step_changes_no_weight_or_state(scaler_class, options, bad):
         scaler.step(optimizer)
         scaler.update()
         if spoiled:
-            assert_same(values(model), weights)
+            assert_same(cloned_state(model), weights)
             assert_same(optimizer.state_dict()["state"], state["state"])
             assert optimizer.state_dict()["param_groups"] == state["param_groups"]
         else:
-            assert not torch.equal(values(model)["0.weight"], weights["0.weight"])
+            assert not torch.equal(cloned_state(model)["0.weight"], weights["0.weight"])
     assert scaler.get_scale() == 64
 
 
@@ -124,7 +125,7 @@ def test_gradients_too_small_for_fp16_reach_the_masters(set_to_none):
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.minimize(optimizer)
-    assert_same(values(model)["0"], torch.full((3,), -(2.0**-29)))
+    assert_same(cloned_state(model)["0"], torch.full((3,), -(2.0**-29)))
 
 
 @pytest.mark.parametrize(("scale", "slope", "end"), [(64, 0.5, 0.5), (0.25, 1e5, 1.0)])

@@ -13,7 +13,8 @@ from torch import nn, optim
 import mixprec
 from mixprec._accelerate import switch
 from mixprec._ops import recording
-from optim.common import assert_same, mlp, values
+from optim.common import mlp
+from support.same import assert_same, cloned_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(workers|pin_memory|LeafSpec|not empty)")
 
@@ -60,7 +61,7 @@ def trainer_for(model, folder, **changes):
 
 def assert_moved_alike(model, reference, start):
     moves = [
-        torch.cat([(values(x)[key] - start[key]).flatten() for key in start])
+        torch.cat([(cloned_state(x)[key] - start[key]).flatten() for key in start])
         for x in (model, reference)
     ]
     assert (moves[0] - moves[1]).norm() < 0.1 * moves[1].norm()
@@ -75,12 +76,12 @@ def test_transformers_trains_resumes_and_saves(tmp_path, dtype):
     assert products
     assert set(trainer.optimizer.optimizer.update_paths().values()) == {"fused"}
     trainer_for(reference, tmp_path / "stock", callbacks=[]).train()
-    assert_moved_alike(model, reference, values(llama(dtype)))
+    assert_moved_alike(model, reference, cloned_state(llama(dtype)))
 
     trainer_for(resumed, tmp_path / "resumed").train(str(tmp_path / "checkpoint-2"))
-    assert_same(values(resumed), values(model))
+    assert_same(cloned_state(resumed), cloned_state(model))
     trainer.save_model(tmp_path / "end")
-    assert_same(values(type(model).from_pretrained(tmp_path / "end")), values(model))
+    assert_same(cloned_state(type(model).from_pretrained(tmp_path / "end")), cloned_state(model))
 
 
 def test_transformers_warns_of_a_checkpoint_that_came_too_early(tmp_path):
@@ -97,10 +98,12 @@ def test_what_save_pretrained_writes_loads_in_fp32(tmp_path, clone):
     model.model.embed_tokens.requires_grad_(False)
     mixprec.master_weights(model, optim.SGD(model.parameters()))
     model.model.norm.weight.data.add_(2**-12)
-    expected = {key: value.float() for key, value in values(model.model).items()}
+    expected = {key: value.float() for key, value in cloned_state(model.model).items()}
     for index, saved in enumerate([model, model.model, clone(model)]):
         saved.save_pretrained(tmp_path / str(index))
-        assert_same(values(transformers.AutoModel.from_pretrained(tmp_path / str(index))), expected)
+        assert_same(
+            cloned_state(transformers.AutoModel.from_pretrained(tmp_path / str(index))), expected
+        )
         assert saved.config.architectures == [type(saved).__name__]
         assert saved.dtype == torch.bfloat16
     model.half().save_pretrained(tmp_path / "half")
@@ -152,11 +155,11 @@ def test_lightning_trains_and_resumes(tmp_path, dtype):
     assert products
     assert trainer.optimizers[0].update_paths()["net.0.weight"] == "fused"
     fit(reference)
-    assert_moved_alike(model, reference, values(Regression(dtype)))
+    assert_moved_alike(model, reference, cloned_state(Regression(dtype)))
 
     fit(Regression(dtype), for_lightning(), epochs=1).save_checkpoint(tmp_path / "1.ckpt")
     fit(resumed, for_lightning(), path=tmp_path / "1.ckpt")
-    assert_same(values(resumed), values(model))
+    assert_same(cloned_state(resumed), cloned_state(model))
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_lightning_averages_the_fp32_values(average):
     model, reference = Regression(), Regression()
     fit(model, average(), for_lightning())
     fit(reference, average())
-    assert_moved_alike(model, reference, values(Regression()))
+    assert_moved_alike(model, reference, cloned_state(Regression()))
 
 
 def test_a_trainer_without_autocast_is_refused(tmp_path):

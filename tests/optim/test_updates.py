@@ -10,7 +10,7 @@ from torch import nn, optim
 
 import mixprec
 from mixprec import _C
-from optim.common import assert_same, values
+from support.same import assert_same, cloned_state
 
 FUSED = [
     (optim.SGD, {}),
@@ -48,7 +48,7 @@ def run(ours, theirs, steps):
 
 def assert_agree(ours, theirs):
     close = {"rtol": 2e-6, "atol": 2e-6}
-    torch.testing.assert_close(values(ours[0]), values(theirs[0]), **close)
+    torch.testing.assert_close(cloned_state(ours[0]), cloned_state(theirs[0]), **close)
     states = [optimizer.state_dict()["state"] for _, optimizer in (ours, theirs)]
     torch.testing.assert_close(*states, **close)
 
@@ -59,7 +59,7 @@ def test_fused_updates_follow_torch_for_100_steps(kind, settings):
     run(ours, theirs, 100)
     assert set(ours[1].update_paths().values()) == {"fused"}
     assert_agree(ours, theirs)
-    for parameter, value in zip(ours[0], values(ours[0]).values(), strict=True):
+    for parameter, value in zip(ours[0], cloned_state(ours[0]).values(), strict=True):
         assert_same((parameter - value).abs(), (value.bfloat16() - value).abs())
 
 
@@ -75,7 +75,7 @@ def test_the_general_path_is_the_stock_optimizer_bit_for_bit(name, dtype):
     ours, theirs = pair(getattr(optim, name), {}, [(7, 5), (3, 3)], dtype=dtype, fused=False)
     run(ours, theirs, 5)
     assert {p.dtype for p in ours[0]} == {dtype}
-    assert_same(values(ours[0]), values(theirs[0]))
+    assert_same(cloned_state(ours[0]), cloned_state(theirs[0]))
     assert_same(ours[1].state_dict()["state"], theirs[1].state_dict()["state"])
 
 
@@ -89,7 +89,7 @@ def test_any_fp32_value_survives_a_step_of_nothing(fused, bits):
     model[0].grad = torch.zeros_like(model[0])
     optimizer.step()
     expected = torch.where(original.abs() < 2.0**-134, 0, original)
-    torch.testing.assert_close(values(model)["0"], expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(cloned_state(model)["0"], expected, rtol=0, atol=0, equal_nan=True)
     assert_same(model[0].isnan(), original.isnan())
 
 
@@ -101,7 +101,7 @@ def test_the_thread_count_changes_no_bit(set_threads, options):
         torch.manual_seed(0)
         ours, theirs = pair(optim.Adam, {}, [(700, 301)], **options)
         run(ours, theirs, 2)
-        results.append(values(ours[0]))
+        results.append(cloned_state(ours[0]))
     assert_same(*results)
 
 
@@ -123,7 +123,7 @@ def test_sparse_gradients(kind):
         layer(torch.tensor([1, 4, 4])).sum().backward()
         stepper.step()
     assert optimizer.update_paths()["weight"].startswith("general: ")
-    assert_same(values(model), values(stock))
+    assert_same(cloned_state(model), cloned_state(stock))
 
 
 @pytest.mark.parametrize("search", [None, "strong_wolfe"])
@@ -139,7 +139,7 @@ def test_lbfgs_evaluates_the_model_at_each_of_its_points(search):
         return loss
 
     assert optimizer.step(closure) > 10
-    torch.testing.assert_close(values(model)["0"], target, rtol=0.01, atol=0.01)
+    torch.testing.assert_close(cloned_state(model)["0"], target, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,8 @@ def test_stochastic_rounding_is_unbiased_and_follows_its_seed(options):
             for parameter in model:
                 parameter.grad = torch.ones_like(parameter)
             optimizer.step()
-        assert_same(values(model)["0"], model[0].float())
-        return torch.stack(list(values(model).values()))
+        assert_same(cloned_state(model)["0"], model[0].float())
+        return torch.stack(list(cloned_state(model).values()))
 
     first = result(0)
     assert first.mean(1).tolist() == pytest.approx([0.995, -1.005], abs=2e-4)
@@ -173,17 +173,17 @@ def test_fp32_gradients_keep_small_terms(monkeypatch, has_grad_dtype):
         for term in [1.0] + [2.0**-10] * 3:
             (model[0] * term).sum().backward()
         optimizer.step()
-        assert_same(values(model)["0"], torch.full((5,), -1 - 3 * 2.0**-10))
+        assert_same(cloned_state(model)["0"], torch.full((5,), -1 - 3 * 2.0**-10))
 
 
 def test_state_of_the_wrong_shape_is_an_error_that_changes_nothing():
     ours, theirs = pair(optim.Adam, {})
     run(ours, theirs, 1)
-    before = values(ours[0])
+    before = cloned_state(ours[0])
     ours[1].state[ours[0][2]]["exp_avg"] = torch.zeros(3)
     with pytest.raises(RuntimeError, match="exp_avg has shape"):
         ours[1].step()
-    assert_same(values(ours[0]), before)
+    assert_same(cloned_state(ours[0]), before)
     assert ours[1].state[ours[0][0]]["step"] == 1
 
 

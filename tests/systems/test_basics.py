@@ -13,14 +13,11 @@ import mixprec
 from mixprec._core.atomic_files import write_atomically
 from mixprec._tools.compare import trials
 from support.compiled import run_fused
+from support.contract import relative_error
 
 
 def small_model():
     return nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.LayerNorm(128), nn.Linear(128, 8))
-
-
-def relative_error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
 
 
 def test_kernels_run_on_torchs_own_threads(set_threads):

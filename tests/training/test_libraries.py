@@ -8,11 +8,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import mixprec
-from optim.common import assert_same
 from optim.test_trainers import _undo_accelerate, trainer_for  # noqa: F401
 from support.architectures import build
 from support.contract import relative_error
 from support.ranks import launch
+from support.same import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:the compiled", "ignore:.*pin_memory")
 
