@@ -110,6 +110,17 @@ def test_a_scripted_part_leaves_the_users_gradients_alone(only):
     assert all(x.grad is None for x in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [lambda x: x, torch.jit.script], ids=["plain", "scripted"])
+def test_a_model_with_autocast_applied_is_no_longer_stock(only, wrap):
+    only("stock bf16, autocast")
+    model = wrap(linear())
+    candidate = mixprec.compare(model, lambda each: each(INPUT))["stock bf16, autocast"]
+    assert 0 < candidate.error < 0.01
+    with pytest.raises(ValueError, match="autocast was applied to model"):
+        mixprec.compare(candidate.apply(model), lambda each: each(INPUT))
+
+
 @pytest.mark.parametrize(
     ("make", "run", "options", "message"),
     [

@@ -75,6 +75,10 @@ def _check_is_stock(model: Module) -> None:
                 f"compare needs a stock model, but {name} is converted, quantized or compiled; "
                 "load it again, or call mixprec.revert"
             )
+        if ways.is_in_autocast(vars(module).get("forward")):
+            raise ValueError(
+                f"compare needs a stock model, but autocast was applied to {name}; load it again"
+            )
         if inspect.isfunction(vars(module).get("forward")):
             raise ValueError(
                 f"{name}.forward was replaced by a function, through which a copy would run the "

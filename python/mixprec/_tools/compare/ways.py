@@ -47,15 +47,23 @@ def in_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
         with torch.autocast("cpu", torch.bfloat16):
             return function(*args, **kwargs)
 
+    vars(call)["_mp_in_autocast"] = True
     return call
+
+
+def is_in_autocast(forward: object) -> bool:
+    return hasattr(forward, "_mp_in_autocast")
 
 
 def _open_autocast_in(names: set[str], model: Module) -> None:
     """The nearest that a model can come to having a block around its callers."""
     for name, part in model.named_modules():
-        if name in names and "forward" in vars(part):
-            part.forward = in_autocast(part.forward)
-        elif name in names:  # As a method, it follows the model into a deep copy.
+        if name not in names:
+            continue
+        forward = part.forward  # First, since a scripted module then keeps it as an attribute.
+        if "forward" in vars(part):
+            part.forward = in_autocast(forward)
+        else:  # As a method, it follows the model into a deep copy.
             part.forward = MethodType(in_autocast(type(part).forward), part)
 
 
