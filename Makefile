@@ -103,7 +103,7 @@ lint: $(VENV)/lint.installed $(VENV)/cmake.ready $(VENV)/actionlint.ready
 	$(BIN)/mypy
 	$(VENV)/actionlint/bin/actionlint .github/workflows/*.yml
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING \
+	$(BIN)/cmake -S . -B $(TIDY_BUILD) --log-level=WARNING -DMIXPREC_UNITY=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
 	printf '%s\n' $(TIDY_BUILD)/CMakeFiles/*/Unity/*.cxx $(TIDIED_ALONE) \
 		| xargs -n 1 -P $(JOBS) $(TIDY) -p $(TIDY_BUILD)

@@ -11,7 +11,7 @@ target_link_options(check_native PRIVATE LINKER:--no-as-needed)
 # References need no sanitizer: the buffers that they allocate are watched all the same.
 target_compile_options(check_native PRIVATE -O1)
 set(references ${CMAKE_CURRENT_BINARY_DIR}/references.txt)
-file(CONFIGURE OUTPUT ${references} CONTENT "src:*/csrc/backends/verify/*\nsrc:*/unity_backends_verify_*\n")
+file(CONFIGURE OUTPUT ${references} CONTENT "src:*/csrc/backends/verify/*\nsrc:*/unity_*backends_verify_*\n")
 
 set(sanitizers -fsanitize=address,undefined)
 target_link_options(check_native PRIVATE ${sanitizers})

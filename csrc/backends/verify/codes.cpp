@@ -69,10 +69,13 @@ void check_codes(Trial& trial, const mp_codes_kernel& kernel, Values kind, int64
   const mp_pack_codes_args packing{
       {codes.at(), rows, depth, codes.stride, codes.type, 0}, a.at(), zero};
   kernel.pack_a(&packing);
+  // It points at the margin after a buffer: it may be prefetched, but not touched.
+  const char* const margin = state.at<char>(0, MP_UNIT_STATE_BYTES);
+  const mp_hint hint{{cols % 3 > 0 ? margin : nullptr, cols % 3 > 1 ? margin : nullptr}, 0, 0};
   const mp_multiply_codes_args args{a.at(),    b.at<uint8_t>(),
                                     depth,     b.stride,
                                     sink.args, (rows + cols) % 2 == 0 ? nullptr : b.at<char>(),
-                                    b.cols,    {}};
+                                    b.cols,    hint};
   kernel.multiply(&args);
   if (kernel.leave != nullptr) kernel.leave(state.at());
   for (int64_t row = 0; row < rows; ++row) {
@@ -107,6 +110,8 @@ void check_gemm_codes(Trial& trial, const mp_backend& table) {
   }
   for (int64_t i = 0; trial.thorough() && i < static_cast<int>(Values::kCount); ++i)
     check(mr, 290 + i % 2, 130);
+  // A few rows may take other tiles where the panels are long.
+  for (int64_t rows = 1; trial.thorough() && rows <= min(4, mr); rows *= 2) check(rows, 80, 2050);
 }
 
 }  // namespace mp

@@ -172,7 +172,8 @@ class CodeKernel {
     constexpr int64_t kCols = min(MaxCols, Rows * 4 <= MR ? 4 * NR : Rows * 2 <= MR ? 2 * NR : NR);
     constexpr int64_t kLeastCols = min(NR, MP_PANEL_COLS);
     const mp_sink_args& sink = args.sink;
-    const bool is_one_stream = IsFar && 2 * Rows <= MR && args.b_panel_bytes < LeastStreamBytes;
+    const bool is_one_stream =
+        kCols > kLeastCols && IsFar && 2 * Rows <= MR && args.b_panel_bytes < LeastStreamBytes;
     Prefetch prefetch{args.upcoming, 0};
     if (!IsFar) {
       const int64_t words = ceil_div(sink.cols, NR) * ceil_div(args.depth, 4);
