@@ -96,7 +96,7 @@ Packer::Packer(const Backend& backend, const Plan& plan, const Source& source, c
                                       ? staging_bytes(integer ? depth : piece_depth_, piece_rows_)
                                       : staging_bytes(piece_rows_, depth));
   }
-  if (integer || (coding_ != nullptr && source_.format != MP_I8)) {
+  if (integer || (coding_ != nullptr && side == Side::kA)) {
     integers_ =
         scratch.take<int16_t>(round_up(piece_rows_, integer ? 32 : 1) * staging_stride(depth));
   }
@@ -187,6 +187,7 @@ void Packer::pack_floats(const Window& window, Panels& panels, char* to) const {
     const mp_pack_args args{source_.read(backend_, piece, is_bf16 ? MP_BF16 : MP_F32, staging_),
                             to + panel_bytes(route, side_, k), panels.panel_bytes,
                             is_bf16 ? &panels.smallest : nullptr};
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only int8's route has no kernel
     (side_ == Side::kA ? route.kernel->pack_a : route.kernel->pack_b)(&args);
   }
 }

@@ -45,7 +45,7 @@ class Source : public Traits {
   virtual mp_block read(const mp_backend& backend, const Window& window, mp_dtype type,
                         void* staging) const;
 
-  // The memory that a read of the window will touch, if that is known.
+  // The memory that a read of the window will touch, or its first part, if that is known.
   [[nodiscard]] virtual Bytes memory(const Window& /*window*/) const { return {}; }
 
   // With `has_codes`: the weights and scales of the window, for `few_rows_scaled`.

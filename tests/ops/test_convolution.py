@@ -103,6 +103,33 @@ def test_layers_of_many_blocks(input, weight, options, last):
     check("bf16", *operands, exact=True, **options)
 
 
+@pytest.mark.parametrize(
+    ("input", "weight", "options"),
+    [
+        ((3, 70, 37, 41), (130, 70, 1, 1), {}),
+        ((2, 600, 16, 32), (96, 600, 1, 1), {}),
+        ((2, 99, 1100), (144, 33, 1), {"groups": 3}),
+        ((2, 70, 33, 35), (70, 48, 1, 1), {"transposed": True}),
+        ((2, 70, 33, 35), (70, 48, 1, 1), {"transposed": True, "stride": 2}),
+        ((2, 40, 50, 50), (1, 40, 1, 1), {}),
+        ((2, 1, 50, 50), (40, 1, 1, 1), {}),
+        ((1, 64, 1, 1), (48, 64, 1, 1), {}),
+        ((40, 64, 1, 1), (48, 64, 1, 1), {}),
+    ],
+)
+def test_pointwise_layers_read_bf16_images_in_place(backend, input, weight, options, set_threads):
+    for threads in 1, 3:
+        set_threads(threads)
+        check("bf16", small_integers(*input).bfloat16(), small_integers(*weight), True, **options)
+
+
+def test_a_pointwise_layer_keeps_a_subnormal_weight(backend):
+    input, weight = torch.full((2, 64, 32, 32), 2.0**20), torch.zeros(48, 64, 1, 1)
+    weight[5, 7] = 2.0**-130
+    output = mp.bf16_conv2d(input.bfloat16(), weight)
+    assert torch.equal(output.double(), F.conv2d(input.double(), weight.double()))
+
+
 @every_layout
 @pytest.mark.parametrize("spread", [0, 2, 6])
 def test_badly_scaled_channels_keep_the_contract(backend, last, spread):

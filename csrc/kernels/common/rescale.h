@@ -10,7 +10,7 @@ template <mp_dtype Src, mp_dtype Dst, bool ScalesCols>
 void rescale_rows(const mp_rescale_args args) {
   const int64_t src_bytes = args.src_stride * size_of(Src);
   // Short runs end before the hardware prefetcher has caught on.
-  const int64_t ahead = src_bytes * ceil_div(4096, args.cols * size_of(Src));
+  const int64_t ahead = args.rows > 1 ? src_bytes * ceil_div(4096, args.cols * size_of(Src)) : 4096;
   for (int64_t row = 0; row < args.rows; ++row) {
     const char* from = advance(args.src, row * src_bytes);
     char* to = advance(args.dst, row * args.dst_stride * size_of(Dst));
@@ -31,7 +31,7 @@ void rescale_rows(const mp_rescale_args args) {
     };
     int64_t col = 0;
     for (; col + kPair <= args.cols; col += kPair) {
-      if constexpr (size_of(Src) == 1) __builtin_prefetch(from + col + ahead, 0, 2);
+      if constexpr (Src != MP_F32) __builtin_prefetch(from + col * size_of(Src) + ahead, 0, 2);
       scale_pair(from + col * size_of(Src), ScalesCols ? args.col_scales + col : nullptr,
                  to + col * size_of(Dst));
     }

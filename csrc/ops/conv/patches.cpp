@@ -35,8 +35,8 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
       channels_{channels.count, channels.per_group, is_last(channels, rows)},
       walks_(fold_identities(walks)),
       rows_(rows) {
-  if (channels_.last &&
-      std::all_of(walks_.begin(), walks_.end(), std::mem_fn(&Walk::is_identity))) {
+  is_pointwise_ = std::all_of(walks_.begin(), walks_.end(), std::mem_fn(&Walk::is_identity));
+  if (channels_.last && is_pointwise_) {
     for (int64_t first = 0; first < channels.count; first += channels.per_group) {
       group_offsets_.push_back(first);
     }
@@ -68,17 +68,37 @@ PatchSource::PatchSource(const Values& images, const Channels& channels, const W
   }
 }
 
+PatchSource::Part PatchSource::part_of(const Window& window) const {
+  const Range rows{window.row, window.row + window.rows};
+  const Range depth{window.k, window.k + window.depth};
+  return rows_ != Rows::kEntries ? Part{window.batch, rows, depth}
+                                 : Part{window.batch, depth, rows};
+}
+
 Bytes PatchSource::memory(const Window& window) const {
-  return matrix_ ? matrix_->memory(window) : Bytes{};
+  if (matrix_) return matrix_->memory(window);
+  if (!is_pointwise_) return {};
+  // Channels first: a line for each channel, as far as the first image goes.
+  const auto& [group, positions, entries] = part_of(window);
+  const int64_t plane = walks_.positions();
+  const int64_t bytes = size_of(images_.type);
+  const int64_t channel =
+      positions.begin / plane * channels_.count + group * channels_.per_group + entries.begin;
+  const int64_t first = positions.begin % plane;
+  return {advance(images_.data, (channel * plane + first) * bytes), entries.end - entries.begin,
+          min(positions.end - positions.begin, plane - first) * bytes, plane * bytes};
 }
 
 mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                            void* staging) const {
   if (matrix_) return matrix_->read(backend, window, type, staging);
-  const Range rows{window.row, window.row + window.rows};
-  const Range depth{window.k, window.k + window.depth};
-  const Part part =
-      rows_ != Rows::kEntries ? Part{window.batch, rows, depth} : Part{window.batch, depth, rows};
+  const Part part = part_of(window);
+  if (is_pointwise_ && type == MP_BF16 && cheapest_type == MP_BF16) {
+    // A window within one image is a matrix already.
+    if (const Bytes own = memory(window);
+        own.length == 2 * (part.positions.end - part.positions.begin))
+      return {own.begin, window.rows, window.depth, own.stride / 2, type, transposed ? 1 : 0};
+  }
   const Gather gather(backend, images_, window, transposed, type, staging, long_runs_);
   if (reads_padding_ && !(channels_.last && long_runs_)) gather.clear();
   if (channels_.last) {

@@ -32,6 +32,7 @@ class PatchSource : public Source {
     Range positions, entries;
   };
 
+  [[nodiscard]] Part part_of(const Window& window) const;
   void gather_channels_last(const Gather& gather, const Part& part) const;
   void gather_channels_first(const Gather& gather, const Part& part) const;
   void gather_by_index(const Gather& gather, const Part& part) const;
@@ -45,6 +46,7 @@ class PatchSource : public Source {
   // Pointwise with channels last: the images are the matrix already.
   std::vector<int64_t> group_offsets_;
   std::optional<MatrixSource> matrix_;
+  bool is_pointwise_;
   bool reads_padding_ = false;
   bool long_runs_;
   bool joins_taps_;  // channels last: the taps along a row are adjacent in memory
