@@ -5,9 +5,12 @@ import subprocess
 import sys
 import weakref
 
+import psutil
 import pytest
 import torch
 
+from mixprec._core import system
+from mixprec._ops import recycling
 from mixprec._ops.recycling import Pool
 
 COUNT = 1 << 16
@@ -128,3 +131,19 @@ def test_the_environment_sets_the_limit(value, expected):
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
     assert expected in result.stderr if result.returncode else expected == result.stdout.strip()
+
+
+@pytest.mark.parametrize(("gibibytes", "mebibytes"), [(4, 512), (16, 1024), (64, 2048)])
+def test_the_default_limit_follows_the_memory(gibibytes, mebibytes, monkeypatch):
+    monkeypatch.delenv("MIXPREC_REUSE_MB", raising=False)
+    monkeypatch.setattr(recycling, "physical_bytes", lambda: gibibytes << 30)
+    assert recycling._limit_by_environment() == mebibytes << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
+@pytest.mark.parametrize("limit", ["max", str(1 << 30), str(1 << 60)])
+def test_a_container_has_only_its_share_of_the_memory(limit, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(system, "_CGROUP_LIMIT", tmp_path / "memory.max")
+    expected = 1 << 30 if limit == str(1 << 30) else psutil.virtual_memory().total
+    assert system.physical_bytes() == expected

@@ -31,6 +31,11 @@ if sys.platform == "win32":
             time.sleep(0.1)
         os.replace(file.name, target)
 
+    def physical_bytes() -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+
     def release_freed_memory() -> None:
         pass
 
@@ -41,6 +46,7 @@ else:
     import fcntl
 
     LIBRARY_SUFFIXES = (".so", ".dylib") if sys.platform == "darwin" else (".so",)
+    _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
     _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 
     def hold_temporary(file: BinaryIO, target: Path) -> None:
@@ -73,6 +79,12 @@ else:
             if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
                 raise
 
+    def physical_bytes() -> int:
+        """The machine's memory, or the container's share of it."""
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit = _CGROUP_LIMIT.read_text().strip() if os.access(_CGROUP_LIMIT, os.R_OK) else "max"
+        return total if limit == "max" else min(total, int(limit))
+
     def release_freed_memory() -> None:
         """glibc keeps freed tensors that lie between others, or that another thread allocated."""
         _trim(ctypes.c_size_t(0))
@@ -93,13 +105,7 @@ def cpu_name() -> str:
     return name
 
 
-def physical_bytes() -> int:
-    import psutil  # Few programs need it.
-
-    return int(psutil.virtual_memory().total)
-
-
 def resident_bytes() -> int:
-    import psutil
+    import psutil  # Few programs need it.
 
     return int(psutil.Process().memory_info().rss)

@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 
 from mixprec import _C
+from mixprec._core.system import physical_bytes
 from mixprec._torch.dynamo import never_compiled_alone
 from mixprec._torch.storage import has_tensors
 
 _LEAST_BYTES = 1 << 18  # Faulting in less takes about as long as recycling it.
-_DEFAULT_MEGABYTES = 512
 # A block is let go once this many results, or four for each block, have come without needing it.
 _LEAST_PATIENCE = 512
 _SCANNED = 16  # blocks from each end of a list, so that results that are kept slow no call
 
 
 def _limit_by_environment() -> int:
-    value = os.environ.get("MIXPREC_REUSE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not (value := os.environ.get("MIXPREC_REUSE_MB", "").strip()):
+        return min(max(physical_bytes() // 16, 512 << 20), 2048 << 20)
     if not (value.isascii() and value.isdigit()):
         raise ValueError(f"MIXPREC_REUSE_MB must be a whole number of megabytes, got {value!r}")
     return int(value) << 20
