@@ -52,7 +52,8 @@ def _loops(lanes: int) -> ctypes.CDLL:
 
 def _arithmetic_limit(kernel: str) -> Work:
     unit, products = next((u for name, u in UNITS.items() if name in kernel), ("fma", 1))
-    unit += "_vnni" if "vnni" in kernel and unit != "fma" else ""
+    has_vnni = kernel.endswith(("_vnni", "_avx512_bf16"))
+    unit += "_vnni" if has_vnni and unit.startswith("int") else ""
     lanes = 16 if "avx512" in current_backend()[0] else 8
     call = functools.partial(getattr(_loops(lanes), f"{unit}_loop"), ctypes.c_long(ROUNDS))
     return Work(unit.replace("_", " "), Side(call), operations=2 * 12 * lanes * products * ROUNDS)
