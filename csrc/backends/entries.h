@@ -44,7 +44,8 @@
   X(moments)             \
   X(multiply_i4)         \
   X(few_rows_i4)         \
-  X(widen_i4)
+  X(widen_i4)            \
+  X(batch_norm)
 
 namespace mp {
 

@@ -1,7 +1,7 @@
 // The operators between the products of a training step.
 #include "bindings/call.h"
 #include "bindings/terms.h"
-#include "ops/channel_sums.h"
+#include "ops/batch_norm.h"
 #include "ops/dropout.h"
 #include "ops/loss.h"
 #include "ops/norm.h"
@@ -87,18 +87,35 @@ void norm_backward(py::handle normalized, py::handle factors, py::handle weight,
   norm.backward(context, from, to, sums);
 }
 
-void sum_centred(py::handle input_object, py::handle centres_object, py::handle factors_object,
-                 bool squares, py::handle sums_object, int threads) {
+BatchPass batch_pass_of(py::handle input_object, py::handle other, py::handle gate,
+                        py::handle result) {
   const Tensor input(input_object, "input");
-  input.require(input.dims == 3, "have three dimensions");
-  const ChannelLayout layout{input.size(0), input.size(1), input.size(2)};
-  const Array values = floats_of(input_object, "input", input.count);
-  const float* const centres = fp32_of(centres_object, "centres", layout.channels);
-  const std::optional<Array> factors = optional_floats(factors_object, "factors", input.count);
-  float* const sums = fp32_of(sums_object, "sums", layout.channels);
+  input.require(input.dims == 3 && input.count > 0, "have three dimensions, and not be empty");
+  return {{input.size(0), input.size(1), input.size(2)},
+          floats_of(input_object, "input", input.count),
+          optional_floats(other, "the other operand", input.count),
+          optional_floats(gate, "gate", input.count),
+          optional_floats(result, "result", input.count)};
+}
+
+void sum_batch(py::handle input, py::handle other, py::handle gate, py::handle result,
+               py::handle centres_object, py::handle sums_object, int threads) {
+  const BatchPass pass = batch_pass_of(input, other, gate, result);
+  const float* const centres = fp32_of(centres_object, "centres", pass.layout.channels);
+  float* const sums = fp32_of(sums_object, "sums", 2 * pass.layout.channels);
   const Context context = make_context(threads);
-  const ReleaseGil release(input.count);
-  centred_sums(context, values, centres, factors, squares, layout, sums);
+  const ReleaseGil release(pass.input.count);
+  pass.sum(context, centres, sums);
+}
+
+void scale_batch(py::handle input, py::handle other, py::handle gate, py::handle result,
+                 py::handle vectors_object, bool has_relu, int threads) {
+  const BatchPass pass = batch_pass_of(input, other, gate, result);
+  expect(pass.result.has_value(), "scaling a batch needs a result");
+  const float* const vectors = fp32_of(vectors_object, "vectors", 4 * pass.layout.channels);
+  const Context context = make_context(threads);
+  const ReleaseGil release(pass.input.count);
+  pass.scale(context, vectors, has_relu);
 }
 
 void cross_entropy(py::handle logits_object, py::handle labels_object, int64_t ignored,
@@ -132,7 +149,8 @@ void cross_entropy(py::handle logits_object, py::handle labels_object, int64_t i
 
 void bind_fused(py::module_& module) {
   module.def("evaluate", &evaluate);
-  module.def("centred_sums", &sum_centred);
+  module.def("sum_batch", &sum_batch);
+  module.def("scale_batch", &scale_batch);
   module.def("dropout", &dropout);
   module.def("norm_forward", &norm_forward);
   module.def("norm_backward", &norm_backward);

@@ -5,7 +5,6 @@
 #include "base/arithmetic.h"
 #include "base/scratch.h"
 #include "base/threads.h"
-#include "ops/pointwise.h"
 
 namespace mp {
 namespace {
@@ -16,18 +15,11 @@ constexpr int64_t kRunRows = 512;
 constexpr int64_t kRunLength = 4096;
 constexpr int64_t kVisitValues = 8192;  // which stay in the L1 cache
 
-// Some runs of terms, in place or in the scratch.
-using Terms = std::function<Lines(const Runs&, Scratch&)>;
-
-Lines in_place(const Array& values, const Runs& runs) {
-  return {static_cast<char*>(values.part(runs.first, 0).data), values.type, runs.stride, 1};
-}
-
 class Summer {
  public:
-  Summer(const Context& context, const Terms& terms, const std::function<void(const Runs&)>& also)
+  Summer(const Context& context, const Array& values, const std::function<void(const Runs&)>& also)
       : backend_(context.backend),
-        terms_(terms),
+        values_(values),
         also_(also),
         ones_(scratch_.take<float>(kRunLength + 32)) {}
 
@@ -36,11 +28,12 @@ class Summer {
     const int64_t depth = across ? runs.lines : runs.length;
     if (depth != depth_) std::fill_n(std::fill_n(ones_, depth, 1.0F), 32, 0.0F);
     depth_ = depth;
-    Scratch room;
-    const Lines lines = terms_(runs, room);
-    const mp_block terms{lines.data, across ? runs.length : runs.lines,
-                         depth,      lines.stride,
-                         lines.type, across ? 1 : 0};
+    const mp_block terms{values_.part(runs.first, 0).data,
+                         across ? runs.length : runs.lines,
+                         depth,
+                         runs.stride,
+                         values_.type,
+                         across ? 1 : 0};
     const mp_few_rows_args args{ones_, terms, sums, 1, kRunLength, round_up(terms.rows, 32)};
     backend_.few_rows(&args);
     if (also_) also_(runs);
@@ -48,15 +41,17 @@ class Summer {
 
  private:
   const Backend& backend_;
-  const Terms& terms_;
+  const Array& values_;
   const std::function<void(const Runs&)>& also_;
   Scratch scratch_;
   float* const ones_;
   int64_t depth_ = 0;
 };
 
-void sum_terms(const Context& context, const Terms& terms, const ChannelLayout& layout, float* sums,
-               const std::function<void(const Runs&)>& also) {
+}  // namespace
+
+void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
+                  float* sums, const std::function<void(const Runs&)>& also) {
   const int64_t channels = layout.channels;
   const int64_t total = layout.outer * channels * layout.inner;
   std::fill_n(sums, channels, 0.0F);
@@ -75,7 +70,7 @@ void sum_terms(const Context& context, const Terms& terms, const ChannelLayout& 
     Scratch own;
     // A kernel may rewrite the padding of its sums, where another thread's could lie.
     float* const padded = own.take_zeroed<float>(round_up(width, 32));
-    Summer summer(context, terms, also);
+    Summer summer(context, values, also);
     for (int64_t i = runs * pieces * task / tasks; i < runs * pieces * (task + 1) / tasks; ++i) {
       const int64_t run = i / pieces;
       const int64_t first = i % pieces * width;
@@ -103,36 +98,6 @@ void sum_terms(const Context& context, const Terms& terms, const ChannelLayout& 
     std::transform(totals, totals + channels, partial + run * stride, totals, std::plus<>());
   }
   std::copy_n(totals, channels, sums);
-}
-
-}  // namespace
-
-void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
-                  float* sums, const std::function<void(const Runs&)>& also) {
-  const auto terms = [&](const Runs& runs, Scratch& /*room*/) { return in_place(values, runs); };
-  sum_terms(context, terms, layout, sums, also);
-}
-
-void centred_sums(const Context& context, const Array& values, const float* centres,
-                  const std::optional<Array>& factors, bool squares, const ChannelLayout& layout,
-                  float* sums) {
-  std::vector<Term> formula{operand(0), operand(1), function(MP_SUBTRACT)};
-  if (squares) {
-    formula.insert(formula.end(),
-                   {operand(0), operand(1), function(MP_SUBTRACT), function(MP_MULTIPLY)});
-  }
-  if (factors) formula.insert(formula.end(), {operand(2), function(MP_MULTIPLY)});
-  const int64_t across = layout.inner == 1 ? 1 : 0;
-  const auto terms = [&](const Runs& runs, Scratch& room) {
-    const auto view = [&](const Lines& lines) { return lines.view(runs.lines, runs.length); };
-    const float* const first = centres + runs.first / layout.inner % layout.channels;
-    const Lines products{room.take<char>(4 * runs.lines * runs.length), MP_F32, runs.length, 1};
-    const std::array views{view(in_place(values, runs)), view(lines_of(first, 1 - across, across)),
-                           view(in_place(factors.value_or(values), runs)), view(products)};
-    Pointwise(formula, {views.data(), &views[1], &views[2]}, views[3]).run({context.backend});
-    return products;
-  };
-  sum_terms(context, terms, layout, sums, {});
 }
 
 }  // namespace mp

@@ -22,9 +22,4 @@ struct Runs {
 void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
                   float* sums, const std::function<void(const Runs&)>& also = {});
 
-// The same for a value less its channel's centre, or for the square of that, times any factor.
-void centred_sums(const Context& context, const Array& values, const float* centres,
-                  const std::optional<Array>& factors, bool squares, const ChannelLayout& layout,
-                  float* sums);
-
 }  // namespace mp

@@ -344,12 +344,23 @@ def evaluate(
     threads: int,
     /,
 ) -> None: ...
-def centred_sums(
+def sum_batch(
     input: Tensor,
+    other: Tensor | None,
+    gate: Tensor | None,
+    result: Tensor | None,
     centres: Tensor,
-    factors: Tensor | None,
-    squares: bool,
     sums: Tensor,
+    threads: int,
+    /,
+) -> None: ...
+def scale_batch(
+    input: Tensor,
+    other: Tensor | None,
+    gate: Tensor | None,
+    result: Tensor,
+    vectors: Tensor,
+    has_relu: bool,
     threads: int,
     /,
 ) -> None: ...

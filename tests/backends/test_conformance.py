@@ -53,6 +53,7 @@ FAULTS = {
     "softmax": ["ignores_cap", "keeps_sums", "ignores_mask", "forgets_total"],
     "correlate": ["assumes_dense_sums", "drops_odd_k"],
     "normalize_gradient": ["always_centres", "skips_a_row"],
+    "batch_norm": ["ignores_gate", "ignores_relu", "sums_one_row"],
     "dropout": ["ignores_first", "ignores_gain"],
     "rotate": ["drops_the_last", "hides_non_finite"],
     "moments": ["ignores_noise", "always_signed"],

@@ -36,6 +36,14 @@ void normalize_gradient(const mp_normalize_gradient_args* given) {
   mp_backend_portable.normalize_gradient(&args);
 }
 
+void batch_norm(const mp_batch_norm_args* given) {
+  mp_batch_norm_args args = *given;
+  if (fault == "ignores_gate") args.gate = nullptr;
+  if (fault == "ignores_relu") args.has_relu = 0;
+  if (fault == "sums_one_row" && args.totals != nullptr) args.rows = 1;
+  mp_backend_portable.batch_norm(&args);
+}
+
 void dropout(const mp_dropout_args* given) {
   mp_dropout_args args = *given;
   if (fault == "ignores_first") args.first = 0;
@@ -64,6 +72,7 @@ void add_fused_entries(mp_backend& table) {
   table.normalize = normalize;
   table.softmax = softmax;
   table.normalize_gradient = normalize_gradient;
+  table.batch_norm = batch_norm;
   table.dropout = dropout;
   table.rotate = rotate;
   table.moments = moments;

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "case.h"
-#include "ops/channel_sums.h"
+#include "ops/batch_norm.h"
 #include "ops/dropout.h"
 #include "ops/int8_linear.h"
 #include "ops/loss.h"
@@ -23,6 +23,39 @@ void expect_near(const Buffer& result, const std::vector<double>& exact, int64_t
 void expect_written(const Buffer& result) {
   for (int64_t i = 0; i < result.array.count; ++i)
     require(std::isfinite(result.get(i)), "a value is missing");
+}
+
+void check_batch_passes(Case& test, const Numbers& input, int64_t rows, int64_t cols) {
+  const int64_t outer = rows % 2 == 0 && test.one_in(2) ? rows / 2 : 1;
+  const ChannelLayout layout =
+      test.one_in(2) ? ChannelLayout{rows, cols, 1} : ChannelLayout{outer, rows / outer, cols};
+  const int64_t channels = layout.channels;
+  const Numbers other = test.numbers(test.float_type(), rows * cols);
+  const Numbers gate = test.numbers(test.float_type(), rows * cols);
+  const Numbers vectors = test.numbers(MP_F32, 4 * channels);
+  const Buffer sums = test.buffer(MP_F32, 2 * channels);
+  const Buffer gated = test.buffer(test.float_type(), rows * cols);
+  const Buffer scaled = test.buffer(MP_F32, rows * cols);
+  BatchPass pass{layout, input.buffer.array, other.buffer.array, gate.buffer.array, gated.array};
+  pass.sum(test.context, vectors.buffer.as<float>(), sums.as<float>());
+  pass.result = scaled.array;
+  pass.scale(test.context, vectors.buffer.as<float>(), false);
+  std::vector<double> exact(2 * channels);
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    const int64_t channel = i / layout.inner % channels;
+    const auto of_channel = [&](int64_t vector) {
+      return vectors.real[vector * channels + channel];
+    };
+    const double centred = input.real[i] - of_channel(0);
+    const double passed = gate.real[i] > 0 ? other.real[i] : 0;
+    exact[channel] += passed;
+    exact[channels + channel] += passed * centred;
+    require(gated.get(i) == passed &&
+                scaled.get(i) == (centred * of_channel(1) + of_channel(2) + passed) * of_channel(3),
+            "a pass of BatchNorm gave a wrong value");
+  }
+  for (int64_t i = 0; i < 2 * channels; ++i)
+    require(sums.get(i) == exact[i], "a channel's sum is wrong");
 }
 
 }  // namespace
@@ -73,18 +106,13 @@ void try_fused_rows(Case& test) {
   norm.backward(test.context, input.buffer.array, results[1].array, totals.as<float>());
   drop(test.context, Dropout(0.5, 1), cols, input.buffer.array, input.buffer.array,
        results[2].array);
-  const bool is_across = test.one_in(2);
-  const Buffer sums = test.buffer(MP_F32, is_across ? cols : rows);
-  centred_sums(test.context, input.buffer.array, (is_across ? totals : factors).as<float>(),
-               test.one_in(2) ? std::optional(results[0].array) : std::nullopt, test.one_in(2),
-               is_across ? ChannelLayout{rows, cols, 1} : ChannelLayout{1, rows, cols},
-               sums.as<float>());
+  check_batch_passes(test, input, rows, cols);
   const std::vector<int64_t> labels(rows, cols - 1);
   CrossEntropy{input.buffer.array, labels.data(), rows, cols, -100, 0.1F}.run(
       test.context, losses.as<float>(), factors.as<float>(), results[3].array);
 
   for (const Buffer& result : results) expect_written(result);
-  for (const Buffer* result : {&kept, &totals, &losses, &sums}) expect_written(*result);
+  for (const Buffer* result : {&kept, &totals, &losses}) expect_written(*result);
   for (int64_t i = 0; i < rows * cols; ++i) {
     const double value = results[2].get(i);
     require(value == input.real[i] || value == 3 * input.real[i], "dropout gave a wrong value");

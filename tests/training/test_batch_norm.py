@@ -16,6 +16,8 @@ from support.contract import relative_error
 from support.training import call_whole, gradients, saved_tensors, steps_of
 
 SHAPES = [(9, 1), (1100, 5), (3, 2100, 2), (2, 3, 4500), (4, 33, 7, 7), (3, 40, 2, 19, 17)]
+SHAPES += [(300, 1100), (12, 150, 7, 7)]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 @given(shape=st.sampled_from(SHAPES), flags=st.tuples(*[st.booleans()] * 3))
@@ -40,6 +42,62 @@ def test_both_passes_and_the_running_statistics(backend, shape, flags):
         found, torch.autograd.grad(expected, wide[:count], passed), strict=True
     ):
         assert (each - wanted).norm() < 1e-5 * gradient.norm()
+
+
+def with_relu(operands, is_last, dtype):
+    dims = operands[0].dim()
+    order = (0, *range(2, dims), 1) if is_last else tuple(range(dims))
+    return normalize_batch(*operands, (), (0.1, 0.01, True, order), dtype=dtype)
+
+
+@given(
+    dtypes=st.tuples(*[st.sampled_from(DTYPES)] * 5),
+    needs=st.tuples(*[st.booleans()] * 4).filter(any),
+    is_last=st.booleans(),
+)
+def test_any_dtypes_and_only_the_gradients_that_are_needed(backend, dtypes, needs, is_last):
+    shapes = (3, 37, 41), 37, 37, (3, 37, 41)
+    own = [
+        torch.randn(x).to(t).requires_grad_(n)
+        for x, t, n in zip(shapes, dtypes, needs, strict=False)
+    ]
+    wide = [x.detach().double().requires_grad_(x.requires_grad) for x in own]
+    result = with_relu(own, is_last, dtypes[4])
+    expected = F.batch_norm(wide[0], None, None, *wide[1:3], True, 0.1, 0.01) + wide[3]
+    result.sum().backward()  # Its gradient is broadcast.
+    expected.backward((result > 0).double())
+    pairs = [(x.grad, y.grad) for x, y in zip(own, wide, strict=True) if x.requires_grad]
+    for found, wanted in (result, expected.relu()), *pairs:
+        assert relative_error(found, wanted) < max(1e-5, torch.finfo(found.dtype).eps)
+
+
+@pytest.mark.parametrize("shape", [(200, 1100), (1, 3, 70000), (12, 150, 7, 7)], ids=str)
+@pytest.mark.parametrize("is_last", [False, True])
+def test_the_bits_do_not_depend_on_the_threads(shape, is_last, set_threads):
+    operands = [torch.randn(x, requires_grad=True) for x in (shape, shape[1], shape[1], shape)]
+    gradient, results = torch.randn(shape), []
+    for threads in 1, 5:
+        set_threads(threads)
+        result = with_relu(operands, is_last, torch.float32)
+        results.append((result, *torch.autograd.grad(result, operands, gradient)))
+    assert all(map(torch.equal, *results))
+
+
+def test_only_an_open_relu_passes_on_a_gradient_that_is_not_finite(backend):
+    input = torch.tensor([[-1.0, -1.0], [1.0, 1.0]], requires_grad=True)
+    result = with_relu([input, None, None, None], False, torch.float32)
+    (found,) = torch.autograd.grad(result, input, torch.tensor([[torch.inf, 1], [1, torch.inf]]))
+    assert found.isfinite().tolist() == [[True, False]] * 2
+
+
+def test_a_tiny_gradient_of_huge_values_keeps_its_digits():
+    input, gradient = (1e15 * torch.randn(64, 3)).requires_grad_(), 1e-12 * torch.randn(64, 3)
+    result = normalize_batch(
+        input, None, None, None, (), (0.1, 0.01, False, (0, 1)), dtype=input.dtype
+    )
+    expected = F.batch_norm(input.double(), None, None, training=True)
+    found, wanted = (torch.autograd.grad(x, input, gradient)[0] for x in (result, expected))
+    assert relative_error(1e27 * found, 1e27 * wanted) < 1e-5
 
 
 class Block(nn.Module):

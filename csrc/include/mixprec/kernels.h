@@ -643,6 +643,22 @@ typedef struct mp_widen_i4_args {
   float* steps;
 } mp_widen_i4_args;
 
+/* One pass of BatchNorm or of its gradient, in fp32. A channel is a row, or a column if `across`.
+ * Let d = input - centre. Let t be `other`, or d if that is NULL, and 0 wherever `gate` <= 0.
+ *   With `totals`: t is added to its channel's total, and t * d to its product. Any `dst` gets t.
+ *                  `slopes`, `offsets` and `weights` are NULL.
+ *   Without:       dst = d * slope + offset or, if there is an `other`, (that + t) * weight. With
+ *                  `has_relu`, negative results become 0. */
+typedef struct mp_batch_norm_args {
+  const void *input, *other, *gate; /* the last two may be NULL */
+  void* dst;
+  mp_dtype input_type, other_type, gate_type, dst_type; /* fp32, bf16 or fp16 */
+  int64_t rows, cols, stride;                           /* of all four */
+  int across, has_relu;
+  const float *centres, *slopes, *offsets, *weights; /* one value for each channel */
+  float *totals, *products;
+} mp_batch_norm_args;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -693,6 +709,7 @@ typedef struct mp_backend {
   void (*multiply_i4)(const mp_multiply_i4_args*);
   void (*few_rows_i4)(const mp_multiply_i4_args*);
   void (*widen_i4)(const mp_widen_i4_args*);
+  void (*batch_norm)(const mp_batch_norm_args*);
 } mp_backend;
 
 #ifdef _WIN32

@@ -1,6 +1,7 @@
 // Builds a backend's constant table.
 #pragma once
 
+#include "kernels/common/batch_norm.h"
 #include "kernels/common/block_cast.h"
 #include "kernels/common/block_integer.h"
 #include "kernels/common/convert.h"
@@ -62,6 +63,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.moments = moments;
   table.few_rows_i4 = multiply_i4<FloatPiece>;
   table.widen_i4 = widen_i4;
+  table.batch_norm = batch_norm;
   return table;
 }
 
