@@ -120,6 +120,7 @@ def peak_bytes(name: str, width: int, layers: int, batch: int) -> int:
 
 def measure_peaks(*sizes: int) -> dict[str, int]:
     os.environ["MIXPREC_REUSE_MB"] = "0"  # The profiler would not see memory that is used again.
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # Or it prints each start and stop.
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return {name: pool.apply(peak_bytes, (name, *sizes)) for name in (*STOCK, *OURS)}
 
