@@ -31,7 +31,7 @@ test-windows: $(WINDOWS)/wheel.installed $(WINDOWS)/wine.ready $(VENV)/test.inst
 	$(WINDOWS_DLL) tests/systems/bcryptprimitives.c -o $(WINDOWS)/python/bcryptprimitives.dll
 	$(WINE_PYTHON) -m mixprec selftest
 	$(WINE_PYTHON) -m pytest -p no:cacheprovider -n $(TEST_JOBS) --dist loadfile \
-		--one-in=$(ONE_IN) $(or $(ARGS),$(WINDOWS_TESTS))
+		$(or $(ARGS),$(WINDOWS_TESTS))
 
 $(VENV)/zig.ready: $(VENV)/cmake.ready
 	$(PIP_INSTALL) $$(grep -o 'ziglang==[0-9.]*' pyproject.toml) ninja pybind11 scikit-build-core
