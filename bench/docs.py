@@ -13,13 +13,10 @@ from mixprec._core.atomic_files import write_atomically
 
 TABLE = re.compile(r"^(<!-- table (.*?) -->\n)(?s:(?!<!-- ).)*?(<!-- end -->)$", re.MULTILINE)
 # The chart's bars, as the queries of tables.
-CHART = [
-    "cpu=zen-3 of=linear,training only='Linear.*bf16$|(BERT|Smol).*[^8]-compiled' style=means",
-    "cpu=zen-3 of=gemm,gemv,inference only='(Linear|GEMV|tokens|prompt).*int8$' style=means",
-    "cpu=zen-5 of=linear,training threads=2 style=means",
-    "cpu=ice-lake of=linear,training only='(Linear|BERT).*bf16' style=means",
-    "cpu=skylake-sp of=linear,training only='(Linear|BERT|ResNet).*bf16' style=means",
-]
+CHART = {
+    "Training, compiled": "cpu=zen-5 of=training only=compiled",
+    "Inference, compiled": "cpu=zen-5 of=compiled only=int[48]-compiled",
+}
 
 
 def select(
@@ -76,9 +73,9 @@ def generated() -> dict[Path, str]:
         except ValueError as error:
             raise ValueError(f"{page}: {error}") from None
     groups: dict[str, list[Row]] = {}
-    for runs, rows in (select(**_query(text)) for text in CHART):
-        title = " ".join([f"{tables.setting(runs[0])}.", *tables.notes(runs)])
-        groups.setdefault(title, []).extend(map(tables.with_best_stock, rows))
+    for title, text in CHART.items():
+        runs, rows = select(**_query(text))
+        groups[f"{title}. {tables.setting(runs[0])}."] = rows
     return files | {ROOT / "docs/speed.svg": chart.svg(groups)}
 
 

@@ -88,7 +88,7 @@ def caption(runs: list[Run]) -> str:
     """Where a table's rows came from."""
     settings = [setting(run) + (f", torch {run.torch}." if run.torch else ".") for run in runs]
     sources = [
-        "Transcribed from an earlier run." if run.transcribed_from else f"`{run.command}`."
+        "Transcribed from printed output." if run.transcribed_from else f"`{run.command}`."
         for run in runs
     ]
     return " ".join([*dict.fromkeys([*settings, *sources]), *notes(runs)])

@@ -37,10 +37,6 @@ def test_no_two_tables_show_the_same_row():
     assert shown and [row for row, count in shown.items() if count > 1] == []
 
 
-def test_the_chart_repeats_the_notes_of_its_runs():
-    assert "had bf16 tensors too" in docs.generated()[results.ROOT / "docs/speed.svg"]
-
-
 def test_an_edited_figure_is_put_back():
     page = (results.ROOT / "docs/results.md").read_text("utf-8")
     edited = page.replace("x** |", "9x** |", 1)
@@ -51,7 +47,7 @@ def test_an_edited_figure_is_put_back():
     ("marker", "message"),
     [
         ("cpu=zen-5 of=linear threads=2 -->", "needs a line of its own, and an <!-- end"),
-        ("cpu=zen-5 of=linear -->\n<!-- end -->", "give threads=N"),
+        ("cpu=zen-5 of=gemv,overhead -->\n<!-- end -->", "give threads=N"),
         ("cpu=zen-5 of=linear only=abacus -->\n<!-- end -->", "no row of linear matches"),
         ("cpu=abacus of=linear -->\n<!-- end -->", "abacus"),
         ("cpu=zen-5 of=linear colour=red -->\n<!-- end -->", "colour"),
@@ -94,17 +90,18 @@ def test_a_mean_has_no_best_stock_unless_every_shape_has():
     assert cell(tables.means([row("a", 1, 4), row("b", 9)]), "Against best stock") == "not measured"
 
 
-def test_the_chart_marks_a_loss():
-    win, loss = (chart.svg({"CPU": [tables.with_best_stock(row("", 3, x))]}) for x in (1.1, 0.9))
-    assert loss.count(chart.RED) == win.count(chart.RED) + 1
-    assert ">0.90x<" in loss
+def test_the_chart_marks_a_loss_and_names_the_fastest_alternative():
+    win, loss = row("", 3, 1.1), row("", 3, 1.1)
+    win.against["int8"] = Speedup(0.5)  # One of ours.
+    loss.against["onnxruntime"] = Speedup(0.9)
+    win, loss = (chart.svg({"CPU": [x]}) for x in (win, loss))
+    assert chart.RED not in win and ">1.10x stock bf16<" in win
+    assert chart.RED in loss and ">0.90x onnxruntime<" in loss
 
 
 def test_the_chart_claims_no_gain_over_a_best_stock_that_was_not_timed():
-    unknown, known = (
-        chart.svg({"CPU": [tables.with_best_stock(row("", 3, x))]}) for x in (None, 9)
-    )
-    assert unknown.count(chart.BLUE) == known.count(chart.BLUE) - 1
+    with pytest.raises(ValueError, match="needs stock fp32 and bf16"):
+        chart.svg({"CPU": [row("", 3)]})
 
 
 def test_a_run_replaces_only_the_rows_that_it_measured_again(tmp_path):
