@@ -45,7 +45,7 @@ def _speedup_cell(row: Row, peer: str, spread: bool) -> str:
     text = f"**{text}**" if peer == BEST_STOCK else text
     if speedup.quartiles and spread:
         return text + " ({:.2f}-{:.2f})".format(*speedup.quartiles)
-    return text + (f", least {speedup.least:.2f}x" if speedup.least and spread else "")
+    return text + (f", least {speedup.least:.2f}x" if speedup.least else "")
 
 
 def _value_cells(rows: list[Row], title: str) -> list[str]:
@@ -55,7 +55,7 @@ def _value_cells(rows: list[Row], title: str) -> list[str]:
 
 
 def markdown(rows: list[Row], brief: bool = False) -> str:
-    """A brief table gives no times, and spreads only against stock fp32 and best stock."""
+    """A brief table gives no times, and quartiles only against stock fp32 and best stock."""
     rows = list(map(with_best_stock, rows))
     columns = {
         "Work": [", ".join(filter(None, (row.work, row.shape))) for row in rows],

@@ -118,7 +118,7 @@ class TensorReader:
             self.needed.update(digest for _, digest in pieces)
             self._room -= math.prod(box.shape) * dtype.itemsize
             if self._room < 0:
-                raise ValueError("this rank's tensors would not fit in the machine's memory")
+                raise ValueError("this rank's tensors would not fit in the memory at hand")
             return torch.empty(shape, dtype=dtype, device="meta")
 
         if like is not None and like.layout == torch.strided and like.is_cpu:
