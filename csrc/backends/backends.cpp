@@ -37,6 +37,9 @@ void drop_mismatched(Backend& backend) {
   }
   if (owns(Entry::gemm_bf16) != owns(Entry::direct_bf16)) backend.direct_bf16 = nullptr;
   if (owns(Entry::gemm_f32) != owns(Entry::direct_f32)) backend.direct_f32 = nullptr;
+  // These would bypass whatever the plug-in has.
+  if (!owns(Entry::indirect_bf16)) backend.indirect_bf16 = nullptr;
+  if (!owns(Entry::depthwise_bf16)) backend.depthwise_bf16 = nullptr;
 }
 
 mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candidate) {
@@ -44,9 +47,12 @@ mp_backend resolve(const std::vector<Candidate>& ranked, const Candidate& candid
   for (const mp_backend* built_in : built_in_tables()) {
     if (candidate.name == built_in->name) table = *built_in;
   }
+  // A bf16 unit of its own is faster than the one behind a borrowed indirect kernel.
+  const bool outruns_indirect = table.gemm_bf16 != nullptr && table.indirect_bf16 == nullptr;
   for (const Candidate& other : ranked) {
     if (other.name == candidate.extends) borrow_missing(table, resolve(ranked, other));
   }
+  if (outruns_indirect) table.indirect_bf16 = nullptr;
   if (candidate.avoids_int16) table.gemm_i16 = nullptr;
   return table;
 }

@@ -45,7 +45,9 @@
   X(multiply_i4)         \
   X(few_rows_i4)         \
   X(widen_i4)            \
-  X(batch_norm)
+  X(batch_norm)          \
+  X(indirect_bf16)       \
+  X(depthwise_bf16)
 
 namespace mp {
 

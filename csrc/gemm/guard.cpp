@@ -126,16 +126,20 @@ void Guard::begin(const Tile& tile) {
   std::fill_n(cols_.energy, tile.cols + 16, 0.0F);
 }
 
+bool may_flush(uint16_t a_smallest, uint16_t b_smallest) {
+  const int a_exponent = a_smallest >> 7;
+  const int b_exponent = b_smallest >> 7;
+  // Sums are multiples of the last bit of the least product, 14 places below its first.
+  const bool tiny_sums = (a_exponent - 127) + (b_exponent - 127) - 14 < -126;
+  return a_exponent == 0 || b_exponent == 0 || tiny_sums;
+}
+
 void Guard::add_block(const Panels& a, const Panels& b, int64_t depth) {
   const double factor = double{a.largest_factor} * b.largest_factor;
   if (unit_ == Unit::kBf16) {
-    const int a_exponent = a.smallest >> 7;
-    const int b_exponent = b.smallest >> 7;
-    // Sums are multiples of the last bit of the least product, 14 places below its first.
-    const bool tiny_sums = (a_exponent - 127) + (b_exponent - 127) - 14 < -126;
-    a_flushes_ = a_flushes_ || a_exponent == 0;
-    b_flushes_ = b_flushes_ || b_exponent == 0;
-    may_flush_ = may_flush_ || a_flushes_ || b_flushes_ || tiny_sums;
+    a_flushes_ = a_flushes_ || a.smallest >> 7 == 0;
+    b_flushes_ = b_flushes_ || b.smallest >> 7 == 0;
+    may_flush_ = may_flush_ || may_flush(a.smallest, b.smallest);
     largest_factor_ = std::max(largest_factor_, factor);
   }
   if (unit_ != Unit::kBlockInteger) return;

@@ -26,6 +26,9 @@ void total_up(IntegerStats& stats, int64_t rows);
 
 float largest_magnitude(const float* values, int64_t count);
 
+// Whether a bf16 unit could meet a subnormal, given each operand's least nonzero magnitude.
+bool may_flush(uint16_t a_smallest, uint16_t b_smallest);
+
 class Guard {
  public:
   // For tiles of up to a group by a block.

@@ -106,7 +106,7 @@ void Packer::pack(const Window& window, Panels& panels, bool may_stay) const {
   const Unit unit = plan_.route.unit;
   panels.data = panels.room;
   panels.stride = 0;
-  panels.smallest = 0x7F00;  // 2^127 in bf16: nothing small has been seen
+  panels.smallest = kNothingSmall;
   if (source_.factor_depth > 0 && unit != Unit::kFma) {
     panels.factors = source_.factors(window, panels.factor_room);
     if (unit != Unit::kInt8) panels.largest_factor = largest_magnitude(panels.factors, window.rows);

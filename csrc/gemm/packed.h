@@ -9,6 +9,9 @@ namespace mp {
 
 enum class Side : uint8_t { kA, kB };
 
+// 2^127 in bf16, where the search for a least magnitude starts.
+constexpr uint16_t kNothingSmall = 0x7F00;
+
 // Of values that were rounded to int16; see mp_quantize_args.
 struct IntegerStats {
   float* step = nullptr;

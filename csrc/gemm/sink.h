@@ -21,7 +21,7 @@ class Sink {
                      int64_t stride) const = 0;
 
   // If storing the tile is one call of the `sink` entry, sets all of `args` but the sums. A kernel
-  // can then finish the tile itself, or at least prefetch its place.
+  // can then finish the tile itself.
   virtual bool describe(const Tile& /*tile*/, mp_sink_args& /*args*/) const { return false; }
 
   // The memory that storing the tile will touch, if that is known.

@@ -32,6 +32,11 @@ FAULTS = {
     "gemm_bf16": ["drops_odd_k", "mirrors_transposed", "overlooks_subnormals", "hides_nan"],
     "depthwise": ["assumes_stride_1"],
     "depthwise_gradient": ["stops_at_9_taps"],
+    "depthwise_bf16": ["takes_even_weights", "ignores_bias", "drops_a_run"],
+    "indirect_bf16": [
+        *("scans_nothing", "packs_blindly", "overlooks_the_first", "overlooks_the_second"),
+        *("assumes_dense_steps", "ignores_targets", "ignores_addend"),
+    ],
     "block_cast": ["ignores_power_of_two", "merges_blocks"],
     "update": ["ignores_nesterov", "ignores_peak", "ignores_noise", "drops_low_bits"],
     "round_i8": ["ignores_zero", "clamps_as_signed", "hides_non_finite", "pads_with_0"],

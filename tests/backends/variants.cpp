@@ -373,6 +373,7 @@ const mp_backend* mp_plugin_backend() {
   add_int8_entries(table);
   add_int4_entries(table);
   add_fused_entries(table);
+  add_indirect_entries(table);
   add_legacy_int8_entries(table);
   if (entry == "table") {
     spoil_table(table, gemms[0]);

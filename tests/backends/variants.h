@@ -11,4 +11,5 @@ extern std::string fault;
 void add_int8_entries(mp_backend& table);
 void add_int4_entries(mp_backend& table);
 void add_fused_entries(mp_backend& table);
+void add_indirect_entries(mp_backend& table);
 void add_legacy_int8_entries(mp_backend& table);

@@ -11,6 +11,7 @@ import mixprec
 from mixprec import _C
 from mixprec._core.numerics import Numerics
 from mixprec._ops import convolution
+from mixprec._ops.conv_geometry import is_channels_last
 from support.bilinear import FORMATS, check_passes, passes
 from support.contract import assert_product, is_block_integer, relative_error
 from support.linear import small_integers
@@ -193,6 +194,24 @@ def test_the_memory_format_follows_stock(channels, kernel, input_last, weight_la
     input = arrange(torch.randn(2, channels, 6, 6), input_last)
     weight = arrange(torch.randn(4, channels, kernel, kernel), weight_last)
     assert mp.bf16_conv2d(input, weight).stride() == F.conv2d(input, weight).stride()
+
+
+@pytest.mark.parametrize("axes", [2, 3])
+def test_any_strides_are_taken_for_the_format_that_stock_sees(axes):
+    rng = random.Random(axes)
+    for _ in range(1000):
+        shape = [rng.choice([1, 1, 2, 3]) for _ in range(axes + 2)]
+        strides, step = [0] * len(shape), 1
+        for axis in rng.choice(
+            [(1, *range(axes + 1, 1, -1), 0), rng.sample(range(axes + 2), axes + 2)]
+        ):
+            strides[axis] = step * rng.choice([0, *[1] * 8, 2])
+            step = max(step, strides[axis] * shape[axis])
+        tensor = torch.empty_strided(shape, strides)
+        # Resizing gives its result the suggested format, and so tells it.
+        resized = F.interpolate(tensor, size=2, mode="nearest")
+        if shape[1] > 1 and shape[2:] != [2] * axes:
+            assert is_channels_last(tensor) == (not resized.is_contiguous()), (shape, strides)
 
 
 def test_strided_and_unbatched_operands():

@@ -67,15 +67,6 @@ def test_only_ordinary_tensors_are_materialized():
         assert not tensors.are_materialized(x, other)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_channels_last_is_what_stock_takes_it_for(layout):
-    """By `suggest_memory_format`."""
-    x = torch.ones(2, 3, 4, 6).contiguous(memory_format=layout)[..., ::2]
-    output = torch.conv2d(x, torch.ones(3, 3, 2, 2))
-    assert tensors.is_channels_last(x) == (not output.is_contiguous())
-    assert tensors.is_channels_last(x) == (layout is torch.channels_last)
-
-
 def test_the_ragged_dimension_follows_a_transpose():
     offsets = torch.tensor([0, 1, 3])
     jagged = torch.nested.nested_tensor_from_jagged(torch.ones(3, 2, 4), offsets)

@@ -61,6 +61,13 @@ const char* malformed_field(const mp_direct_kernel* kernel) {
   return kernel->multiply == nullptr ? "multiply is missing" : nullptr;
 }
 
+const char* malformed_field(const mp_indirect_kernel* kernel) {
+  if (kernel->scan == nullptr) return "scan is missing";
+  if (kernel->pack_b == nullptr) return "pack_b is missing";
+  if (kernel->pair == nullptr) return "pair is missing";
+  return kernel->multiply == nullptr ? "multiply is missing" : nullptr;
+}
+
 const char* malformed_field(const mp_gemm_kernel* kernel) {
   if (const char* problem = malformed_name(kernel->name)) return problem;
   if (kernel->mr < 1 || kernel->mr > 64) return "mr must be from 1 to 64";

@@ -659,6 +659,50 @@ typedef struct mp_batch_norm_args {
   float *totals, *products;
 } mp_batch_norm_args;
 
+/* `count` steps of a sum, and where the first one reads each operand. */
+typedef struct mp_run {
+  int64_t a_bytes, b_bytes, count;
+} mp_run;
+
+#define MP_INDIRECT_COLS 32
+
+/* A product whose rows of A lie anywhere, as an image's patches do. Each row sums over all the
+ * runs, of which there may be none. Step s of a run reads row r of A from the byte
+ * a_row_bytes[r] + a_bytes + s * a_step_bytes on. The sums go through `sink`, to its row
+ * targets[r]. That has fp32 or bf16 results, no `col_scales`, `row_scales` or `row_bias`, and an
+ * `addend` only if it is `dst`. Its `sums` are ignored, and no two targets are the same.
+ *   indirect_bf16:  a step is a pair of bf16 values, and may flush subnormals. The pair that column
+ *                   n meets is at b_bytes + n / MP_INDIRECT_COLS * b_panel_bytes +
+ *                   4 * (s * MP_INDIRECT_COLS + n % MP_INDIRECT_COLS). B has whole panels.
+ *   depthwise_bf16: a run is one step, with a bf16 value for each column. Column n meets the fp32
+ *                   value at b_bytes + n % 2 * b_panel_bytes + n / 2 * 4. B is padded to a multiple
+ *                   of MP_INDIRECT_COLS columns. */
+typedef struct mp_indirect_args {
+  const void *a, *b;
+  const int64_t *a_row_bytes, *targets;
+  const mp_run* runs;
+  int64_t run_count, a_step_bytes, b_panel_bytes;
+  mp_sink_args sink;
+  const char* upcoming; /* memory that will be read soon, and is worth a prefetch */
+  int64_t upcoming_bytes;
+} mp_indirect_args;
+
+/* Pairs the bf16 values of two matrices. Those at (row, col) go to the 32-bit word
+ * col / MP_INDIRECT_COLS * panel_stride + row * dst_stride + col % MP_INDIRECT_COLS. */
+typedef struct mp_pair_args {
+  const uint16_t *first, *second;
+  uint32_t* dst;
+  int64_t rows, cols, src_stride, dst_stride, panel_stride;
+  uint16_t* smallest; /* as in mp_pack_args, and not NULL */
+} mp_pair_args;
+
+typedef struct mp_indirect_kernel {
+  void (*scan)(const mp_block* src, uint16_t* smallest); /* as in mp_direct_kernel */
+  void (*pack_b)(const mp_pack_args*); /* into the panels of mp_indirect_args, aligned to 64 */
+  void (*pair)(const mp_pair_args*);
+  void (*multiply)(const mp_indirect_args*);
+} mp_indirect_kernel;
+
 /* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
  * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
  * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
@@ -710,6 +754,8 @@ typedef struct mp_backend {
   void (*few_rows_i4)(const mp_multiply_i4_args*);
   void (*widen_i4)(const mp_widen_i4_args*);
   void (*batch_norm)(const mp_batch_norm_args*);
+  const mp_indirect_kernel* indirect_bf16;
+  void (*depthwise_bf16)(const mp_indirect_args*);
 } mp_backend;
 
 #ifdef _WIN32

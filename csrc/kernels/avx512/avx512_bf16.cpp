@@ -4,6 +4,8 @@
 #include "kernels/avx512/simd.h"
 
 // The bodies below build on simd.h.
+#include "kernels/avx512/indirect_bf16.h"
+#include "kernels/common/batch_norm.h"
 #include "kernels/common/code_tiles.h"
 #include "kernels/common/convert.h"
 #include "kernels/common/microkernel.h"
@@ -62,6 +64,7 @@ void multiply_directly(const mp_direct_args* args) {
 }
 
 constexpr mp_direct_kernel kDirect = {scan_rows, multiply_directly};
+constexpr mp_indirect_kernel kIndirect = indirect_kernel<DotUnit>();
 
 // Only AMD's cores choose this backend, and Zen 4 reads one stream faster than several short ones.
 constexpr mp_codes_kernel kGemmI8 =
@@ -72,6 +75,9 @@ constexpr mp_backend make_table() {
   table.direct_bf16 = &kDirect;
   table.convert = convert;
   table.sink = sink;
+  table.batch_norm = batch_norm;
+  table.indirect_bf16 = &kIndirect;
+  table.depthwise_bf16 = depthwise_bf16;
   return table;
 }
 

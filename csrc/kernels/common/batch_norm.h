@@ -11,14 +11,8 @@ MP_INLINE Pair pairwise(Function function, Pairs... pairs) {
   return {function(pairs.low...), function(pairs.high...)};
 }
 
-// A branch for each operand costs less than memory does, and spares a loop for each mix of types.
-template <class Body>
-MP_INLINE void with_wide_type(mp_dtype type, Body body) {
-  if (type == MP_BF16) return body(TypeTag<MP_BF16>{});
-  type == MP_F32 ? body(TypeTag<MP_F32>{}) : body(TypeTag<MP_F16>{});
-}
-
-// kPair values of a row or, unless `Whole`, its last `count`.
+// kPair values of a row or, unless `Whole`, its last `count`. A branch on each operand's type costs
+// less than memory does, and spares a loop for each mix of types.
 template <bool Whole>
 struct BatchSpan {
   int64_t count;
@@ -43,7 +37,7 @@ struct BatchSpan {
     with_wide_type(type, [&](auto tag) MP_INLINE_LAMBDA {
       constexpr int64_t kBytes = size_of(decltype(tag)::kType);
       for (int64_t line = 0; line < kPair * kBytes; line += 64)
-        __builtin_prefetch(advance(data, at * kBytes + line + 2048));
+        __builtin_prefetch(advance(data, at * kBytes + line + kAheadBytes));
     });
     return read(data, type, at);
   }

@@ -150,9 +150,6 @@ class CodeKernel {
 
  private:
   static constexpr int64_t kRunCols = 256;  // of sums that are finished together
-  // What a stream of 20 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds. It
-  // is fetched into L2, which can wait for more misses than L1.
-  static constexpr int64_t kAheadBytes = 2048;
 
   struct Prefetch {
     const char* next;

@@ -32,6 +32,13 @@ MP_INLINE void with_type(mp_dtype type, Body body) {
   }
 }
 
+// For fp32, bf16 or fp16.
+template <class Body>
+MP_INLINE void with_wide_type(mp_dtype type, Body body) {
+  if (type == MP_BF16) return body(TypeTag<MP_BF16>{});
+  type == MP_F32 ? body(TypeTag<MP_F32>{}) : body(TypeTag<MP_F16>{});
+}
+
 template <class Body>
 MP_INLINE void with_type_or_int8(mp_dtype type, Body body) {
   if (type == MP_I8) return body(TypeTag<MP_I8>{});

@@ -117,9 +117,6 @@ class DotTile {
   static constexpr int64_t kStepBytes = kStep * size_of(Type);
   // A single sum for each line would wait for each FMA.
   static constexpr int64_t kChains = Rows == 1 ? 2 : 1;
-  // What a stream of 20 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds. It
-  // is fetched into L2, which can wait for more misses than L1.
-  static constexpr int64_t kAheadBytes = 2048;
 
   using Sums = F32[kChains][Rows][Cols];
 

@@ -68,13 +68,6 @@ class NibbleCursor {
   int64_t done_ = 0;
 };
 
-template <class Body>
-MP_INLINE void with_scale_type(const mp_int4_panels& weights, Body body) {
-  with_type(weights.scale_type, [&](auto type) MP_INLINE_LAMBDA {
-    if constexpr (!is_fp8(decltype(type)::kType)) body(type);
-  });
-}
-
 // A piece's sums of x * code, on an integer unit, for the panel's vectors from `first` on.
 template <class Unit>
 struct IntegerPiece {
@@ -162,7 +155,7 @@ __attribute__((noinline)) void multiply_nibbles(const mp_multiply_i4_args args) 
 
 template <class Piece>
 void multiply_i4(const mp_multiply_i4_args* given) {
-  with_scale_type(given->weights, [&](auto type) {
+  with_wide_type(given->weights.scale_type, [&](auto type) {
     constexpr mp_dtype kType = decltype(type)::kType;
     mp_multiply_i4_args args = *given;
     if (args.rows == MP_INT4_ROWS) return multiply_nibbles<Piece, MP_INT4_ROWS, kType>(args);
@@ -225,7 +218,7 @@ void widen_panel(const mp_widen_i4_args& args, int64_t panel) {
 
 inline void widen_i4(const mp_widen_i4_args* given) {
   const mp_widen_i4_args args = *given;
-  with_scale_type(args.weights, [&](auto type) {
+  with_wide_type(args.weights.scale_type, [&](auto type) {
     for (int64_t panel = 0; panel < args.weights.panels; ++panel) {
       widen_panel<decltype(type)::kType>(args, panel);
     }

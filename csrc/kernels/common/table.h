@@ -9,6 +9,7 @@
 #include "kernels/common/depthwise.h"
 #include "kernels/common/dropout.h"
 #include "kernels/common/gemv.h"
+#include "kernels/common/indirect.h"
 #include "kernels/common/int4.h"
 #include "kernels/common/microkernel.h"
 #include "kernels/common/moments.h"
@@ -64,6 +65,7 @@ constexpr mp_backend full_table(const char* name, const mp_gemm_kernel* gemm_f32
   table.few_rows_i4 = multiply_i4<FloatPiece>;
   table.widen_i4 = widen_i4;
   table.batch_norm = batch_norm;
+  table.depthwise_bf16 = depthwise_bf16;
   return table;
 }
 

@@ -23,6 +23,10 @@ constexpr int64_t kVectorBytes = MP_VECTOR_BYTES;
 constexpr int64_t kLanes = kVectorBytes / 4;
 constexpr int64_t kPair = 2 * kLanes;
 
+// What a stream of 20 bytes a nanosecond consumes during a miss to memory of 100 nanoseconds. It
+// is fetched into L2, which can wait for more misses than L1.
+constexpr int64_t kAheadBytes = 2048;
+
 using F32 = float __attribute__((vector_size(MP_VECTOR_BYTES)));
 using I32 = int32_t __attribute__((vector_size(MP_VECTOR_BYTES)));
 using U32 = uint32_t __attribute__((vector_size(MP_VECTOR_BYTES)));

@@ -10,6 +10,26 @@ namespace {
 constexpr int64_t kChunkWords = 16;  // a cache line
 constexpr int64_t kChunkBytes = 4 * kChunkWords;
 
+// The least nonzero magnitude among the bf16 values that it has seen.
+class SmallestBf16 {
+ public:
+  // Doubling drops the sign, and subtracting one sends zero to the top.
+  MP_INLINE U32 note(U32 words) {
+    keys_ = lane_min(keys_, as<U16>(words) + as<U16>(words) - 1);
+    return words;
+  }
+
+  void lower(uint16_t& smallest) const {
+    const U32 keys = as<U32>(keys_);
+    const int32_t key = -max_lanes(-as<I32>(lane_min(keys & 0xFFFF, keys >> 16)));
+    const int32_t bits = (key + 1) / 2;
+    if (bits < smallest) smallest = static_cast<uint16_t>(bits);
+  }
+
+ private:
+  U16 keys_ = ~U16{};
+};
+
 template <int64_t ElementBytes>
 class WordReader {
  public:
@@ -76,11 +96,7 @@ class WordReader {
   }
 
   void lower_smallest(uint16_t* smallest) const {
-    if (smallest == nullptr) return;
-    const U32 keys = as<U32>(keys_);
-    const int32_t key = -max_lanes(-as<I32>(lane_min(keys & 0xFFFF, keys >> 16)));
-    const int32_t bits = (key + 1) / 2;
-    if (bits < *smallest) *smallest = static_cast<uint16_t>(bits);
+    if (smallest != nullptr) smallest_.lower(*smallest);
   }
 
  private:
@@ -91,15 +107,11 @@ class WordReader {
     return ElementBytes == 4 ? raw : load_widened_u16(&raw);
   }
 
-  // Doubling drops the sign, and subtracting one sends zero to the top.
-  MP_INLINE U32 note(U32 value) {
-    if constexpr (ElementBytes == 2) keys_ = lane_min(keys_, as<U16>(value) + as<U16>(value) - 1);
-    return value;
-  }
+  MP_INLINE U32 note(U32 value) { return ElementBytes == 2 ? smallest_.note(value) : value; }
 
   const char* data_;
   int64_t rows_, depth_, line_bytes_;
-  U16 keys_ = ~U16{};
+  SmallestBf16 smallest_;
 };
 
 // The `scan` of mp_direct_kernel. It leaves the rows in the near caches.

@@ -10,6 +10,8 @@
 #include "ops/conv/direct.h"
 #include "ops/conv/filters.h"
 #include "ops/conv/image_sink.h"
+#include "ops/conv/indirect.h"
+#include "ops/conv/indirect_gradient.h"
 #include "ops/conv/patches.h"
 #include "ops/conv/scatter.h"
 
@@ -30,7 +32,10 @@ void correlate(const Context& context, const ConvShape& shape, const Walks& walk
   const int64_t positions = shape.batch * walks.positions();
   const int64_t depth = from.per_group * walks.taps();
   if (shape.channels_last) {
-    multiply(context, {patches, filters, sink, shape.groups, positions, to.per_group, depth});
+    const Product product{patches, filters, sink, shape.groups, positions, to.per_group, depth};
+    if (prefers_indirect(context.backend, work))
+      return correlate_indirectly(context, work, out, product);
+    multiply(context, product);
   } else {
     multiply(context, {filters, patches, sink, shape.groups, to.per_group, positions, depth});
   }
@@ -86,6 +91,7 @@ void conv_weight_gradient(const Context& context, const ConvShape& shape, const 
   const int64_t filters = output_channels(shape).per_group;
   const int64_t filter_values = input_channels(shape).per_group * shape.taps();
   const MatrixSink sink(out, filter_values, filters * filter_values);
+  if (indirect_weight_gradient(context, shape, gradient, input, sink)) return;
   multiply(context, {gradients, patches, sink, shape.groups, filters, filter_values,
                      shape.batch * walks.positions()});
 }

@@ -7,6 +7,7 @@
 #include "base/threads.h"
 #include "ops/conv/band.h"
 #include "ops/conv/image_sink.h"
+#include "ops/conv/indirect.h"
 #include "ops/conv/planes.h"
 
 namespace mp {
@@ -224,6 +225,10 @@ void depthwise(const Context& context, const ConvShape& shape, const std::vector
   if (suits_planes(shape, phases)) {
     filter_planes(context, shape, phases[0], images, plain, out);
     return trace(context, Entry::depthwise);
+  }
+  if (filters_indirectly(backend, shape, phases, images)) {
+    filter_indirectly(context, shape, phases, images, plain, out);
+    return trace(context, Entry::depthwise_bf16);
   }
   const Bands plan(context, shape, phases);
   Walks whole = phases[0];

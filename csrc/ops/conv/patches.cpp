@@ -92,13 +92,13 @@ Bytes PatchSource::memory(const Window& window) const {
 mp_block PatchSource::read(const mp_backend& backend, const Window& window, mp_dtype type,
                            void* staging) const {
   if (matrix_) return matrix_->read(backend, window, type, staging);
-  const Part part = part_of(window);
   if (is_pointwise_ && type == MP_BF16 && cheapest_type == MP_BF16) {
     // A window within one image is a matrix already.
     if (const Bytes own = memory(window);
-        own.length == 2 * (part.positions.end - part.positions.begin))
+        own.length == 2 * (rows_ == Rows::kEntries ? window.depth : window.rows))
       return {own.begin, window.rows, window.depth, own.stride / 2, type, transposed ? 1 : 0};
   }
+  const Part part = part_of(window);
   const Gather gather(backend, images_, window, transposed, type, staging, long_runs_);
   if (reads_padding_ && !(channels_.last && long_runs_)) gather.clear();
   if (channels_.last) {

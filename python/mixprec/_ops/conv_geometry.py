@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mixprec._torch.tensors import is_channels_last
-
 Steps = int | Sequence[int]
 
 MAX_STEP = 1 << 30  # of a stride, padding or dilation
@@ -36,6 +34,21 @@ class ConvGeometry(NamedTuple):
         axes = (len(values) - 3) // 5
         parts = [values[start : start + axes] for start in range(3, len(values), axes)]
         return ConvGeometry(values[0], values[1], values[2], *parts)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether stock's convolution would take it for channels last. It need not be dense."""
+    sizes, strides = tensor.shape, tensor.stride()
+    if len(sizes) < 4 or strides[1] == 0:
+        return False
+    # Each axis must step over all of the one inside it.
+    covered = strides[1] * sizes[1]
+    for axis in range(len(sizes) - 1, 1, -1):
+        if strides[axis] < covered:
+            return False
+        covered = strides[axis] * sizes[axis]
+    # Images of one value could be either, and count as channels first.
+    return strides[0] >= covered and covered != strides[1] and tensor.numel() != 0
 
 
 def _per_axis(name: str, value: Steps, axes: int, least: int) -> tuple[int, ...]:

@@ -27,7 +27,6 @@ def _wraps_no_storage(tensor: Tensor) -> bool:
 
 is_legacy_batched = private_or("torch._C._functorch:is_legacy_batchedtensor", _wraps_no_storage)
 _has_storage = private_or("torch._C:_has_storage", lambda _: False)
-_suggest_memory_format = private("torch._prims_common:suggest_memory_format", "convolutions")
 
 
 def without_handlers(function: Callable[..., Any], *args: Any) -> Any:
@@ -58,13 +57,6 @@ def are_materialized(*tensors: Tensor | None) -> bool:
         if x.is_neg() or (type(x) is Tensor and (x._is_zerotensor() or not _has_storage(x))):
             return False
     return True
-
-
-def is_channels_last(tensor: Tensor) -> bool:
-    """Whether stock's convolution would take it for channels last. It need not be dense."""
-    # The first test spares most tensors the slow second one.
-    strides = tensor.stride()
-    return strides[1] <= strides[-1] and _suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def ragged_dim(jagged: Any) -> int:
