@@ -55,11 +55,28 @@ bool owners_hold(const py::tuple& owners) {
   });
 }
 
+// Of (object, name, value).
+bool lookups_hold(const py::tuple& lookups) {
+  return all_triples(
+      lookups, [](const PyObject*) {},
+      [](PyObject* owner, PyObject* name, PyObject* value) {
+        const auto found = py::reinterpret_steal<py::object>(PyObject_GetAttr(owner, name));
+        if (found) return found.ptr() == value;
+        // An empty cell raises the second.
+        if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0 &&
+            PyErr_ExceptionMatches(PyExc_ValueError) == 0)
+          throw py::error_already_set();
+        PyErr_Clear();
+        return false;
+      });
+}
+
 }  // namespace
 
 void bind_watch(py::module_& module) {
   module.def("entries_hold", entries_hold);
   module.def("owners_hold", owners_hold);
+  module.def("lookups_hold", lookups_hold);
 }
 
 }  // namespace mp

@@ -67,6 +67,50 @@ def test_a_change_is_seen(change):
     torch.testing.assert_close(model(input), expected)
 
 
+def scaling(factor):
+    def scaled(x, shift=0.0, *, gain=1.0):
+        return gain * factor * x + shift
+
+    return scaled
+
+
+helper = scaling(2.0)
+
+
+class Calling(nn.Linear):
+    offset = 0.0
+
+    def forward(self, x):
+        return torch.nn.functional.relu(helper(x)) + self.offset
+
+
+PATCHES = {
+    "a global": lambda patch: patch.setitem(globals(), "helper", torch.sin),
+    "a library's function": lambda patch: patch.setattr(torch.nn.functional, "relu", torch.sin),
+    "a forward": lambda patch: patch.setattr(Calling, "forward", lambda self, x: -x),
+    "a class's constant": lambda patch: patch.setattr(Calling, "offset", 1.0),
+    "a function's code": lambda patch: patch.setattr(
+        helper, "__code__", (lambda factor: lambda x, shift=0, *, gain=1: -factor * x)(1).__code__
+    ),
+    "a closure": lambda patch: patch.setattr(helper.__closure__[0], "cell_contents", 3.0),
+    "a default": lambda patch: patch.setattr(helper, "__defaults__", (1.0,)),
+    "a keyword's default": lambda patch: patch.setitem(helper.__kwdefaults__, "gain", 3.0),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+@torch.no_grad()
+def test_patched_code_is_seen(patch, monkeypatch):
+    model, input = mixprec.compile(nn.Sequential(Calling(1, 1)).eval()), torch.randn(3, 64)
+    before = model(input)
+    PATCHES[patch](monkeypatch)
+    expected = model.forward.run_eagerly(input)
+    assert not torch.allclose(expected, before)
+    torch.testing.assert_close(model(input), expected)
+    monkeypatch.undo()
+    torch.testing.assert_close(model(input), before)
+
+
 @torch.no_grad()
 def test_a_model_that_keeps_changing_stops_capturing(captures):
     model, input = compiled(), torch.randn(3, 64)

@@ -103,7 +103,7 @@ def test_guards_on_modules_are_handed_over():
     )
 
     def choose(guards):
-        taken = hand_over(guards, "model", model, watch)
+        taken = hand_over(guards, {"model": model}, watch)
         left.extend(x.name for x, y in zip(guards, taken, strict=True) if not y)
         return [True] * len(guards)
 

@@ -1,14 +1,17 @@
 """Which of Dynamo's guards a graph needs. Each costs a few cache misses in every call."""
 
-import re
-from collections.abc import Iterator
+import inspect
+from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 from torch.nn import Module
 
-_CHILD = re.compile(r"\._modules\['([^'\\]*)'\]")
-_CONSTANTS = (bool, int, float, str, type(None))
-_OF_VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "ID_MATCH")
+from mixprec._torch.guard_paths import Lookup, Path, follow
+
+_CONSTANTS = (bool, int, float, str, type(None), CodeType)
+_OF_VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "ID_MATCH", "SEQUENCE_LENGTH")
+_OF_CODE = ("MODULE_MATCH", "CLASS_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH", "ID_MATCH")
+_OF_ABSENCE = ("NOT_PRESENT_IN_GENERIC_DICT", "HASATTR")
 _NO_HOOKS = "EMPTY_NN_MODULE_HOOKS_DICT"
 
 
@@ -16,6 +19,7 @@ class Watcher(Protocol):
     def empty(self, table: dict[Any, Any]) -> None: ...
     def entry(self, table: dict[Any, Any], key: Any) -> None: ...
     def attributes(self, owner: Any, *names: str) -> None: ...
+    def lookup(self, owner: Any, name: str) -> None: ...
 
 
 def is_idle(guard: Any, has_gradients: bool) -> bool:
@@ -26,47 +30,68 @@ def is_idle(guard: Any, has_gradients: bool) -> bool:
     return guard.guard_type == _NO_HOOKS and guard.name.endswith(idle)
 
 
-def _watched_module(path: str, model: Module, watch: Watcher) -> Any:
-    """The one that a path of children leads to, with each step watched."""
-    module: Any = model
-    for name in _CHILD.findall(path):
-        watch.attributes(module, "_modules", name)  # An attribute would hide the child.
-        watch.entry(module._modules, name)
-        module = module._modules[name]
-    return module
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
 
 
-def _take(guard: Any, module: Module, attribute: str, watch: Watcher) -> bool:
-    kind, own = guard.guard_type, vars(module)
-    if not attribute and kind in ("TYPE_MATCH", "ID_MATCH"):
-        watch.attributes(module)
+def _is_lasting(guard: Any, path: Path) -> bool:
+    """Whether the value is code, a module or a constant of either, and so is seldom replaced."""
+    kind, value = guard.guard_type, path.value
+    if kind == _NO_HOOKS or isinstance(value, Module):
         return True
-    if not attribute and kind in ("NOT_PRESENT_IN_GENERIC_DICT", "HASATTR"):
-        attribute = guard.orig_guard.create_fn.keywords["attr"]
-        is_taken = (
-            attribute not in own
-            if kind != "HASATTR"
-            else type(own.get(attribute, own)) in _CONSTANTS
-        )
-    elif attribute not in own or own[attribute] is not guard.value:
-        is_taken = False
-    elif is_taken := kind == _NO_HOOKS:
-        watch.empty(guard.value)
-    else:
-        is_table = kind == "TYPE_MATCH" and attribute in ("_modules", "_parameters", "_buffers")
-        is_taken = is_table or (kind in _OF_VALUES and type(guard.value) in _CONSTANTS)
-    if is_taken:
-        watch.attributes(module, attribute)
-    return is_taken
+    if kind in _OF_CODE and (callable(value) or kind == "MODULE_MATCH"):
+        return True
+    if not path.lookups:
+        return False
+    place, owner, name = path.lookups[-1]
+    is_table = isinstance(owner, Module) and name in ("_modules", "_parameters", "_buffers")
+    return is_table or (_is_constant(value) and (place == "code" or isinstance(owner, Module)))
 
 
-def hand_over(guards: list[Any], root: str, model: Module, watch: Watcher) -> Iterator[bool]:
-    """For each guard, whether ``watch`` now stands in for it. Guards call the model ``root``.
+def _more_lookups(guard: Any, value: Any) -> list[Lookup] | None:
+    """What has to stay the same, beside the value itself. None if no lookups can tell."""
+    kind = guard.guard_type
+    if kind == "CLOSURE_MATCH" and isinstance(value, FunctionType):
+        return [Lookup("code", value, "__code__")]
+    if kind in _OF_CODE and not isinstance(value, Module):
+        return []
+    if kind == _NO_HOOKS or (kind in _OF_VALUES and _is_constant(value)):
+        return []
+    if kind == "TYPE_MATCH" and isinstance(value, dict):
+        return []
+    if kind in ("TYPE_MATCH", "ID_MATCH") and isinstance(value, Module):
+        # Dynamo itself would miss a class's new forward.
+        forward = [Lookup("code", type(value), "forward")]
+        is_plain = isinstance(inspect.getattr_static(type(value), "forward"), FunctionType)
+        return [Lookup("own", value, "__class__"), *(forward if is_plain else ())]
+    if kind in _OF_ABSENCE and isinstance(value, Module):
+        name, own = guard.orig_guard.create_fn.keywords["attr"], vars(value)
+        is_plain = _is_constant(own.get(name, own)) if kind == "HASATTR" else name not in own
+        return [Lookup("own", value, name)] if is_plain else None
+    return None
 
-    It takes those on the classes, hooks and plain constants of the model's modules.
+
+def hand_over(guards: list[Any], roots: dict[str, Any], watch: Watcher) -> list[bool]:
+    """For each guard, whether ``watch`` now stands in for it. ``roots`` have the guards' names.
+
+    It takes those on code, and on the classes, hooks and plain constants of modules.
     """
-    source = re.compile(rf"{re.escape(root)}(?P<path>(?:{_CHILD.pattern})*)(?:\.(?P<name>\w+))?")
-    for guard in guards:
-        found = source.fullmatch(guard.name)
-        module = found and _watched_module(found["path"], model, watch)
-        yield isinstance(module, Module) and _take(guard, module, found["name"] or "", watch)  # type: ignore[index]
+    paths = {name: follow(name, roots) for name in {guard.name for guard in guards}}
+    watched: dict[tuple[int, str], Lookup] = {}
+    taken = [False] * len(guards)
+    # The second round takes those whose values are watched by then, lasting or not.
+    for is_second in False, True:
+        for at, guard in enumerate(guards):
+            if taken[at] or (path := paths[guard.name]) is None or path.value is not guard.value:
+                continue
+            if (more := _more_lookups(guard, path.value)) is None:
+                continue
+            needed = {(id(x.owner), x.name): x for x in (*path.lookups, *more)}
+            if needed.keys() <= watched.keys() if is_second else _is_lasting(guard, path):
+                taken[at] = True
+                watched |= needed
+                if guard.guard_type == _NO_HOOKS:
+                    watch.empty(path.value)
+    for kind, owner, name in watched.values():
+        {"own": watch.attributes, "entry": watch.entry, "code": watch.lookup}[kind](owner, name)
+    return taken
