@@ -39,6 +39,9 @@ constexpr mp_gemm_kernel kGemmBf16 =
 void multiply_in_place(mp_multiply_args args, int64_t a_row_bytes) {
   constexpr int64_t kRows = kMr / 2;
   Upcoming upcoming(args);
+  // Six sums alone would wait for each step.
+  if (args.cols <= kLanes && a_row_bytes % 4096 != 0)
+    return multiply_tile<DotUnit, 0, kNr, kMr, 1>(&args, 0, upcoming, a_row_bytes);
   for (int64_t row = 0; row < args.rows; row += kRows) {
     int64_t col = 0;
     for (; args.cols - col > kNr; col += 2 * kNr) {

@@ -53,6 +53,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
                                              Upcoming& to_fetch,
                                              int64_t a_row_bytes = kChunkBytes) {
   constexpr int64_t kUnroll = 4;
+  [[maybe_unused]] constexpr int64_t kRowsAhead = 24;
   if constexpr (MR > 0) a_row_bytes = kChunkBytes;
   const uint64_t words = ceil_div(given->depth * Unit::kElementBytes, 4);
   const char* const a_panel = static_cast<const char*>(given->a);
@@ -74,7 +75,17 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
   for (uint64_t word = 0; word < words; word += kUnroll) {
     const char* a =
         a_panel + word / kChunkWords * (max(MR, 1) * kChunkBytes) + word % kChunkWords * 4;
-    upcoming.fetch();
+    if constexpr (MR == 0 && Vectors <= 2) {
+      // So few columns are bound by memory. Each turn fetches its share of a chunk of later rows.
+      constexpr int64_t kShare = ceil_div(Rows * kUnroll, kChunkWords);
+      const char* const later =
+          a + (kRowsAhead + word % kChunkWords / kUnroll * kShare) * a_row_bytes;
+      MP_UNROLL
+      for (int64_t row = 0; row < kShare; ++row)
+        __builtin_prefetch(later + row * a_row_bytes, 0, 2);
+    } else {
+      upcoming.fetch();
+    }
     MP_UNROLL
     for (int64_t step = 0; step < kUnroll; ++step, b += 4 * NR) {
       U32 columns[Vectors];

@@ -92,6 +92,7 @@ def hand_over(guards: list[Any], roots: dict[str, Any], watch: Watcher) -> list[
                 watched |= needed
                 if guard.guard_type == _NO_HOOKS:
                     watch.empty(path.value)
+    adders: dict[str, Any] = {"own": watch.attributes, "entry": watch.entry, "code": watch.lookup}
     for kind, owner, name in watched.values():
-        {"own": watch.attributes, "entry": watch.entry, "code": watch.lookup}[kind](owner, name)
+        adders[kind](owner, name)
     return taken
