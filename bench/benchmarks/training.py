@@ -40,9 +40,10 @@ def _smollm2(has_lora: bool, tiny: bool) -> Step:
     return Step(models.SMOLLM2.load(tiny), tokens, tokens, adamw, has_lora)
 
 
-def _resnet50(tiny: bool) -> Step:
-    images = models.images(16, 224, tiny)
-    return Step(models.RESNET50.load(tiny), images, torch.arange(len(images)) % 2, adamw)
+def _resnet50(layout: torch.memory_format, tiny: bool) -> Step:
+    images = models.images(16, 224, tiny).to(memory_format=layout)
+    model = models.RESNET50.load(tiny).to(memory_format=layout)
+    return Step(model, images, torch.arange(len(images)) % 2, adamw)
 
 
 def _resnet18(tiny: bool) -> Step:
@@ -74,7 +75,8 @@ STEPS = {
     "GPT-2 step, 4 x 128 tokens": _gpt2,
     "SmolLM2-135M step, 2 x 512 tokens": partial(_smollm2, False),
     "LoRA on SmolLM2-135M, 2 x 512 tokens": partial(_smollm2, True),
-    "ResNet-50 step, batch 16": _resnet50,
+    "ResNet-50 step, batch 16": partial(_resnet50, torch.contiguous_format),
+    "ResNet-50 step, batch 16, channels last": partial(_resnet50, torch.channels_last),
     "ResNet-18 step, batch 16": _resnet18,
     "MLP 784-2048-2048-10 step, batch 512": _mlp,
     "Small CNN step, batch 64": _small_cnn,
