@@ -62,7 +62,7 @@ bool lookups_hold(const py::tuple& lookups) {
       [](PyObject* owner, PyObject* name, PyObject* value) {
         const auto found = py::reinterpret_steal<py::object>(PyObject_GetAttr(owner, name));
         if (found) return found.ptr() == value;
-        // An empty cell raises the second.
+        // An empty cell raises ValueError.
         if (PyErr_ExceptionMatches(PyExc_AttributeError) == 0 &&
             PyErr_ExceptionMatches(PyExc_ValueError) == 0)
           throw py::error_already_set();

@@ -1,7 +1,9 @@
 """A compiled model follows changes to its modules."""
 
 import collections
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import pytest
 import torch
@@ -75,6 +77,7 @@ def scaling(factor):
 
 
 helper = scaling(2.0)
+helper.__qualname__ = "helper"  # As a decorator would leave it.
 
 
 class Calling(nn.Linear):
@@ -109,6 +112,62 @@ def test_patched_code_is_seen(patch, monkeypatch):
     torch.testing.assert_close(model(input), expected)
     monkeypatch.undo()
     torch.testing.assert_close(model(input), before)
+
+
+class Proxy:
+    __slots__ = ("target",)
+    factor = 2.0
+
+    def __getattr__(self, name):
+        return getattr(object.__getattribute__(self, "target"), name)
+
+
+class Settings:
+    _modules: ClassVar = {"first": torch.tanh}
+
+    def __init__(self):
+        self.function = torch.sin
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proxy = Proxy()
+        self.proxy.target = Settings()
+        self.renew()
+
+    def renew(self):
+        self.settings, self.last = Settings(), lambda x: x + 1
+
+    def forward(self, x):
+        x = Settings._modules["first"](x) * type(self.proxy).factor
+        return self.last(self.settings.function(x))
+
+
+@pytest.mark.filterwarnings("error")
+@torch.no_grad()
+def test_plain_objects_are_left_to_dynamo(captures, monkeypatch):
+    model, input = mixprec.compile(Configured().eval()), torch.randn(3, 64)
+    for _ in range(3):
+        model.renew()
+        torch.testing.assert_close(model(input), model.forward.run_eagerly(input))
+    assert len(captures) == 1
+    monkeypatch.setattr(Settings, "function", property(lambda _: torch.cos), raising=False)
+    torch.testing.assert_close(model(input), model.forward.run_eagerly(input))
+
+
+@torch.no_grad()
+def test_a_model_on_which_dynamos_own_guards_fail_still_runs():
+    class Owned(nn.Module):
+        def forward(self, x):
+            return x * self.owner.scale
+
+    model, owner = mixprec.compile(nn.Sequential(Owned()).eval()), nn.ReLU()
+    vars(model[0])["owner"], owner.scale = weakref.proxy(owner), 2.0
+    with pytest.warns(UserWarning, match="Guard failed"):
+        assert model(torch.ones(1)) == 2
+    owner.scale = 3.0
+    assert model(torch.ones(1)) == 3
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import textwrap
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from mixprec._core.numerics import Numerics
 from mixprec._ops import convolution
 from support.bilinear import check_passes, passes
 from support.linear import small_integers
+from support.process import python_output
 
 
 def last(tensor):
@@ -54,6 +56,20 @@ def test_no_pass_gathers_patches(input, weight, options, threads, set_threads):
     kernels = check(input, weight, **options)
     has_unit = "indirect_bf16" in _C.own_entries(mixprec.backends()[0])
     assert [name.startswith("indirect") for name in (kernels[0], kernels[-1])] == [has_unit] * 2
+
+
+@pytest.mark.parametrize(
+    ("filters", "options"),
+    [((32, 32, 1, 2), {"dilation": (1, 999)}), ((32, 1, 1, 1), {"stride": (1, 999), "groups": 32})],
+)
+def test_a_band_is_small_where_few_results_read_long_rows(filters, options):
+    program = f"""
+        import torch, mixprec
+        image = torch.ones(1, 400, 1000, 32).permute(0, 3, 1, 2)
+        torch.ops.mp.bf16_conv2d(image, torch.ones({filters}), **{options})
+        print(mixprec._C.scratch_bytes())
+    """
+    assert int(python_output("-c", textwrap.dedent(program))) < 8 << 20
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -8,13 +8,13 @@ import torch
 
 from mixprec._core.watch import Watch
 from mixprec._torch.capture import (
-    CAPTURE_ERRORS,
     MAX_GRAPHS,
     TooManyGraphs,
     capture_settings,
     example_of,
     expression_of,
     fake_beside,
+    is_capture_error,
     may_have_other_parameters,
     set_example,
     without_capturing,
@@ -103,7 +103,7 @@ def test_guards_on_modules_are_handed_over():
     )
 
     def choose(guards):
-        taken = hand_over(guards, {"model": model}, watch)
+        taken = hand_over(guards, "model", model, {}, watch)
         left.extend(x.name for x, y in zip(guards, taken, strict=True) if not y)
         return [True] * len(guards)
 
@@ -151,8 +151,9 @@ def test_known_graphs_run_without_capturing():
 
 
 def test_capture_errors():
-    with capture_settings(), pytest.raises(CAPTURE_ERRORS):
+    with capture_settings(), pytest.raises(RuntimeError) as raised:
         capture(lambda x: x if x.sum() > 0 else -x, [])(torch.ones(3))
+    assert is_capture_error(raised.value) and not is_capture_error(AssertionError("a model's"))
     function = capture(lambda x, word: x + len(word), graphs := [])
     with capture_settings(), pytest.raises(TooManyGraphs):
         for count in range(MAX_GRAPHS + 1):

@@ -133,7 +133,8 @@ void check_readers(Trial& trial, const mp_indirect_kernel& kernel, int64_t cols)
                  col < cols ? first.code(row, col) | second.code(row, col) << 16 : mark);
   });
   const mp_block block{marked.at(), kRows, cols, marked.stride, MP_BF16, 0};
-  kernel.scan(&block, smallest + 1);
+  const mp_block last_row{marked.at(kRows - 1), 1, cols, 1, MP_BF16, 0};
+  kernel.scan(cols % 4 < 2 ? &block : &last_row, smallest + 1);
   const Grid panel(trial, MP_BF16, 1, kPanel * round_up(cols, 32), 0, Fill::kMark);
   const mp_pack_args packing{block, panel.at(), 2 * panel.stride, smallest + 2};
   kernel.pack_b(&packing);

@@ -697,16 +697,18 @@ typedef struct mp_pair_args {
 } mp_pair_args;
 
 typedef struct mp_indirect_kernel {
-  void (*scan)(const mp_block* src, uint16_t* smallest); /* as in mp_direct_kernel */
+  /* As in mp_direct_kernel, for rows of any length and stride. */
+  void (*scan)(const mp_block* src, uint16_t* smallest);
   void (*pack_b)(const mp_pack_args*); /* into the panels of mp_indirect_args, aligned to 64 */
   void (*pair)(const mp_pair_args*);
   void (*multiply)(const mp_indirect_args*);
 } mp_indirect_kernel;
 
-/* Any entry may be NULL: the backend then borrows it from the best built-in one. The built-in
- * ones have no `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and
- * its `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is
- * given panels of signed codes with no multipliers, also for a few rows. */
+/* Any entry may be NULL: the backend then borrows it from the best built-in one, except that
+ * convolutions do without `indirect_bf16` and `depthwise_bf16`. The built-in ones have no
+ * `epilogue`, `finish_i8` or `gemm_i8`. A plug-in's own stand in for its `sink` and its
+ * `gemm_codes`, if it lacks those. Its `finish_i8` is used only with its `gemm_i8`, which is given
+ * panels of signed codes with no multipliers, also for a few rows. */
 typedef struct mp_backend {
   uint32_t abi_version; /* MP_ABI_VERSION */
   uint32_t size;        /* sizeof(mp_backend) */

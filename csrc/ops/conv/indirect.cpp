@@ -18,6 +18,8 @@ constexpr int64_t kMaxFilterBytes = 16 << 20;
 constexpr int64_t kLeastPositions = 16;     // of an image: fewer make for short lists
 constexpr int64_t kTaskProducts = 1 << 19;  // fewer do not repay waking a thread
 constexpr int64_t kWaves = 4;  // tasks for each thread, so that a slower core takes fewer
+constexpr int64_t kScanStride =
+    128;  // of one long row, where it only sets how far `scan` prefetches
 constexpr int64_t kPieceDepth = 256;
 
 // A pair of values never spans two pixels, so an odd number of channels gets one more, of zeros.
@@ -170,8 +172,7 @@ void correlate_indirectly(const Context& context, const Correlation& work, const
       even_piece(product.n, max(min(in_l2, product.n / splits), kTileCols), kTileCols);
   const int64_t blocks = ceil_div(product.n, cols);
   const int64_t all_lines = work.batch * work.walks[1].count;
-  const int64_t read = work.from.count * work.walks.product(&Walk::step);
-  const int64_t lines = band_lines(work.walks, work.batch, 2 * (read + min(cols, product.n)),
+  const int64_t lines = band_lines(work.walks, work.batch, work.from.count, min(cols, product.n),
                                    threads == 1 ? 1 : ceil_div(2 * threads, blocks));
   const BandTasks tasks(all_lines, lines, kWaves * threads);
   Scratch shared;
@@ -182,7 +183,8 @@ void correlate_indirectly(const Context& context, const Correlation& work, const
     const Pixels pixels =
         read_pixels(backend, work.images, work.from.count, regions.pixels_of(band), scratch);
     uint16_t smallest = kNothingSmall;
-    const mp_block values{pixels.values, 1, pixels.count * pixels.channels, 128, MP_BF16, 0};
+    const mp_block values{pixels.values, 1,       pixels.count * pixels.channels,
+                          kScanStride,   MP_BF16, 0};
     if (pixels.count > 0) backend.indirect_bf16->scan(&values, &smallest);
     if (may_flush(smallest, filters.smallest(channels))) {
       const int64_t width = work.walks[2].count;
@@ -240,7 +242,8 @@ void filter_indirectly(const Context& context, const ConvShape& shape,
   const int64_t touched = first.product(&Walk::step) + first.product(&Walk::target_step);
   const int threads =
       threads_for(context, shape.batch * first.positions() * channels * touched * 32);
-  const int64_t lines = band_lines(first, shape.batch, 2 * channels * touched, 2 * threads);
+  const int64_t lines = band_lines(first, shape.batch, channels,
+                                   channels * first.product(&Walk::target_step), 2 * threads);
   const auto filter_band = [&](Span band, Span next) {
     Scratch scratch;
     for (size_t i = 0; i < phases.size(); ++i) {

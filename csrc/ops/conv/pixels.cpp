@@ -154,10 +154,15 @@ void Regions::run(const Backend& backend, void (*kernel)(const mp_indirect_args*
               static_cast<const float*>(args.sink.dst), args.sink.dst_stride);
 }
 
-int64_t band_lines(const Walks& walks, int64_t batch, int64_t pixel_bytes, int64_t least_bands) {
+int64_t band_lines(const Walks& walks, int64_t batch, int64_t inputs, int64_t outputs,
+                   int64_t least_bands) {
   const int64_t height = walks[1].count;
-  const int64_t positions = max(kBandBytes / (pixel_bytes + 16), kLeastBandPositions);
-  const int64_t most = max(min(positions / walks[2].count, batch * height / least_bands), 1);
+  // Whole rows are read, and all of an image's once a band goes on into the next.
+  const int64_t rows = max(walks[1].step, ceil_div(walks[1].extent, height));
+  const int64_t read = 2 * inputs * rows * walks[2].extent;
+  const int64_t in_cache = kBandBytes / (read + walks[2].count * (2 * outputs + 16));
+  const int64_t least = min(kLeastBandPositions / walks[2].count, kMaxLineBytes / read);
+  const int64_t most = max(min(max(in_cache, least), batch * height / least_bands), 1);
   if (most >= height) return height * even_piece(batch, most / height, 1);
   // The columns at an edge then fill their tiles.
   return most >= kTileRows ? most / kTileRows * kTileRows : most;

@@ -13,7 +13,7 @@ namespace mp {
 
 constexpr int64_t kPanelCols = MP_INDIRECT_COLS;
 
-// Whether the walks have two axes, the images fit bf16, and a band of them is small.
+// Whether the walks have two axes, the images fit bf16, and what one line reads is small.
 bool suits_pixels(const Walks& walks, const Values& images, const Channels& channels);
 
 // `count` values from the `first` on, rounded and in bf16: in place, or else in scratch memory.
@@ -61,7 +61,8 @@ class Regions {
   const ImageSink sink_;
 };
 
-// How many lines a band has. `pixel_bytes` are those that a position reads and writes.
-int64_t band_lines(const Walks& walks, int64_t batch, int64_t pixel_bytes, int64_t least_bands);
+// How many lines a band has, given the channels of a pixel and the results of a position.
+int64_t band_lines(const Walks& walks, int64_t batch, int64_t inputs, int64_t outputs,
+                   int64_t least_bands);
 
 }  // namespace mp

@@ -103,7 +103,7 @@ class Captures:
         self.lookups_may_begin.set()
         # Between graphs, anything could replace a weight after it was looked at.
         self._leaves = Leaves(model, watches) if is_whole else None
-        self._forward, self._watch = forward, Watch() if is_whole and watches else None
+        self._model, self._watch = model, Watch() if is_whole and watches else None
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
@@ -124,7 +124,7 @@ class Captures:
     def unwatched(self, guards: list[Any]) -> list[Any]:
         if self._watch is None:
             return guards
-        taken = hand_over(guards, {"forward": self._forward, "G": globals()}, self._watch)
+        taken = hand_over(guards, "forward.__self__.model", self._model, globals(), self._watch)
         kept = [x for x, is_taken in zip(guards, taken, strict=True) if not is_taken]
         self._watch.commit()
         return kept

@@ -67,7 +67,7 @@ class CompiledForward:
                 "for inference, call it under torch.no_grad()"
             )
         from mixprec._compile.captures import Outdated  # It imports Dynamo.
-        from mixprec._torch.capture import CAPTURE_ERRORS, MAX_GRAPHS, TooManyGraphs
+        from mixprec._torch.capture import MAX_GRAPHS, TooManyGraphs, is_capture_error
 
         captures = self._captures
         if captures is None or not captures.follow_weights():
@@ -81,7 +81,9 @@ class CompiledForward:
             return self(*args, **kwargs)
         except TooManyGraphs:
             cause = f"its calls need more than {MAX_GRAPHS} graphs"
-        except CAPTURE_ERRORS as error:
+        except Exception as error:
+            if not is_capture_error(error):
+                raise
             cause = gist(error)
         if self.model.training:  # A checkpoint around it must draw the same masks each time.
             pieces = self._new_captures(is_whole=False)

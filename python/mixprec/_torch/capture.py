@@ -21,13 +21,20 @@ _Tracer = private("torch._dynamo.symbolic_convert:InstructionTranslator", _FEATU
 without_capturing = private("torch._dynamo:run", _FEATURE)
 
 TooManyGraphs = private("torch._dynamo.exc:FailOnRecompileLimitHit", _FEATURE)
-CAPTURE_ERRORS = private("torch._dynamo.exc:TorchDynamoException", _FEATURE), TooManyGraphs
+_DynamoError = private("torch._dynamo.exc:TorchDynamoException", _FEATURE)
 MAX_GRAPHS = 32  # of one model
 # Without it, as in torch 2.9, a side effect in a checkpoint ends the graph.
 _SKIPS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 _LATER_SETTINGS = (
     {} if private_or(f"torch._dynamo.config:{_SKIPS}", None) is None else {_SKIPS: True}
 )
+
+
+def is_capture_error(error: Exception) -> bool:
+    """Dynamo has no class of its own for a guard that it has built wrongly, as on a proxy."""
+    if type(error) is AssertionError:
+        return str(error).startswith("Guard failed on the same frame")
+    return isinstance(error, _DynamoError)
 
 
 def _patched() -> contextlib.ExitStack:

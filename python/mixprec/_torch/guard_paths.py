@@ -4,9 +4,10 @@ import ast
 import collections
 import contextlib
 import inspect
-import threading
 import types
 from typing import Any, Literal, NamedTuple
+
+from torch.nn import Module
 
 _CODE = (type, types.FunctionType, types.MethodType, types.CellType)
 
@@ -29,8 +30,13 @@ class Path(NamedTuple):
         return Path(value, (*self.lookups, *more))
 
 
+def is_module(value: Any) -> bool:
+    """A proxy would pass `isinstance`."""
+    return issubclass(type(value), Module)
+
+
 def _class_of(path: Path) -> Path:
-    if isinstance(path.value, (type, threading.local)) or not hasattr(path.value, "__dict__"):
+    if not is_module(path.value):
         raise LookupError
     return path.to(type(path.value), Lookup("own", path.value, "__class__"))
 
@@ -44,10 +50,19 @@ def _attribute(path: Path, name: str) -> Path:
         if (value := getattr(owner, name)) is not getattr(owner, name):
             raise LookupError
         return path.to(value, Lookup("code", owner, name))
-    _class_of(path)
+    # Any other object may well be replaced by an equal one, or have lookups of its own.
+    if not issubclass(type(owner), (Module, types.ModuleType)):
+        raise LookupError
     if (value := vars(owner)[name]) is not inspect.getattr_static(owner, name):
         raise LookupError
-    return path.to(value, Lookup("own", owner, name))
+    return path.to(_unless_local(value), Lookup("own", owner, name))
+
+
+def _unless_local(value: Any) -> Any:
+    """A lambda or an inner function may be made anew for each call, and Dynamo allows that."""
+    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+        raise LookupError
+    return value
 
 
 def _item(path: Path, key: Any) -> Path:
@@ -56,8 +71,9 @@ def _item(path: Path, key: Any) -> Path:
         return path.to(table[key])
     if type(table) not in (dict, collections.OrderedDict) or type(key) is not str:
         raise LookupError
-    found = path.to(table[key], Lookup("entry", table, key))
-    if path.lookups and (last := path.lookups[-1]).name == "_modules":
+    found = path.to(_unless_local(table[key]), Lookup("entry", table, key))
+    last = path.lookups[-1] if path.lookups else None
+    if last and last.name == "_modules" and is_module(last.owner):
         return found.to(found.value, last._replace(name=key))  # An attribute would hide the child.
     return found
 

@@ -1,12 +1,13 @@
 """Which of Dynamo's guards a graph needs. Each costs a few cache misses in every call."""
 
 import inspect
+import re
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 from torch.nn import Module
 
-from mixprec._torch.guard_paths import Lookup, Path, follow
+from mixprec._torch.guard_paths import Lookup, Path, follow, is_module
 
 _CONSTANTS = (bool, int, float, str, type(None), CodeType)
 _OF_VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "ID_MATCH", "SEQUENCE_LENGTH")
@@ -37,15 +38,15 @@ def _is_constant(value: Any) -> bool:
 def _is_lasting(guard: Any, path: Path) -> bool:
     """Whether the value is code, a module or a constant of either, and so is seldom replaced."""
     kind, value = guard.guard_type, path.value
-    if kind == _NO_HOOKS or isinstance(value, Module):
+    if kind == _NO_HOOKS or is_module(value):
         return True
     if kind in _OF_CODE and (callable(value) or kind == "MODULE_MATCH"):
         return True
     if not path.lookups:
         return False
     place, owner, name = path.lookups[-1]
-    is_table = isinstance(owner, Module) and name in ("_modules", "_parameters", "_buffers")
-    return is_table or (_is_constant(value) and (place == "code" or isinstance(owner, Module)))
+    is_table = is_module(owner) and name in ("_modules", "_parameters", "_buffers")
+    return is_table or (_is_constant(value) and (place == "code" or is_module(owner)))
 
 
 def _more_lookups(guard: Any, value: Any) -> list[Lookup] | None:
@@ -53,30 +54,34 @@ def _more_lookups(guard: Any, value: Any) -> list[Lookup] | None:
     kind = guard.guard_type
     if kind == "CLOSURE_MATCH" and isinstance(value, FunctionType):
         return [Lookup("code", value, "__code__")]
-    if kind in _OF_CODE and not isinstance(value, Module):
+    if kind in _OF_CODE and not is_module(value):
         return []
     if kind == _NO_HOOKS or (kind in _OF_VALUES and _is_constant(value)):
         return []
     if kind == "TYPE_MATCH" and isinstance(value, dict):
         return []
-    if kind in ("TYPE_MATCH", "ID_MATCH") and isinstance(value, Module):
+    if kind in ("TYPE_MATCH", "ID_MATCH") and is_module(value):
         # Dynamo itself would miss a class's new forward.
         forward = [Lookup("code", type(value), "forward")]
         is_plain = isinstance(inspect.getattr_static(type(value), "forward"), FunctionType)
         return [Lookup("own", value, "__class__"), *(forward if is_plain else ())]
-    if kind in _OF_ABSENCE and isinstance(value, Module):
+    if kind in _OF_ABSENCE and is_module(value):
         name, own = guard.orig_guard.create_fn.keywords["attr"], vars(value)
         is_plain = _is_constant(own.get(name, own)) if kind == "HASATTR" else name not in own
         return [Lookup("own", value, name)] if is_plain else None
     return None
 
 
-def hand_over(guards: list[Any], roots: dict[str, Any], watch: Watcher) -> list[bool]:
-    """For each guard, whether ``watch`` now stands in for it. ``roots`` have the guards' names.
+def hand_over(
+    guards: list[Any], root: str, model: Module, frame_globals: dict[str, Any], watch: Watcher
+) -> list[bool]:
+    """For each guard, whether ``watch`` now stands in for it. Guards call the model ``root``.
 
     It takes those on code, and on the classes, hooks and plain constants of modules.
     """
-    paths = {name: follow(name, roots) for name in {guard.name for guard in guards}}
+    roots = {"_root": model, "G": frame_globals}
+    spelled = re.compile(rf"(?<![\w.'\"]){re.escape(root)}\b")
+    paths = {x: follow(spelled.sub("_root", x), roots) for x in {guard.name for guard in guards}}
     watched: dict[tuple[int, str], Lookup] = {}
     taken = [False] * len(guards)
     # The second round takes those whose values are watched by then, lasting or not.
