@@ -13,6 +13,7 @@ from mixprec._tools.compare.ways import Way
 
 _Model = TypeVar("_Model", bound=Module)
 _LEAST_NOISE = 0.03
+_MOST_NOISE = 1.5  # between speed-ups that cannot be told apart
 
 
 @dataclass(repr=False)
@@ -95,8 +96,14 @@ class Comparison:
             if stock is not self._candidates[0]:
                 gains += f", and {best.speedup / stock.speedup:.2f}x as fast as {stock.name}"
             yield f"The fastest with {within} is {best.name}: {gains}."
-        if near := [x.name for x in others if not best._is_clearly_faster_than(x)]:
-            yield f"Within noise of it: {'; '.join(near)}."
+
+    def _doubts(self) -> Iterator[str]:
+        best, *others = self._ranked()
+        near = [x for x in others if not best._is_clearly_faster_than(x)]
+        if near:
+            yield f"Within noise of it: {'; '.join(x.name for x in near)}."
+        if any(_MOST_NOISE * (x.speedup or 0) < (best.speedup or 0) for x in near):
+            yield "The times varied too much to trust. Compare again while nothing else runs."
 
     def __repr__(self) -> str:
         notes = layout.Notes()
@@ -110,6 +117,7 @@ class Comparison:
             layout.paragraphs(self._remarks) + notes.lines(),
             code,  # Unwrapped, so that it can be copied.
             [*layout.paragraphs(self._verdict()), f"  {self.best.code}"],
+            layout.paragraphs(self._doubts()),
         ]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 

@@ -15,6 +15,7 @@ from mixprec._tools import timing
 from mixprec._tools.compare import calls
 from mixprec._tools.compare.memory import let_go, memory_of
 from mixprec._tools.compare.outcomes import Outcome
+from mixprec._tools.compare.pace import Sample, steadied, stretch
 from mixprec._tools.compare.result import Candidate
 from mixprec._tools.compare.ways import COMPILE, TO_BF16, Way, in_autocast
 from mixprec._tools.compare.work import Work
@@ -29,12 +30,12 @@ def _side(work: Work, model: Module) -> timing.Side:
     return timing.Side(partial(work.call, model), work.setting)
 
 
-def _samples(side: timing.Side, limit: float = math.inf) -> list[float]:
-    samples: list[float] = []
+def _samples(side: timing.Side, limit: float = math.inf) -> list[Sample]:
+    samples: list[Sample] = []
     deadline = time.perf_counter() + BUDGET_SECONDS
     while len(samples) < timing.MIN_ROUNDS or time.perf_counter() < deadline:
-        samples.append(timing.sample(side))
-        if min(samples) > limit:
+        samples += stretch(side)
+        if min(samples).seconds > limit:
             raise calls.TooSlow
     return samples
 
@@ -52,10 +53,11 @@ class Trials:
             raise ValueError("run gives different results each time; fix its inputs and its seeds")
         memory = memory_of(stock, partial(timing.sample, _side(work, stock)))
         samples = _samples(_side(work, stock))
-        self._seconds = self._recent = statistics.median(samples)
+        self._recent, self._all_fp32 = samples, list(samples)
+        self._seconds = statistics.median(x.seconds for x in samples)
         self._limit = SLOWEST_FACTOR * max(self._reference.seconds, self._seconds) + GRACE_SECONDS
         self.stock = Candidate(fp32, memory_bytes=memory, error=0.0)
-        self._note_times(self.stock, samples, [self._seconds], self._reference.seconds)
+        self._note_times(self.stock, samples, [samples], self._reference.seconds)
 
     def measure(self, way: Way) -> Candidate:
         candidate = Candidate(way)
@@ -71,12 +73,13 @@ class Trials:
                 return Candidate(way, reason, hints)
         candidate.notes += dict.fromkeys(gist(each.message) for each in heard)
         # A machine's speed drifts, so fp32 is timed just before and just after.
-        after = statistics.median(_samples(_side(self._work, self._copy(self._fp32))))
+        after = _samples(_side(self._work, self._copy(self._fp32)))
+        self._all_fp32 += after
         self._note_times(candidate, samples, [self._recent, after], first_seconds)
         self._recent = after
         return candidate
 
-    def _try(self, candidate: Candidate, way: Way) -> tuple[list[float], float]:
+    def _try(self, candidate: Candidate, way: Way) -> tuple[list[Sample], float]:
         model = self._copy()
         work = self._work.inside(in_autocast) if way.is_autocast else self._work
         side, start = _side(work, model), time.perf_counter()
@@ -115,13 +118,19 @@ class Trials:
         return outcome.seconds
 
     def _note_times(
-        self, candidate: Candidate, samples: list[float], fp32: list[float], first_seconds: float
+        self,
+        candidate: Candidate,
+        samples: list[Sample],
+        around: list[list[Sample]],
+        first_seconds: float,
     ) -> None:
-        seconds = statistics.median(samples)
-        candidate._speedups = [theirs / ours for theirs in fp32 for ours in samples]
-        candidate.speedup = statistics.mean(fp32) / seconds
+        own = steadied(samples, self._all_fp32)
+        fp32 = [statistics.median(steadied(each, self._all_fp32)) for each in around]
+        candidate._speedups = [theirs / ours for theirs in fp32 for ours in own]
+        candidate.speedup = statistics.mean(fp32) / statistics.median(own)
         candidate.seconds = self._seconds / candidate.speedup
-        candidate.startup_seconds = max(first_seconds - seconds, 0.0)
+        usual_seconds = statistics.median(x.seconds for x in samples)
+        candidate.startup_seconds = max(first_seconds - usual_seconds, 0.0)
 
 
 def _check_reference(outcome: Outcome, training: bool) -> None:
