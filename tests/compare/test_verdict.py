@@ -65,6 +65,11 @@ def test_it_says_when_two_are_within_noise(compare, bf16):
     result = compare(fp32=[4], bf16=bf16, int8=[1])
     assert result.best.name == "int8"
     assert "Within noise of it: bf16." in str(result)
+    assert "too much to trust" not in str(result)
+
+
+def test_it_says_when_the_times_are_too_noisy_to_trust(compare):
+    assert "too much to trust" in str(compare(fp32=[4], bf16=[0.5, 2, 2.1], int8=[1]))
 
 
 def test_a_machine_that_slows_down_does_not_change_the_ranking(compare):

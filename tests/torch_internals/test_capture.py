@@ -151,6 +151,7 @@ def test_known_graphs_run_without_capturing():
 
 
 def test_capture_errors():
+    """By `TorchDynamoException`."""
     with capture_settings(), pytest.raises(RuntimeError) as raised:
         capture(lambda x: x if x.sum() > 0 else -x, [])(torch.ones(3))
     assert is_capture_error(raised.value) and not is_capture_error(AssertionError("a model's"))

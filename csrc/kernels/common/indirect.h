@@ -14,9 +14,14 @@ constexpr int64_t kIndirectRows = kRegisters == 32 ? 6 : 4;
 // Takes a lane of each in turn.
 template <class Vector, int... Lane>
 MP_INLINE Pair interleave(Vector even, Vector odd, std::integer_sequence<int, Lane...> /*lanes*/) {
-  return {
-      as<F32>(__builtin_shufflevector(even, odd, (Lane / 2 + Lane % 2 * kLanes)...)),
-      as<F32>(__builtin_shufflevector(even, odd, (kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...))};
+  const auto from = [&](auto first) MP_INLINE_LAMBDA {
+#ifdef __clang__
+    return as<F32>(__builtin_shufflevector(even, odd, (first() + Lane / 2 + Lane % 2 * kLanes)...));
+#else  // GCC has that only since version 12
+    return as<F32>(__builtin_shuffle(even, odd, I32{(first() + Lane / 2 + Lane % 2 * kLanes)...}));
+#endif
+  };
+  return {from(std::integral_constant<int, 0>{}), from(std::integral_constant<int, kLanes / 2>{})};
 }
 
 template <class Vector>

@@ -9,8 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from torch.nn import Module
 
-_CODE = (type, types.FunctionType, types.MethodType, types.CellType)
-
 
 class Lookup(NamedTuple):
     """Of a name: in an object's ``__dict__``, in a dict, or on a class or a function."""
@@ -45,7 +43,7 @@ def _attribute(path: Path, name: str) -> Path:
     owner = path.value
     if name == "__class__":
         return _class_of(path)
-    if isinstance(owner, _CODE):
+    if isinstance(owner, (type, types.MethodType, types.CellType)) or inspect.isfunction(owner):
         # A bound method, for one, is made anew each time.
         if (value := getattr(owner, name)) is not getattr(owner, name):
             raise LookupError
@@ -60,7 +58,7 @@ def _attribute(path: Path, name: str) -> Path:
 
 def _unless_local(value: Any) -> Any:
     """A lambda or an inner function may be made anew for each call, and Dynamo allows that."""
-    if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
+    if inspect.isfunction(value) and "<" in value.__qualname__:
         raise LookupError
     return value
 

@@ -2,14 +2,13 @@
 
 import inspect
 import re
-from types import CodeType, FunctionType
 from typing import Any, Protocol
 
 from torch.nn import Module
 
 from mixprec._torch.guard_paths import Lookup, Path, follow, is_module
 
-_CONSTANTS = (bool, int, float, str, type(None), CodeType)
+_CONSTANTS = (bool, int, float, str, type(None))
 _OF_VALUES = ("CONSTANT_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "ID_MATCH", "SEQUENCE_LENGTH")
 _OF_CODE = ("MODULE_MATCH", "CLASS_MATCH", "BUILTIN_MATCH", "CLOSURE_MATCH", "ID_MATCH")
 _OF_ABSENCE = ("NOT_PRESENT_IN_GENERIC_DICT", "HASATTR")
@@ -32,7 +31,9 @@ def is_idle(guard: Any, has_gradients: bool) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _CONSTANTS
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return type(value) in _CONSTANTS or inspect.iscode(value)
 
 
 def _is_lasting(guard: Any, path: Path) -> bool:
@@ -52,7 +53,7 @@ def _is_lasting(guard: Any, path: Path) -> bool:
 def _more_lookups(guard: Any, value: Any) -> list[Lookup] | None:
     """What has to stay the same, beside the value itself. None if no lookups can tell."""
     kind = guard.guard_type
-    if kind == "CLOSURE_MATCH" and isinstance(value, FunctionType):
+    if kind == "CLOSURE_MATCH" and inspect.isfunction(value):
         return [Lookup("code", value, "__code__")]
     if kind in _OF_CODE and not is_module(value):
         return []
@@ -63,7 +64,7 @@ def _more_lookups(guard: Any, value: Any) -> list[Lookup] | None:
     if kind in ("TYPE_MATCH", "ID_MATCH") and is_module(value):
         # Dynamo itself would miss a class's new forward.
         forward = [Lookup("code", type(value), "forward")]
-        is_plain = isinstance(inspect.getattr_static(type(value), "forward"), FunctionType)
+        is_plain = inspect.isfunction(inspect.getattr_static(type(value), "forward"))
         return [Lookup("own", value, "__class__"), *(forward if is_plain else ())]
     if kind in _OF_ABSENCE and is_module(value):
         name, own = guard.orig_guard.create_fn.keywords["attr"], vars(value)
