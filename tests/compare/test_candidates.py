@@ -65,6 +65,17 @@ def test_autocast_that_was_applied_follows_a_deep_copy(only):
     assert torch.equal(other(input)[0], other[-1].bias.bfloat16())
 
 
+def test_autocast_stays_open_between_the_steps_of_generate(only):
+    class Generating(torch.nn.Linear):
+        def generate(self, input):
+            return self(input) + torch.is_autocast_enabled("cpu")
+
+    only("stock bf16, autocast")
+    model, input = Generating(4, 4), torch.randn(2, 4)
+    mixprec.compare(model, lambda each: each.generate(input))["stock bf16, autocast"].apply(model)
+    assert torch.equal(model.generate(input), model(input) + 1)
+
+
 def test_autocast_covers_the_parts_that_run_calls_itself(only):
     only("stock bf16, autocast")
     model, input = mlp(), torch.randn(4, 64)

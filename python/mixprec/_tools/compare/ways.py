@@ -60,11 +60,13 @@ def _open_autocast_in(names: set[str], model: Module) -> None:
     for name, part in model.named_modules():
         if name not in names:
             continue
-        forward = part.forward  # First, since a scripted module then keeps it as an attribute.
-        if "forward" in vars(part):
-            part.forward = in_autocast(forward)
-        else:  # As a method, it follows the model into a deep copy.
-            part.forward = MethodType(in_autocast(type(part).forward), part)
+        # Between the steps of `generate`, autocast would drop the weights that it has cast.
+        for entry in ("forward", "generate") if hasattr(type(part), "generate") else ("forward",):
+            own = getattr(part, entry)  # First, since a scripted module then keeps it.
+            if entry in vars(part):
+                setattr(part, entry, in_autocast(own))
+            else:  # As a method, it follows the model into a deep copy.
+                setattr(part, entry, MethodType(in_autocast(getattr(type(part), entry)), part))
 
 
 def _verb(function: Callable[..., Module], precision: str) -> Step:
