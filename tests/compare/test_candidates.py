@@ -76,6 +76,14 @@ def test_autocast_stays_open_between_the_steps_of_generate(only):
     assert torch.equal(model.generate(input), model(input) + 1)
 
 
+@pytest.mark.parametrize("generate", [False, staticmethod(abs), property(id)])
+def test_autocast_leaves_a_generate_that_is_no_method(only, generate):
+    only("stock bf16, autocast")
+    model, input = type("Odd", (torch.nn.Linear,), {"generate": generate})(4, 4), torch.ones(2, 4)
+    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
+    assert "generate" not in vars(model) and model(input).dtype is torch.bfloat16
+
+
 def test_autocast_covers_the_parts_that_run_calls_itself(only):
     only("stock bf16, autocast")
     model, input = mlp(), torch.randn(4, 64)

@@ -1,5 +1,6 @@
 """The ways to run a model that are worth trying."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial, wraps
 from operator import methodcaller
@@ -61,7 +62,8 @@ def _open_autocast_in(names: set[str], model: Module) -> None:
         if name not in names:
             continue
         # Between the steps of `generate`, autocast would drop the weights that it has cast.
-        for entry in ("forward", "generate") if hasattr(type(part), "generate") else ("forward",):
+        generates = inspect.isfunction(inspect.getattr_static(type(part), "generate", None))
+        for entry in ("forward", "generate") if generates else ("forward",):
             own = getattr(part, entry)  # First, since a scripted module then keeps it.
             if entry in vars(part):
                 setattr(part, entry, in_autocast(own))
