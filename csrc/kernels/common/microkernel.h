@@ -86,6 +86,10 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
     } else {
       upcoming.fetch();
     }
+    // Many rows in place go in two halves, which share their offsets and so leave enough registers.
+    constexpr int64_t kHalf = MR == 0 && Rows > 6 ? Rows / 2 : Rows;
+    const char* second = a;
+    if constexpr (kHalf < Rows) step_past(second, kHalf * a_row_bytes);
     MP_UNROLL
     for (int64_t step = 0; step < kUnroll; ++step, b += 4 * NR) {
       U32 columns[Vectors];
@@ -95,7 +99,8 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
       }
       MP_UNROLL
       for (int64_t row = 0; row < Rows; ++row) {
-        const U32 value = splat<U32>(load<uint32_t>(a + row * a_row_bytes + step * 4));
+        const char* const line = (row < kHalf ? a : second) + row % kHalf * a_row_bytes;
+        const U32 value = splat<U32>(load<uint32_t>(line + step * 4));
         MP_UNROLL
         for (int64_t v = 0; v < Vectors; ++v) {
           sums[row][v] = Unit::step(sums[row][v], value, columns[v]);
