@@ -88,11 +88,8 @@ void BatchPass::sum(const Context& context, const float* centres, float* sums) c
     args.totals = partial + 2 * run * stride + first;
     args.products = args.totals + stride;
   });
-  auto* const wide = scratch.take_zeroed<double>(2 * stride);
-  for (int64_t run = 0; run < runs; ++run) {
-    std::transform(wide, wide + 2 * stride, partial + 2 * run * stride, wide, std::plus<>());
-  }
-  std::copy_n(wide + stride, layout.channels, std::copy_n(wide, layout.channels, sums));
+  add_partial_sums(partial, runs, 2 * stride, layout.channels, sums);
+  add_partial_sums(partial + stride, runs, 2 * stride, layout.channels, sums + layout.channels);
 }
 
 void BatchPass::scale(const Context& context, const float* vectors, bool has_relu) const {

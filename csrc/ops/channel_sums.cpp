@@ -50,6 +50,16 @@ class Summer {
 
 }  // namespace
 
+void add_partial_sums(const float* partial, int64_t runs, int64_t stride, int64_t channels,
+                      float* sums) {
+  Scratch scratch;
+  auto* const totals = scratch.take_zeroed<double>(channels);
+  for (int64_t run = 0; run < runs; ++run) {
+    std::transform(totals, totals + channels, partial + run * stride, totals, std::plus<>());
+  }
+  std::copy_n(totals, channels, sums);
+}
+
 void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
                   float* sums, const std::function<void(const Runs&)>& also) {
   const int64_t channels = layout.channels;
@@ -93,11 +103,7 @@ void channel_sums(const Context& context, const Array& values, const ChannelLayo
       }
     }
   });
-  auto* const totals = scratch.take_zeroed<double>(channels);
-  for (int64_t run = 0; run < runs; ++run) {
-    std::transform(totals, totals + channels, partial + run * stride, totals, std::plus<>());
-  }
-  std::copy_n(totals, channels, sums);
+  add_partial_sums(partial, runs, stride, channels, sums);
 }
 
 }  // namespace mp

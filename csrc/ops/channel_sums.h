@@ -22,4 +22,8 @@ struct Runs {
 void channel_sums(const Context& context, const Array& values, const ChannelLayout& layout,
                   float* sums, const std::function<void(const Runs&)>& also = {});
 
+// Adds up, in float64, the sums of `runs` runs that lie `stride` apart.
+void add_partial_sums(const float* partial, int64_t runs, int64_t stride, int64_t channels,
+                      float* sums);
+
 }  // namespace mp
