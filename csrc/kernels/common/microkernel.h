@@ -87,7 +87,7 @@ __attribute__((noinline)) void multiply_tile(const mp_multiply_args* given, int6
       upcoming.fetch();
     }
     // Many rows in place go in two halves, which share their offsets and so leave enough registers.
-    constexpr int64_t kHalf = MR == 0 && Rows > 6 ? Rows / 2 : Rows;
+    constexpr int64_t kHalf = MR == 0 && Rows > 6 ? (Rows + 1) / 2 : Rows;
     const char* second = a;
     if constexpr (kHalf < Rows) step_past(second, kHalf * a_row_bytes);
     MP_UNROLL
