@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+import pickle
 import re
 import time
 import types
@@ -56,13 +58,47 @@ def test_each_error_is_that_of_the_printed_code_and_of_apply():
     assert result["int8, compiled"].startup_seconds > 0
 
 
-def test_autocast_that_was_applied_follows_a_deep_copy(only):
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("times", [1, 2])
+def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times):
     only("stock bf16, autocast")
     model, input = mlp(), torch.randn(4, 64)
-    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
-    other = copy.deepcopy(model)
+    candidate = mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"]
+    for _ in range(times):
+        candidate.apply(model)
+    other = duplicate(model)
     nn.init.zeros_(other[-1].weight)
+    assert other(input).dtype is torch.bfloat16
     assert torch.equal(other(input)[0], other[-1].bias.bfloat16())
+
+
+def test_a_pickled_language_model_still_generates_in_autocast(only):
+    def run(each):
+        return each.generate(
+            ids, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
+        ).logits
+
+    only("stock bf16, autocast")
+    model, ids = llama().eval(), torch.randint(200, (1, 5))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, signature = run(model), inspect.signature(model.forward)
+    mixprec.compare(model, run)["stock bf16, autocast"].apply(model)
+    other = pickle.loads(pickle.dumps(model))
+    assert inspect.signature(other.forward) == signature
+    assert torch.equal(torch.cat(run(other)), torch.cat(expected))
+
+
+def test_autocast_covers_a_generate_that_calls_only_parts(only):
+    class Generating(nn.Sequential):
+        def generate(self, input):
+            return self[0](input) @ self[0].weight
+
+    only("stock bf16, autocast")
+    model, input = Generating(nn.Linear(4, 4)), torch.randn(2, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model.generate(input)
+    mixprec.compare(model, lambda each: each.generate(input))["stock bf16, autocast"].apply(model)
+    assert torch.equal(model.generate(input), expected)
 
 
 def test_autocast_stays_open_between_the_steps_of_generate(only):

@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, update_wrapper
 from operator import methodcaller
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -42,33 +41,33 @@ class Way(NamedTuple):
         return self._replace(steps=(*steps, *self.steps))
 
 
+def _call_in_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Pickled models name this function."""
+    with torch.autocast("cpu", torch.bfloat16):
+        return function(*args, **kwargs)
+
+
 def in_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", torch.bfloat16):
-            return function(*args, **kwargs)
-
-    vars(call)["_mp_in_autocast"] = True
-    return call
+    """Unlike a closure, a partial of a method follows its model into a deep copy or a pickle."""
+    call = partial(_call_in_autocast, function)
+    return update_wrapper(call, function, assigned=("__name__", "__doc__"), updated=())
 
 
-def is_in_autocast(forward: object) -> bool:
-    return hasattr(forward, "_mp_in_autocast")
+def is_in_autocast(function: object) -> bool:
+    return isinstance(function, partial) and function.func is _call_in_autocast
 
 
 def _open_autocast_in(names: set[str], model: Module) -> None:
     """The nearest that a model can come to having a block around its callers."""
     for name, part in model.named_modules():
-        if name not in names:
-            continue
+        entries = ["forward"] * (name in names)
         # Between the steps of `generate`, autocast would drop the weights that it has cast.
         generates = inspect.isfunction(inspect.getattr_static(type(part), "generate", None))
-        for entry in ("forward", "generate") if generates else ("forward",):
-            own = getattr(part, entry)  # First, since a scripted module then keeps it.
-            if entry in vars(part):
+        if generates and any(inner in names for inner, _ in part.named_modules(prefix=name)):
+            entries.append("generate")
+        for entry in entries:
+            if not is_in_autocast(own := getattr(part, entry)):
                 setattr(part, entry, in_autocast(own))
-            else:  # As a method, it follows the model into a deep copy.
-                setattr(part, entry, MethodType(in_autocast(getattr(type(part), entry)), part))
 
 
 def _verb(function: Callable[..., Module], precision: str) -> Step:
