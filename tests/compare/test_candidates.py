@@ -72,6 +72,31 @@ def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times):
     assert torch.equal(other(input)[0], other[-1].bias.bfloat16())
 
 
+def test_autocast_that_was_applied_is_captured_whole(only):
+    only("stock bf16, autocast")
+    model, input = mlp(), torch.randn(4, 64)
+    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
+    exported = torch.export.export(model, (input,)).module()
+    for captured in exported, torch.compile(model, backend="eager", fullgraph=True):
+        torch.testing.assert_close(captured(input), model(input), rtol=0, atol=0)
+
+
+class Decorated(nn.Linear):
+    def renamed(self, input):
+        return super().forward(input)
+
+    forward = renamed
+    del renamed
+
+
+def test_a_method_in_autocast_can_be_pickled_alone(only):
+    only("stock bf16, autocast")
+    model, input = Decorated(4, 4), torch.randn(2, 4)
+    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
+    output = pickle.loads(pickle.dumps(model.forward))(input)
+    assert output.dtype is torch.bfloat16 and torch.equal(output, model(input))
+
+
 def test_a_pickled_language_model_still_generates_in_autocast(only):
     def run(each):
         return each.generate(

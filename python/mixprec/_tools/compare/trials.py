@@ -8,6 +8,7 @@ import time
 import warnings
 from functools import partial
 
+import torch
 from torch.nn import Module
 
 from mixprec._core.checks import gist
@@ -17,7 +18,7 @@ from mixprec._tools.compare.memory import let_go, memory_of
 from mixprec._tools.compare.outcomes import Outcome
 from mixprec._tools.compare.pace import Sample, steadied, stretch
 from mixprec._tools.compare.result import Candidate
-from mixprec._tools.compare.ways import COMPILE, TO_BF16, Way, in_autocast
+from mixprec._tools.compare.ways import COMPILE, TO_BF16, Way
 from mixprec._tools.compare.work import Work
 
 BUDGET_SECONDS = 2.0  # for the timed runs of each copy
@@ -81,7 +82,8 @@ class Trials:
 
     def _try(self, candidate: Candidate, way: Way) -> tuple[list[Sample], float]:
         model = self._copy()
-        work = self._work.inside(in_autocast) if way.is_autocast else self._work
+        autocast = torch.autocast("cpu", torch.bfloat16)
+        work = self._work.inside(autocast) if way.is_autocast else self._work
         side, start = _side(work, model), time.perf_counter()
         way.apply(model)
         first_seconds = time.perf_counter() - start

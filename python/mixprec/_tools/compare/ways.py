@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -41,33 +41,40 @@ class Way(NamedTuple):
         return self._replace(steps=(*steps, *self.steps))
 
 
-def _call_in_autocast(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Pickled models name this function."""
+def _method(module: Module, name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    return partial(getattr(type(module), name), module) if own is None else own
+
+
+def _call_in_autocast(module: Module, name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast("cpu", torch.bfloat16):
-        return function(*args, **kwargs)
+        return _method(module, name, own)(*args, **kwargs)
 
 
-def in_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Unlike a closure, a partial of a method follows its model into a deep copy or a pickle."""
-    call = partial(_call_in_autocast, function)
-    return update_wrapper(call, function, assigned=("__name__", "__doc__"), updated=())
+class MethodInAutocast(partial[Any]):
+    """A partial follows its module into a deep copy or a pickle, and torch can capture it.
+
+    Pickles name this class and `_call_in_autocast`.
+    """
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return _method(*self.args)
 
 
-def is_in_autocast(function: object) -> bool:
-    return isinstance(function, partial) and function.func is _call_in_autocast
+def _wrap(module: Module, name: str) -> None:
+    getattr(module, name)  # A scripted module then holds it.
+    setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, vars(module).get(name)))
 
 
 def _open_autocast_in(names: set[str], model: Module) -> None:
     """The nearest that a model can come to having a block around its callers."""
     for name, part in model.named_modules():
-        entries = ["forward"] * (name in names)
+        if name in names:
+            _wrap(part, "forward")
         # Between the steps of `generate`, autocast would drop the weights that it has cast.
         generates = inspect.isfunction(inspect.getattr_static(type(part), "generate", None))
         if generates and any(inner in names for inner, _ in part.named_modules(prefix=name)):
-            entries.append("generate")
-        for entry in entries:
-            if not is_in_autocast(own := getattr(part, entry)):
-                setattr(part, entry, in_autocast(own))
+            _wrap(part, "generate")
 
 
 def _verb(function: Callable[..., Module], precision: str) -> Step:
