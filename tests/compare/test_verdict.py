@@ -85,6 +85,11 @@ def test_a_gain_that_may_be_drift_is_called_noise(compare):
     assert "Within noise of it: stock fp32" in str(result)
 
 
+def test_slow_first_runs_of_fp32_do_not_lengthen_every_time(compare):
+    result = compare(fp32=[5] * 7 + [4] * 6, bf16=[2], int8=[1])
+    assert (result["stock fp32"].seconds, result["int8"].seconds) == (4, 1)
+
+
 class Slow(nn.Linear):
     """Takes a second in each pass, and ten under autocast in the one that is named."""
 
