@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import pickle
 import re
@@ -79,6 +80,18 @@ def test_autocast_that_was_applied_is_captured_whole(only):
     exported = torch.export.export(model, (input,)).module()
     for captured in exported, torch.compile(model, backend="eager", fullgraph=True):
         torch.testing.assert_close(captured(input), model(input), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["script", "trace", "fx"])
+def test_autocast_applies_to_a_captured_model(only, how):
+    only("stock bf16, autocast")
+    model, input = mlp(), torch.randn(4, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(input)
+    trace = functools.partial(torch.jit.trace, example_inputs=input)
+    model = {"script": torch.jit.script, "trace": trace, "fx": torch.fx.symbolic_trace}[how](model)
+    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
+    torch.testing.assert_close(model(input), expected)
 
 
 class Decorated(nn.Linear):

@@ -62,8 +62,10 @@ class MethodInAutocast(partial[Any]):
 
 
 def _wrap(module: Module, name: str) -> None:
-    getattr(module, name)  # A scripted module then holds it.
-    setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, vars(module).get(name)))
+    own = getattr(module, name)
+    if name not in vars(module) and inspect.ismethod(own):
+        own = None  # A pickle would find the wrapper under that method's name.
+    setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, own))
 
 
 def _open_autocast_in(names: set[str], model: Module) -> None:
@@ -111,7 +113,7 @@ def _is_mostly_frozen(model: Module) -> bool:
 
 
 def ways_for(model: Module, training: bool, called: set[str]) -> list[Way]:
-    """All but stock fp32. fp8 and fp16 are left out, since they are never faster than bf16."""
+    """All but stock fp32. fp8 and fp16 are left out, since bf16 or int8 is as fast."""
     ways = [CHANNELS_LAST] if any(isinstance(x, Conv2d) for x in model.modules()) else []
     if not training:
         ways.append(Way("stock bf16", (TO_BF16,)))
