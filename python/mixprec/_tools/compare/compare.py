@@ -63,6 +63,7 @@ def compare(
             if is_gain and tried._is_clearly_faster_than(trials.stock):
                 start += (ways.TO_CHANNELS_LAST,)
         bar.update()
+    trials.note_seconds(candidates)
     del trials
     let_go()
     return Comparison(candidates, tolerance, training, work.remarks)

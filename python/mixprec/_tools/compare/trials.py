@@ -55,7 +55,6 @@ class Trials:
         memory = memory_of(stock, partial(timing.sample, _side(work, stock)))
         samples = _samples(_side(work, stock))
         self._recent, self._all_fp32 = samples, list(samples)
-        self._timed: list[tuple[Candidate, float]] = []
         self._seconds = statistics.median(x.seconds for x in samples)
         self._limit = SLOWEST_FACTOR * max(self._reference.seconds, self._seconds) + GRACE_SECONDS
         self.stock = Candidate(fp32, memory_bytes=memory, error=0.0)
@@ -80,6 +79,13 @@ class Trials:
         self._note_times(candidate, samples, [self._recent, after], first_seconds)
         self._recent = after
         return candidate
+
+    def note_seconds(self, candidates: list[Candidate]) -> None:
+        """Last, since fp32's first runs fault in the most pages and would set the scale badly."""
+        fp32_seconds = statistics.median(x.seconds for x in self._all_fp32)
+        for each in candidates:
+            if each.speedup is not None:
+                each.seconds = fp32_seconds / each.speedup
 
     def _try(self, candidate: Candidate, way: Way) -> tuple[list[Sample], float]:
         model = self._copy()
@@ -131,11 +137,6 @@ class Trials:
         fp32 = [statistics.median(steadied(each, self._all_fp32)) for each in around]
         candidate._speedups = [theirs / ours for theirs in fp32 for ours in own]
         candidate.speedup = statistics.mean(fp32) / statistics.median(own)
-        # fp32's first runs fault in the most pages, so all of its runs set the scale.
-        self._timed.append((candidate, candidate.speedup))
-        fp32_seconds = statistics.median(x.seconds for x in self._all_fp32)
-        for each, speedup in self._timed:
-            each.seconds = fp32_seconds / speedup
         usual_seconds = statistics.median(x.seconds for x in samples)
         candidate.startup_seconds = max(first_seconds - usual_seconds, 0.0)
 
