@@ -340,3 +340,24 @@ def test_a_slow_capture_says_what_it_is_doing(monkeypatch, caplog):
 def test_only_a_module_is_taken():
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         mixprec.compile(lambda x: x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("record", [lambda model, _: torch.jit.script(model), torch.jit.trace])
+@torch.no_grad()
+def test_torchscript_is_taken_only_as_a_part(record):
+    x = torch.randn(3, 8)
+    part = record(nn.Linear(8, 8), x)
+    with pytest.raises(TypeError, match="cannot look into TorchScript"):
+        mixprec.compile(part)
+    model = nn.Sequential(part, nn.ReLU()).eval()
+    with pytest.warns(UserWarning, match="parts of it run eagerly"):
+        assert torch.equal(mixprec.compile(model)(x), part(x).relu())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_needs_revert_first():
+    model, x = mixprec.compile(nn.Linear(8, 8)), torch.randn(3, 8)
+    with pytest.raises(AttributeError, match="revert it first"):
+        torch.jit.script(model)
+    assert torch.equal(torch.jit.script(mixprec.revert(model))(x), model(x))

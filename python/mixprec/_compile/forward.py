@@ -48,6 +48,8 @@ class CompiledForward:
     def __getattr__(self, name: str) -> Any:
         if name in ("__func__", "__self__", "__code__", "__name__"):
             return getattr(self.__wrapped__, name)
+        if name == "__globals__":
+            raise AttributeError("torch.jit.script cannot take a compiled model; revert it first")
         raise AttributeError(name)
 
     @property
@@ -143,6 +145,8 @@ def compile(model: _Model, *, logits: bool = True) -> _Model:
     """
     check_model(model)
     check_flag("logits", logits)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("compile cannot look into TorchScript; pass the model it was made from")
     forwards = []
     parts: list[Module] = [model, *integration.active.called_alone(model)]
     for part in dict.fromkeys(parts):
