@@ -59,11 +59,18 @@ def test_each_error_is_that_of_the_printed_code_and_of_apply():
     assert result["int8, compiled"].startup_seconds > 0
 
 
+class Dispatching(nn.Sequential):
+    @functools.singledispatchmethod
+    def forward(self, input):
+        return super().forward(input)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("times", [1, 2])
-def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times):
+@pytest.mark.parametrize("kind", [nn.Sequential, Dispatching])
+def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times, kind):
     only("stock bf16, autocast")
-    model, input = mlp(), torch.randn(4, 64)
+    model, input = kind(*mlp()), torch.randn(4, 64)
     candidate = mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"]
     for _ in range(times):
         candidate.apply(model)
@@ -80,6 +87,8 @@ def test_autocast_that_was_applied_is_captured_whole(only):
     exported = torch.export.export(model, (input,)).module()
     for captured in exported, torch.compile(model, backend="eager", fullgraph=True):
         torch.testing.assert_close(captured(input), model(input), rtol=0, atol=0)
+    with pytest.raises(AttributeError, match="cannot compile a model with autocast applied"):
+        torch.jit.script(model)
 
 
 @pytest.mark.parametrize("how", ["script", "trace", "fx"])

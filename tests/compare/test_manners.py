@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import time
+import warnings
 import weakref
 
 import numpy
@@ -80,8 +81,10 @@ def test_a_candidate_that_fails_is_listed_with_its_reason(only, capsys):
     assert not output and "2/3" in bar and "int8" in bar
 
 
-def test_a_candidates_warnings_become_its_notes(only, recwarn):
+@pytest.mark.parametrize("action", ["default", "ignore", "error"])
+def test_a_candidates_warnings_become_its_notes(only, recwarn, action):
     only("int8")
+    warnings.filterwarnings(action, category=UserWarning)
     result = mixprec.compare(nn.LayerNorm(64), lambda each: each(INPUT))
     assert "found no layer to quantize" in result["int8"].notes[0]
     assert not recwarn
@@ -111,7 +114,11 @@ def test_a_scripted_part_leaves_the_users_gradients_alone(only):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("wrap", [lambda x: x, torch.jit.script], ids=["plain", "scripted"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: x, torch.jit.script, lambda x: torch.jit.trace(x, INPUT)],
+    ids=["plain", "scripted", "traced"],
+)
 def test_a_model_with_autocast_applied_is_no_longer_stock(only, wrap):
     only("stock bf16, autocast")
     model = wrap(linear())

@@ -76,7 +76,7 @@ def _check_is_stock(model: Module) -> None:
                 f"compare needs a stock model, but {name} is converted, quantized or compiled; "
                 "load it again, or call mixprec.revert"
             )
-        if isinstance(vars(module).get("forward"), ways.MethodInAutocast):
+        if isinstance(getattr(module, "forward", None), ways.MethodInAutocast):
             raise ValueError(
                 f"compare needs a stock model, but autocast was applied to {name}; load it again"
             )

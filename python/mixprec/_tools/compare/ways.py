@@ -60,11 +60,15 @@ class MethodInAutocast(partial[Any]):
     def __wrapped__(self) -> Callable[..., Any]:
         return _method(*self.args)
 
+    @property
+    def __globals__(self) -> None:
+        raise AttributeError("torch.jit.script cannot compile a model with autocast applied")
+
 
 def _wrap(module: Module, name: str) -> None:
-    own = getattr(module, name)
-    if name not in vars(module) and inspect.ismethod(own):
-        own = None  # A pickle would find the wrapper under that method's name.
+    # What a class provides is looked up at each call, since it would tie a copy to this module.
+    is_script = isinstance(module, torch.jit.ScriptModule)
+    own = getattr(module, name) if is_script else vars(module).get(name)
     setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, own))
 
 
