@@ -17,6 +17,7 @@ from torch import nn
 
 import mixprec
 from support.contract import relative_error
+from support.forwards import ODD_FORWARDS, Dispatching, Plain
 
 
 def mlp(*middle):
@@ -59,18 +60,12 @@ def test_each_error_is_that_of_the_printed_code_and_of_apply():
     assert result["int8, compiled"].startup_seconds > 0
 
 
-class Dispatching(nn.Sequential):
-    @functools.singledispatchmethod
-    def forward(self, input):
-        return super().forward(input)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("times", [1, 2])
-@pytest.mark.parametrize("kind", [nn.Sequential, Dispatching])
+@pytest.mark.parametrize("kind", [Plain, Dispatching])
 def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times, kind):
     only("stock bf16, autocast")
-    model, input = kind(*mlp()), torch.randn(4, 64)
+    model, input = kind(), torch.randn(4, 64)
     candidate = mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"]
     for _ in range(times):
         candidate.apply(model)
@@ -78,6 +73,16 @@ def test_autocast_that_was_applied_follows_a_copy(only, duplicate, times, kind):
     nn.init.zeros_(other[-1].weight)
     assert other(input).dtype is torch.bfloat16
     assert torch.equal(other(input)[0], other[-1].bias.bfloat16())
+
+
+@pytest.mark.parametrize("kind", ODD_FORWARDS)
+def test_autocast_binds_a_forward_as_python_does(only, kind):
+    only("stock bf16, autocast")
+    model, input = kind(), torch.randn(4, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(input)
+    mixprec.compare(model, lambda each: each(input))["stock bf16, autocast"].apply(model)
+    torch.testing.assert_close(model(input), expected, rtol=0, atol=0)
 
 
 def test_autocast_that_was_applied_is_captured_whole(only):

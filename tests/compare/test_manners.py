@@ -90,6 +90,17 @@ def test_a_candidates_warnings_become_its_notes(only, recwarn, action):
     assert not recwarn
 
 
+def test_a_capture_in_pieces_is_noted_whatever_the_filters(only):
+    class Branching(nn.Linear):
+        def forward(self, input):
+            return super().forward(input if input.sum() > 0 else -input)
+
+    only("bf16, compiled")
+    warnings.filterwarnings("ignore", category=UserWarning)
+    result = mixprec.compare(nn.Sequential(linear(), Branching(8, 8)), lambda each: each(INPUT))
+    assert any("cannot be captured as one graph" in x for x in result["bf16, compiled"].notes)
+
+
 def linear():
     return nn.Linear(64, 8)
 

@@ -10,6 +10,7 @@ from mixprec._ops import recording
 from mixprec.compat import ipex
 from optim.common import mlp, train
 from support.contract import relative_error
+from support.forwards import ODD_FORWARDS
 from support.same import assert_same, cloned_state
 
 
@@ -146,6 +147,15 @@ def test_graph_mode_brings_its_own_autocast():
     model = pickle.loads(pickle.dumps(given))
     nn.init.zeros_(given.conv.weight)
     assert relative_error(model(x), stock(x)) < 0.01 and model.last.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", ODD_FORWARDS)
+@torch.no_grad()
+def test_graph_mode_binds_a_forward_as_python_does(kind):
+    model, x = kind().eval(), torch.randn(4, 64)
+    optimized = ipex.optimize(model, torch.bfloat16, graph_mode=True)
+    for each in optimized, copy.deepcopy(optimized), pickle.loads(pickle.dumps(optimized)):
+        assert relative_error(each(x), model(x)) < 0.02
 
 
 def test_an_fp32_region_turns_an_outer_one_off():

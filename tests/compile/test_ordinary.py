@@ -18,6 +18,7 @@ from torch import nn
 import mixprec
 from mixprec._compile.timing import timed_parts
 from support.compiled import Wrapped, run_fused
+from support.forwards import ODD_FORWARDS
 
 
 def small():
@@ -335,6 +336,27 @@ def test_a_slow_capture_says_what_it_is_doing(monkeypatch, caplog):
     model(IDS), model(IDS)
     (said,) = (x.message for x in caplog.records if x.name == "mixprec")
     assert "capturing a graph of Sequential" in said and threading.active_count() <= threads
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be captured as one graph")
+@pytest.mark.parametrize("kind", ODD_FORWARDS)
+@torch.no_grad()
+def test_a_forward_is_bound_as_python_binds_it(kind):
+    model, x = kind().eval(), torch.randn(4, 64)
+    expected = model(x)
+    mixprec.compile(model)
+    other = copy.deepcopy(model)
+    torch.testing.assert_close(model(x), expected)
+    nn.init.zeros_(model[0].weight)
+    torch.testing.assert_close(other(x), expected)
+
+
+def test_a_forward_that_is_a_property_is_refused():
+    class Odd(nn.Sequential):
+        forward = property(lambda self: self[0].forward)
+
+    with pytest.raises(TypeError, match=r"Odd\.forward is a property"):
+        mixprec.compile(Odd(nn.Linear(8, 8)))
 
 
 def test_only_a_module_is_taken():

@@ -13,6 +13,7 @@ from torch.nn import Module
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model, gist
 from mixprec._core.commits import finish
+from mixprec._core.methods import bind_descriptor
 from mixprec._torch.modules import has_forward_hooks, has_global_hooks
 from mixprec._torch.tracing import is_intercepted
 
@@ -30,6 +31,7 @@ class CompiledForward:
     ) -> None:
         self.model, self.logits = model, logits
         self.replaced = replaced  # an attribute that already hid the class's `forward`
+        self._ordinary = bind_descriptor(model, "forward") if replaced is None else replaced
         self._captures: Any = None
         self._starts = 0
         self._has_added_hooks = False
@@ -41,8 +43,8 @@ class CompiledForward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The ordinary forward. Libraries choose their arguments by its signature."""
-        if self.replaced is not None:
-            return self.replaced
+        if self._ordinary is not None:
+            return self._ordinary
         return type(self.model).forward.__get__(self.model)
 
     def __getattr__(self, name: str) -> Any:
@@ -122,8 +124,8 @@ class CompiledForward:
         return sum(map(has_forward_hooks, self.model.modules()))
 
     def run_eagerly(self, *args: Any, **kwargs: Any) -> Any:
-        if self.replaced is not None:
-            result = self.replaced(*args, **kwargs)
+        if self._ordinary is not None:
+            result = self._ordinary(*args, **kwargs)
         else:
             result = type(self.model).forward(self.model, *args, **kwargs)
         return result if self.logits else integration.active.without_logits(result, kwargs)

@@ -71,16 +71,19 @@ def compare(
 
 def _check_is_stock(model: Module) -> None:
     for name, module in model.named_modules(prefix="model"):
-        if isinstance(module, OwnLayer) or isinstance(vars(module).get("forward"), CompiledForward):
+        # A trace keeps its attributes in an inner module.
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        forward = getattr(module, "forward", None) if is_script else vars(module).get("forward")
+        if isinstance(module, OwnLayer) or isinstance(forward, CompiledForward):
             raise ValueError(
                 f"compare needs a stock model, but {name} is converted, quantized or compiled; "
                 "load it again, or call mixprec.revert"
             )
-        if isinstance(getattr(module, "forward", None), ways.MethodInAutocast):
+        if isinstance(forward, ways.MethodInAutocast):
             raise ValueError(
                 f"compare needs a stock model, but autocast was applied to {name}; load it again"
             )
-        if inspect.isfunction(vars(module).get("forward")):
+        if inspect.isfunction(forward):
             raise ValueError(
                 f"{name}.forward was replaced by a function, through which a copy would run the "
                 "original; compare the model before you wrap or compile it"

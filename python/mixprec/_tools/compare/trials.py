@@ -63,7 +63,7 @@ class Trials:
     def measure(self, way: Way) -> Candidate:
         candidate = Candidate(way)
         with warnings.catch_warnings(record=True) as heard:
-            warnings.filterwarnings("always", "mixprec")  # Such as that no layer was converted.
+            warnings.simplefilter("default", UserWarning)  # Such as that no layer was converted.
             try:
                 samples, first_seconds = self._try(candidate, way)
             except calls.TooSlow:

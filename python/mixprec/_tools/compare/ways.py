@@ -1,6 +1,5 @@
 """The ways to run a model that are worth trying."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
@@ -11,6 +10,7 @@ from torch.nn import Conv2d, Module
 
 from mixprec._compile import compile
 from mixprec._core import integration
+from mixprec._core.methods import bind_descriptor, is_plain_method
 from mixprec._quantization.quantize import quantize
 from mixprec.nn._conversion.convert import convert
 from mixprec.nn._conversion.kinds import has_quantized_form
@@ -66,9 +66,9 @@ class MethodInAutocast(partial[Any]):
 
 
 def _wrap(module: Module, name: str) -> None:
-    # What a class provides is looked up at each call, since it would tie a copy to this module.
-    is_script = isinstance(module, torch.jit.ScriptModule)
-    own = getattr(module, name) if is_script else vars(module).get(name)
+    own = getattr(module, name)
+    if name not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+        own = bind_descriptor(module, name)  # Or a copy would run this module.
     setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, own))
 
 
@@ -78,7 +78,7 @@ def _open_autocast_in(names: set[str], model: Module) -> None:
         if name in names:
             _wrap(part, "forward")
         # Between the steps of `generate`, autocast would drop the weights that it has cast.
-        generates = inspect.isfunction(inspect.getattr_static(type(part), "generate", None))
+        generates = is_plain_method(part, "generate")
         if generates and any(inner in names for inner, _ in part.named_modules(prefix=name)):
             _wrap(part, "generate")
 

@@ -7,6 +7,7 @@ import torch
 
 import mixprec
 from mixprec._core.checks import check_model
+from mixprec._core.methods import bind_descriptor
 from mixprec._optim.attach import check_optimizer
 from mixprec._optim.masters import cast_gradient_to_fp32, is_distributed
 from mixprec._optim.optimizer import masters_in
@@ -70,7 +71,8 @@ def optimize(
         if any(map(has_converted_form, model.modules())):
             mixprec.convert(model, dtype)
         if graph_mode:
-            own = vars(model).get("forward") or functools.partial(type(model).forward, model)
+            own = vars(model).get("forward") or bind_descriptor(model, "forward")
+            own = own or functools.partial(type(model).forward, model)
             model.forward = functools.partial(_in_region, dtype, own)
     return model if optimizer is None else (model, optimizer)
 
