@@ -139,6 +139,15 @@ def test_a_model_with_autocast_applied_is_no_longer_stock(only, wrap):
         mixprec.compare(candidate.apply(model), lambda each: each(INPUT))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_whose_forward_was_replaced_is_refused():
+    model = torch.jit.trace(linear(), INPUT)
+    forward = model.forward
+    model.forward = lambda input: -forward(input)
+    with pytest.raises(ValueError, match="forward was replaced by a function"):
+        mixprec.compare(model, lambda each: each(INPUT))
+
+
 @pytest.mark.parametrize(
     ("make", "run", "options", "message"),
     [

@@ -1,8 +1,10 @@
 import copy
+import inspect
 import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn, optim
 
 import mixprec
@@ -10,7 +12,7 @@ from mixprec._ops import recording
 from mixprec.compat import ipex
 from optim.common import mlp, train
 from support.contract import relative_error
-from support.forwards import ODD_FORWARDS
+from support.forwards import ODD_FORWARDS, Plain
 from support.same import assert_same, cloned_state
 
 
@@ -156,6 +158,29 @@ def test_graph_mode_binds_a_forward_as_python_does(kind):
     optimized = ipex.optimize(model, torch.bfloat16, graph_mode=True)
     for each in optimized, copy.deepcopy(optimized), pickle.loads(pickle.dumps(optimized)):
         assert relative_error(each(x), model(x)) < 0.02
+
+
+@torch.no_grad()
+def test_an_fx_model_in_graph_mode_can_be_pickled_and_compiled():
+    stock, x = torch.fx.symbolic_trace(Plain().eval()), torch.randn(4, 64)
+    model = ipex.optimize(stock, torch.bfloat16, graph_mode=True)
+    assert relative_error(pickle.loads(pickle.dumps(model))(x), stock(x)) < 0.02
+    compiled = torch.compile(model, backend="eager")
+    torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0)
+
+
+def test_graph_mode_keeps_the_signature_that_generate_reads():
+    config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, pad_token_id=0)
+    stock = transformers.GPT2LMHeadModel(config).eval()
+    model = ipex.fast_bert(stock, torch.bfloat16)
+    assert inspect.signature(model.forward) == inspect.signature(stock.forward)
+    ids = torch.tensor([[0, 0, 0, 5, 6], [3, 4, 5, 6, 7]])
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    got, expected = (
+        each.generate(ids, attention_mask=(ids != 0).long(), **options).logits[0]
+        for each in (model, stock)
+    )
+    assert relative_error(got, expected) < 0.02
 
 
 def test_an_fp32_region_turns_an_outer_one_off():

@@ -1,6 +1,7 @@
 """A compiled model is still an ordinary model."""
 
 import copy
+import functools
 import gc
 import inspect
 import io
@@ -18,7 +19,7 @@ from torch import nn
 import mixprec
 from mixprec._compile.timing import timed_parts
 from support.compiled import Wrapped, run_fused
-from support.forwards import ODD_FORWARDS
+from support.forwards import ODD_FORWARDS, Partial, Plain, Static
 
 
 def small():
@@ -349,6 +350,20 @@ def test_a_forward_is_bound_as_python_binds_it(kind):
     torch.testing.assert_close(model(x), expected)
     nn.init.zeros_(model[0].weight)
     torch.testing.assert_close(other(x), expected)
+
+
+def with_a_partial_forward():
+    model = Plain()
+    model.forward = functools.partial(Plain.forward, model)
+    return model
+
+
+@pytest.mark.parametrize("build", [Partial, Static, with_a_partial_forward])
+def test_a_forward_that_is_no_plain_method_is_exported(build):
+    model, x = build().eval(), torch.randn(4, 64)
+    expected = model(x)
+    program = torch.export.export(mixprec.compile(model), (x,))
+    torch.testing.assert_close(program.module()(x), expected)
 
 
 def test_a_forward_that_is_a_property_is_refused():

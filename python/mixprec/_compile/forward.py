@@ -13,7 +13,7 @@ from torch.nn import Module
 from mixprec._core import integration
 from mixprec._core.checks import check_flag, check_model, gist
 from mixprec._core.commits import finish
-from mixprec._core.methods import bind_descriptor
+from mixprec._core.methods import bind_descriptor, function_behind
 from mixprec._torch.modules import has_forward_hooks, has_global_hooks
 from mixprec._torch.tracing import is_intercepted
 
@@ -48,8 +48,10 @@ class CompiledForward:
         return type(self.model).forward.__get__(self.model)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__func__", "__self__", "__code__", "__name__"):
+        if name in ("__func__", "__self__"):
             return getattr(self.__wrapped__, name)
+        if name in ("__code__", "__name__"):
+            return getattr(function_behind(self.__wrapped__), name)
         if name == "__globals__":
             raise AttributeError("torch.jit.script cannot take a compiled model; revert it first")
         raise AttributeError(name)

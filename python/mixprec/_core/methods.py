@@ -1,8 +1,12 @@
 """Reaching a class's method behind a wrapper that an instance holds under its name."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from torch.jit import ScriptModule
+from torch.nn import Module
 
 
 class BoundDescriptor(partial[Any]):
@@ -34,3 +38,48 @@ def bind_descriptor(owner: object, name: str) -> BoundDescriptor | None:
     bound = BoundDescriptor(method)
     bound.source = owner, name
     return bound
+
+
+def function_behind(method: Any) -> Any:
+    """torch's tools read a forward's ``__code__``, which a partial lacks."""
+    while isinstance(method, partial):
+        method = method.func
+    return method
+
+
+def _method(module: Module, name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
+    return partial(getattr(type(module), name), module) if own is None else own
+
+
+def _call_in_autocast(
+    autocast: Callable[[], Any], module: Module, name: str, own: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    with autocast():
+        return _method(module, name, own)(*args, **kwargs)
+
+
+class MethodInAutocast(partial[Any]):
+    """A partial follows its module into a deep copy or a pickle, and torch can capture it.
+
+    Pickles name this class and `_call_in_autocast`.
+    """
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Libraries choose their arguments by its signature."""
+        return _method(*self.args[1:])
+
+    @property
+    def __code__(self) -> Any:
+        return function_behind(self.__wrapped__).__code__
+
+    @property
+    def __globals__(self) -> None:
+        raise AttributeError("torch.jit.script cannot compile a model with autocast applied")
+
+
+def wrap_in_autocast(module: Module, name: str, autocast: Callable[[], Any]) -> None:
+    own = getattr(module, name)
+    if name not in vars(module) and not isinstance(module, ScriptModule):
+        own = bind_descriptor(module, name)  # Or a copy would run this module.
+    setattr(module, name, MethodInAutocast(_call_in_autocast, autocast, module, name, own))

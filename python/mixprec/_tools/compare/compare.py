@@ -12,6 +12,7 @@ from torch.nn import Module
 from mixprec._compile import CompiledForward
 from mixprec._core.checks import check_flag, check_model
 from mixprec._core.commits import afterwards
+from mixprec._core.methods import MethodInAutocast
 from mixprec._core.state import process, thread
 from mixprec._tools.compare import ways
 from mixprec._tools.compare.memory import let_go
@@ -79,7 +80,7 @@ def _check_is_stock(model: Module) -> None:
                 f"compare needs a stock model, but {name} is converted, quantized or compiled; "
                 "load it again, or call mixprec.revert"
             )
-        if isinstance(forward, ways.MethodInAutocast):
+        if isinstance(forward, MethodInAutocast):
             raise ValueError(
                 f"compare needs a stock model, but autocast was applied to {name}; load it again"
             )

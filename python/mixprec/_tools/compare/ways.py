@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import Conv2d, Module
 
 from mixprec._compile import compile
 from mixprec._core import integration
-from mixprec._core.methods import bind_descriptor, is_plain_method
+from mixprec._core.methods import is_plain_method, wrap_in_autocast
 from mixprec._quantization.quantize import quantize
 from mixprec.nn._conversion.convert import convert
 from mixprec.nn._conversion.kinds import has_quantized_form
@@ -41,46 +41,16 @@ class Way(NamedTuple):
         return self._replace(steps=(*steps, *self.steps))
 
 
-def _method(module: Module, name: str, own: Callable[..., Any] | None) -> Callable[..., Any]:
-    return partial(getattr(type(module), name), module) if own is None else own
-
-
-def _call_in_autocast(module: Module, name: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast("cpu", torch.bfloat16):
-        return _method(module, name, own)(*args, **kwargs)
-
-
-class MethodInAutocast(partial[Any]):
-    """A partial follows its module into a deep copy or a pickle, and torch can capture it.
-
-    Pickles name this class and `_call_in_autocast`.
-    """
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        return _method(*self.args)
-
-    @property
-    def __globals__(self) -> None:
-        raise AttributeError("torch.jit.script cannot compile a model with autocast applied")
-
-
-def _wrap(module: Module, name: str) -> None:
-    own = getattr(module, name)
-    if name not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
-        own = bind_descriptor(module, name)  # Or a copy would run this module.
-    setattr(module, name, MethodInAutocast(_call_in_autocast, module, name, own))
-
-
 def _open_autocast_in(names: set[str], model: Module) -> None:
     """The nearest that a model can come to having a block around its callers."""
+    autocast = partial(torch.autocast, "cpu", torch.bfloat16)
     for name, part in model.named_modules():
         if name in names:
-            _wrap(part, "forward")
+            wrap_in_autocast(part, "forward", autocast)
         # Between the steps of `generate`, autocast would drop the weights that it has cast.
         generates = is_plain_method(part, "generate")
         if generates and any(inner in names for inner, _ in part.named_modules(prefix=name)):
-            _wrap(part, "generate")
+            wrap_in_autocast(part, "generate", autocast)
 
 
 def _verb(function: Callable[..., Module], precision: str) -> Step:

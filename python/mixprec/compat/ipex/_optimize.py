@@ -7,7 +7,7 @@ import torch
 
 import mixprec
 from mixprec._core.checks import check_model
-from mixprec._core.methods import bind_descriptor
+from mixprec._core.methods import wrap_in_autocast
 from mixprec._optim.attach import check_optimizer
 from mixprec._optim.masters import cast_gradient_to_fp32, is_distributed
 from mixprec._optim.optimizer import masters_in
@@ -71,9 +71,7 @@ def optimize(
         if any(map(has_converted_form, model.modules())):
             mixprec.convert(model, dtype)
         if graph_mode:
-            own = vars(model).get("forward") or bind_descriptor(model, "forward")
-            own = own or functools.partial(type(model).forward, model)
-            model.forward = functools.partial(_in_region, dtype, own)
+            wrap_in_autocast(model, "forward", functools.partial(mixprec.autocast, dtype))
     return model if optimizer is None else (model, optimizer)
 
 
@@ -97,8 +95,3 @@ def _suit_stock_scaler(parameter: torch.Tensor) -> None:
     # DistributedDataParallel's buckets take only the parameter's own dtype.
     if parameter.dtype == torch.float16 and not is_distributed():
         cast_gradient_to_fp32(parameter)
-
-
-def _in_region(dtype: torch.dtype, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with mixprec.autocast(dtype):
-        return forward(*args, **kwargs)
